@@ -1,0 +1,68 @@
+"""How weights lie in memory, and the rounding to 8 and 4 bits.
+
+int8: codes int8 [outer, inner] and scales float32 [outer]; `w = code * scale`.
+int4: each `GROUP` columns share a bfloat16 (scale, low) pair, and `w = code * scale + low`. Codes are uint8
+[outer, inner / 2]: a group's first half is in the low nibbles of its bytes, and its second half in the high ones.
+"""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Format = Literal["float32", "bfloat16", "float16", "int8", "int4"]
+
+WEIGHT_BITS: dict[Format, int] = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
+FLOAT_FORMATS: dict[torch.dtype, Format] = {
+    torch.float32: "float32",
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+}
+GROUP = 32
+TILE = 4  # weight rows that the native kernel multiplies at once
+
+_SLICE_ELEMENTS = 1 << 18
+
+
+def quantize(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Codes and scales for `weight`, a slice at a time so that no float copy of it is made."""
+    outer, inner = weight.shape
+    if bits == 8:
+        codes = weight.new_empty((outer, inner), dtype=torch.int8)
+        scales = weight.new_empty(outer, dtype=torch.float32)
+    else:
+        codes = weight.new_empty((outer, inner // 2), dtype=torch.uint8)
+        scales = weight.new_empty((outer, inner // GROUP, 2), dtype=torch.bfloat16)
+    rounder = _round_to_int8 if bits == 8 else _round_to_int4
+    height = max(1, _SLICE_ELEMENTS // inner)
+    for start in range(0, outer, height):
+        rows = slice(start, start + height)
+        codes[rows], scales[rows] = rounder(weight[rows].detach().float())
+    return codes, scales
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    """The float32 weight that `codes` and `scales` stand for."""
+    if codes.dtype == torch.int8:
+        return codes * scales[:, None]
+    scale, low = scales.float().split(1, dim=-1)
+    return (unpack_int4(codes) * scale + low).flatten(1)
+
+
+def unpack_int4(codes: Tensor) -> Tensor:
+    """One code a column, as uint8 [outer, groups, GROUP]."""
+    packed = codes.unflatten(1, (-1, GROUP // 2))
+    return torch.cat([packed & 15, packed >> 4], dim=-1)
+
+
+def _round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    scale = weight.abs().amax(1).clamp_min(1e-20) / 127
+    return (weight / scale[:, None]).round_().to(torch.int8), scale
+
+
+def _round_to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
+    groups = weight.unflatten(1, (-1, GROUP))
+    low = groups.amin(-1, keepdim=True).bfloat16()
+    scale = ((groups.amax(-1, keepdim=True) - low) / 15).clamp_min(1e-20).bfloat16()
+    first, second = ((groups - low) / scale).round_().clamp_(0, 15).to(torch.uint8).chunk(2, dim=-1)
+    return (first | second << 4).flatten(1), torch.cat([scale, low], dim=-1)

@@ -1,0 +1,139 @@
+"""Linear layers with 8-bit or 4-bit weights, one class for each back end.
+
+Activations are not rounded to integers, so outliers among them cost no accuracy.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spec_plugins.errors import ConfigError
+from spec_plugins.kernels import formats, native
+
+Backend = Literal["auto", "native", "torch", "bitsandbytes"]
+Builder = Callable[[Tensor, Tensor | None, int], nn.Module]  # weight [outer, inner], bias, bits
+
+_FEW_ROWS = 16
+
+
+class DequantizingLinear(nn.Module):
+    """Widens its weight for every product. It runs on any device, and saves memory only."""
+
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.bits, self._dtype = bits, weight.dtype
+        codes, scales = formats.quantize(weight, bits)
+        self.register_buffer("codes", codes)
+        self.register_buffer("scales", scales)
+        self.register_buffer("bias", None if bias is None else bias.detach())
+
+    @property
+    def weight(self) -> Tensor:
+        """For model code that reads a layer's weight itself."""
+        return formats.dequantize(self.codes, self.scales).to(self._dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._finish(F.linear(x, self.weight.to(x.dtype)), x)
+
+    def _finish(self, y: Tensor, x: Tensor) -> Tensor:
+        y = y if self.bias is None else y + self.bias
+        return y.to(x.dtype).view(*x.shape[:-1], self.out_features)
+
+
+class NativeLinear(DequantizingLinear):
+    """On this package's CPU kernel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes, scales = self.codes, self.scales
+        # The kernel trusts its addresses, so anything that `.to()` has moved or cast goes the slow way.
+        intact = codes.is_cpu and scales.dtype == (torch.float32 if self.bits == 8 else torch.bfloat16)
+        if not (intact and x.is_cpu and x.shape[-1] == self.in_features):
+            return super().forward(x)
+        return native.kernel("int8" if self.bits == 8 else "int4")(x, codes, scales, self.bias)
+
+
+class TorchInt8Linear(DequantizingLinear):
+    """On PyTorch's weight-only operator, which is quick for a few bfloat16 rows and slow otherwise."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, self.in_features)
+        if len(rows) > _FEW_ROWS:
+            return super().forward(x)
+        return self._finish(
+            torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.codes, self.scales.bfloat16()), x
+        )
+
+
+class TorchInt4Linear(DequantizingLinear):
+    """On PyTorch's CPU operator, which has a layout of its own and computes `(code - 8) * scale + zero`."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int) -> None:
+        super().__init__(weight, bias, bits)
+        scale, low = self.scales.float().unbind(-1)
+        self.codes = torch._convert_weight_to_int4pack_for_cpu(formats.unpack_int4(self.codes).flatten(1).int(), 1)
+        self.scales = torch.stack([scale.T, (low + 8 * scale).T], dim=-1).bfloat16().contiguous()
+
+    @property
+    def weight(self) -> Tensor:
+        return self._product(torch.eye(self.in_features, device="cpu")).T.to(self._dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._finish(self._product(x.reshape(-1, self.in_features)), x)
+
+    def _product(self, rows: Tensor) -> Tensor:
+        return torch._weight_int4pack_mm_for_cpu(rows.bfloat16().contiguous(), self.codes, formats.GROUP, self.scales)
+
+
+def builder(backend: Backend, bits: int, device: torch.device) -> Builder:
+    """What makes layers for `backend`. "auto" is the fastest that `device` has."""
+    if backend == "bitsandbytes":
+        return _bitsandbytes_linear
+    if backend != "torch" and device.type == "cpu" and native.cpu():
+        return NativeLinear
+    if backend == "native":
+        raise ConfigError("The back end 'native' needs a model on an x86-64 Linux CPU with AVX2, and llvmlite.")
+    kind = TorchInt8Linear if bits == 8 else TorchInt4Linear
+    return kind if _agrees(kind, bits, device) else DequantizingLinear
+
+
+def takes(build: Builder, weight: Tensor) -> bool:
+    """Whether `build` takes a weight of this shape, [outer, inner]."""
+    return native.fits(*weight.shape) and (build is not TorchInt4Linear or len(weight) % 16 == 0)
+
+
+@cache
+def _agrees(kind: Builder, bits: int, device: torch.device) -> bool:
+    """PyTorch's operators are private, and not every device has them."""
+    weight = torch.arange(64 * 64, dtype=torch.float32, device=device).sin().view(64, 64)
+    x = weight[:2].cos()
+    try:
+        return torch.allclose(kind(weight, None, bits)(x), DequantizingLinear(weight, None, bits)(x), 0.05, 0.3)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _bitsandbytes_linear(weight: Tensor, bias: Tensor | None, bits: int) -> nn.Module:
+    try:
+        from bitsandbytes import nn as bnb
+    except ImportError as error:
+        raise ConfigError("The back end 'bitsandbytes' needs that package: pip install bitsandbytes") from error
+    outer, inner = weight.shape
+    source = weight.detach().to("cpu", copy=True).contiguous()  # bitsandbytes quantizes on the way to the device
+    if bits == 8:
+        layer = bnb.Linear8bitLt(inner, outer, bias=False, has_fp16_weights=False, threshold=6.0, device="meta")
+        layer.weight = bnb.Int8Params(source, requires_grad=False, has_fp16_weights=False)
+    else:
+        layer = bnb.Linear4bit(inner, outer, bias=False, compute_dtype=weight.dtype, quant_type="nf4", device="meta")
+        layer.weight = bnb.Params4bit(source, requires_grad=False, quant_type="nf4", module=layer)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
+    return layer.to(weight.device)

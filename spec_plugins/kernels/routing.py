@@ -1,0 +1,94 @@
+"""Send a pass's linear layers to the best kernel for their row count, without touching the model.
+
+The choice depends on shapes, dtypes and the CPU's features alone, so a call rounds the same way every time.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from spec_plugins.config import Kernels
+from spec_plugins.kernels import native
+from spec_plugins.kernels.formats import FLOAT_FORMATS
+
+MIN_ELEMENTS = 1 << 18  # a smaller weight is multiplied sooner than it is routed
+_FEW_ROWS = 32  # up to here the time goes into reading weights, and past it into arithmetic
+_ONEDNN_MIN_ROWS = 2
+
+
+def routed(model: nn.Module, kernels: Kernels) -> Callable[[], AbstractContextManager[Any]]:
+    """A context for `model`'s passes. It acts on the current thread only."""
+    weights = (module.weight for module in model.modules() if isinstance(module, nn.Linear))
+    if kernels == "off" or not any(map(_is_large_cpu_weight, weights)):
+        return nullcontext
+    return partial(_Router, native.cpu() if kernels == "auto" else None)
+
+
+def flat_rows(dtype: torch.dtype, kernels: Kernels) -> float:
+    """Up to how many rows a routed CPU pass costs about as much as one."""
+    if kernels == "auto" and native.cpu():
+        return 10 if dtype == torch.float32 else 5
+    return 6 if kernels != "off" and dtype == torch.float32 and _onednn_agrees() else 2
+
+
+class _Router(TorchFunctionMode):
+    def __init__(self, cpu: native.Cpu | None) -> None:
+        super().__init__()
+        self._cpu = cpu
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs:
+            return self._linear(*args)
+        return func(*args, **(kwargs or {}))
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if _is_routable(x, weight, bias):
+            rows, cpu, single = x.numel() // x.shape[-1], self._cpu, x.dtype == torch.float32
+            # With many rows, PyTorch wins in float32, and in 16 bits where the CPU has units for them.
+            if cpu and native.fits(*weight.shape) and (rows <= _FEW_ROWS or not (single or cpu.has_16_bit_units)):
+                return native.kernel(FLOAT_FORMATS[weight.dtype])(x, weight, None, bias)
+            if single and rows >= _ONEDNN_MIN_ROWS and _onednn_agrees():
+                return _onednn_linear(x, weight, bias)
+        return F.linear(x, weight, bias)
+
+
+def _is_large_cpu_weight(weight: Tensor) -> bool:
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.layout == torch.strided
+    return plain and weight.dtype in FLOAT_FORMATS and weight.dim() == 2 and weight.numel() >= MIN_ELEMENTS
+
+
+def _is_routable(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        _is_large_cpu_weight(weight)
+        and weight.is_contiguous()
+        and type(x) is Tensor
+        and x.is_cpu
+        and x.dtype == weight.dtype
+        and x.dim() >= 2
+        and x.shape[-1] == weight.shape[1]
+        and (bias is None or (bias.dtype == x.dtype and bias.shape == weight.shape[:1]))
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    )
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+@cache
+def _onednn_agrees() -> bool:
+    """The operator is private, and was measured to beat `F.linear` on x86 only."""
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    weight = torch.arange(64 * 64, dtype=torch.float32, device="cpu").sin().view(64, 64)
+    x, bias = weight[:4].cos(), weight[0]
+    try:
+        return torch.allclose(_onednn_linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-4)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
