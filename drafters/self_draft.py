@@ -1,0 +1,30 @@
+"""Draft with a quantized copy of the target."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from spec_plugins import Call, Drafter, DraftRequest, DraftState
+
+from ._shared import Backend, cached_copy, draw_draft, vocab_size
+
+
+@dataclass(frozen=True)
+class SelfDrafter(Drafter):
+    """A quantized copy of the target, which shares its embeddings, its norms and its cache."""
+
+    bits: Literal[8, 4] = 8
+    backend: Backend = "auto"
+
+    def start(self, call: Call) -> DraftState:
+        return SelfState(call, cached_copy(call, call.target, self.bits, self.backend))
+
+
+class SelfState(DraftState):
+    """Each round starts from the target's own cache, so the copy never reads the prompt and never drifts."""
+
+    def __init__(self, call: Call, copy: Any) -> None:
+        self.cost = call.cost(copy)
+        self._call, self._copy = call, copy
+
+    def propose(self, request: DraftRequest) -> list[int]:
+        return draw_draft(request, self._call.fork(self._copy), vocab_size(self._copy))

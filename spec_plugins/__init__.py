@@ -1,0 +1,58 @@
+"""Exact speculative sampling for `transformers`: `enable(model)`, then `model.generate(..., assistant=...)`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from spec_plugins.config import AssistantConfig, load_config
+from spec_plugins.errors import ConfigError, PluginError, SpecPluginsError, UnsupportedError
+from spec_plugins.hookspecs import hookimpl
+from spec_plugins.protocols import Draft, Drafter, DraftRequest, DraftState, Feedback, Position, Verifier
+from spec_plugins.registry import register_plugin, unregister_plugin
+from spec_plugins.stats import Speculation, record
+
+if TYPE_CHECKING:
+    from spec_plugins.call import Call
+    from spec_plugins.hook import disable, enable
+    from spec_plugins.kernels.model_copy import quantized_copy
+    from spec_plugins.loading import load_model
+
+__all__ = [
+    "AssistantConfig",
+    "Call",
+    "ConfigError",
+    "Draft",
+    "DraftRequest",
+    "DraftState",
+    "Drafter",
+    "Feedback",
+    "PluginError",
+    "Position",
+    "SpecPluginsError",
+    "Speculation",
+    "UnsupportedError",
+    "Verifier",
+    "disable",
+    "enable",
+    "hookimpl",
+    "load_config",
+    "load_model",
+    "quantized_copy",
+    "record",
+    "register_plugin",
+    "unregister_plugin",
+]
+
+# These import torch, which takes seconds, so they load on first use and `spec-plugins --help` stays quick.
+_LAZY = {
+    "Call": "call",
+    "disable": "hook",
+    "enable": "hook",
+    "load_model": "loading",
+    "quantized_copy": "kernels.model_copy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

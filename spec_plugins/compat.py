@@ -1,0 +1,65 @@
+"""Every use of transformers' private names, and every difference between its versions."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput
+
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
+CACHE_KEY = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+CACHE_KEYS = ("cache", "past_key_values")  # what a caller may write
+
+
+def resolve_generation_config(model: Any, given: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The settings that `generate` will use, as a copy, and the keywords that are not settings."""
+    return model._prepare_generation_config(given, **kwargs)
+
+
+def keep_custom_keys(generation_config: Any) -> None:
+    """Loading drops custom keys, the toggle among them, from a file that was saved with this flag set."""
+    if generation_config._from_model_config:
+        generation_config._from_model_config = False
+
+
+def eos_tokens(generation_config: Any) -> frozenset[int]:
+    tokens = generation_config._eos_token_tensor
+    return frozenset(() if tokens is None else tokens.flatten().tolist())
+
+
+def prefill(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """Plain decoding's own pass over the prompt."""
+    return model._prefill(ids, generation_config, model_kwargs)
+
+
+def keeps_some_logits(model: Any) -> bool:
+    return model._supports_logits_to_keep()
+
+
+def has_standard_loop(model: Any, generate: Any) -> bool:
+    """Whether `generate`, the model's plain one, runs the loop that ours reproduces."""
+    innermost = inspect.unwrap(generate)  # through decorators and functools.wraps
+    return getattr(innermost, "__func__", innermost) is inspect.unwrap(GenerationMixin.generate) and all(
+        getattr(type(model), name) is getattr(GenerationMixin, name)
+        for name in ("_sample", "_update_model_kwargs_for_generation")
+    )
+
+
+def uncompiled(model: Any) -> Any:
+    """The model inside torch.compile's wrapper, whose `generate` is the one that runs."""
+    return getattr(model, "_orig_mod", model)
+
+
+def has_standard_cache(model: Any) -> bool:
+    return model._supports_default_dynamic_cache() and not getattr(model, "_is_stateful", False)
+
+
+def set_past_recording(layer: Any, active: bool) -> None:
+    """While it records, a sliding-window layer keeps what leaves its window until the next `crop`."""
+    layer.record_past = active
+
+
+def generate_output(sequences: Tensor, scores: Any, logits: Any, cache: Any) -> Any:
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{CACHE_KEY: cache})

@@ -1,0 +1,109 @@
+"""The one typed object behind `assistant=`, the toggle, a TOML file and the command line."""
+
+import numbers
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from spec_plugins.errors import ConfigError
+from spec_plugins.options import construct
+from spec_plugins.protocols import Drafter, Verifier
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_DRAFT_TOKENS = 128
+OWN_KEYS = ("drafter", "verifier", "draft_tokens", "engine")
+
+Kernels = Literal["auto", "torch", "off"]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Core settings that change the speed and never the output's distribution."""
+
+    kernels: Kernels = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssistantConfig:
+    """A checked `assistant=` setting. Make one with `parse` or `load_config`."""
+
+    drafter: str | Drafter = "auto"
+    drafter_options: Mapping[str, Any] = field(default_factory=dict)
+    verifier: str | Verifier | None = None  # None: `rejection` with sampling, else `greedy`
+    verifier_options: Mapping[str, Any] = field(default_factory=dict)
+    draft_tokens: int | Literal["auto"] = "auto"
+    engine: Engine = Engine()
+
+    def __post_init__(self) -> None:
+        length = self.draft_tokens
+        is_count = isinstance(length, numbers.Integral) and not isinstance(length, bool)
+        if not (0 <= int(length) <= MAX_DRAFT_TOKENS if is_count else length == "auto"):
+            raise ConfigError(
+                f"draft_tokens must be 'auto' or a whole number from 0 to {MAX_DRAFT_TOKENS}, not {length!r}."
+            )
+        if not isinstance(self.drafter, str | Drafter):
+            raise ConfigError(f"drafter must be a name or a Drafter, not {type(self.drafter).__name__}.")
+        if not isinstance(self.verifier, str | Verifier | None):
+            raise ConfigError(f"verifier must be a name, a dict or a Verifier, not {type(self.verifier).__name__}.")
+        for plugin, options in ((self.drafter, self.drafter_options), (self.verifier, self.verifier_options)):
+            if options and not isinstance(plugin, str):
+                raise ConfigError(f"Options ({', '.join(map(str, options))}) go with a name, not with an object.")
+
+    @classmethod
+    def parse(cls, value: Any) -> "AssistantConfig":
+        """The config for any form of `assistant=` that turns speculation on."""
+        if isinstance(value, cls):
+            return value
+        table = value if isinstance(value, Mapping) else _expand(value)
+        options = {key: item for key, item in table.items() if key not in OWN_KEYS}
+        own = {key: item for key, item in table.items() if key in OWN_KEYS and item is not None}
+        own.setdefault("drafter", "model" if "model" in options else "auto")
+        if isinstance(own.get("verifier"), Mapping):
+            own["verifier_options"] = dict(own["verifier"])
+            if "name" not in own["verifier_options"]:
+                raise ConfigError("A verifier given as a dict needs the key 'name'.")
+            own["verifier"] = own["verifier_options"].pop("name")
+        engine = own.pop("engine", {})
+        if not isinstance(engine, Mapping):
+            raise ConfigError(f"engine must be a dict, such as {{'kernels': 'auto'}}, not {engine!r}.")
+        return cls(drafter_options=options, engine=construct(Engine, engine, "engine"), **own)
+
+
+def _expand(value: Any) -> dict[str, Any]:
+    """The dict that a short form of `assistant=` stands for."""
+    if value is True:
+        return {"drafter": "auto"}
+    is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and ("/" in value or os.sep in value))
+    if not is_path and isinstance(value, str | Drafter):
+        return {"drafter": value}
+    if is_path or hasattr(value, "forward"):
+        return {"drafter": "model", "model": value}
+    raise ConfigError(
+        "assistant must be a drafter's name, a hub id, a folder, a loaded model, a Drafter object, a dict, "
+        f"True or False, not {value!r}."
+    )
+
+
+def load_config(path: str | os.PathLike[str]) -> AssistantConfig:
+    """Read a TOML file that holds the keys of the `assistant=` dict at its top level."""
+    try:
+        return AssistantConfig.parse(tomllib.loads(read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from error
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of a user's file, or an error that names the file and the cause."""
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error

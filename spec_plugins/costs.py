@@ -1,0 +1,49 @@
+"""What a forward pass costs, from a model's size and the device's features. Nothing here reads the clock."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from spec_plugins.config import Kernels
+from spec_plugins.kernels import routing
+
+# Python and kernel launches for one layer, as the bytes that the device could have read in that time.
+_CPU_LAYER_BYTES = 12e6
+_ACCELERATOR_LAYER_BYTES = 500e6
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """A pass costs about the same up to `flat_rows` rows, and grows in proportion from there."""
+
+    flat_rows: float
+
+    def __call__(self, rows: int) -> float:
+        """In single-token passes."""
+        return max(1.0, rows / self.flat_rows) + 0.02 * (rows - 1)
+
+
+def pass_cost(model: Any, kernels: Kernels) -> PassCost:
+    if model.device.type != "cpu":
+        return PassCost(64)
+    if _weight_bytes(model) < _overhead_bytes(model):
+        return PassCost(32)
+    return PassCost(routing.flat_rows(model.dtype, kernels))
+
+
+def step_cost(model: Any) -> float:
+    """The cost of one single-token pass, in bytes read."""
+    return _weight_bytes(model) + _overhead_bytes(model)
+
+
+def _weight_bytes(model: Any) -> int:
+    """Every weight but the input embedding, of which a pass reads one row a token."""
+    embedding = model.get_input_embeddings()
+    modules = (module for module in model.modules() if module is not embedding)
+    tensors = chain.from_iterable(chain(m.parameters(recurse=False), m.buffers(recurse=False)) for m in modules)
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _overhead_bytes(model: Any) -> float:
+    layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
+    return layers * (_CPU_LAYER_BYTES if model.device.type == "cpu" else _ACCELERATOR_LAYER_BYTES)

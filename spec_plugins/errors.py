@@ -1,0 +1,29 @@
+"""What this package raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SpecPluginsError(Exception):
+    """The base of every error that this package raises on purpose."""
+
+
+class ConfigError(SpecPluginsError, ValueError):
+    """`assistant=`, a config file or a flag is wrong."""
+
+
+class UnsupportedError(SpecPluginsError, ValueError):
+    """The call is valid, but speculation cannot serve it exactly."""
+
+
+class PluginError(SpecPluginsError, RuntimeError):
+    """A plugin is at fault: it claims a name that is taken, or it breaks the protocol."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str], hint: str = "") -> ConfigError:
+    """The error for a name that is not among `choices`."""
+    names = sorted(choices)
+    message = f"Unknown {kind} {name!r}. Choices: {', '.join(names) or '(none)'}."
+    if close := get_close_matches(str(name), names, n=1):
+        message += f" Did you mean {close[0]!r}?"
+    return ConfigError(f"{message} {hint}".rstrip())

@@ -1,0 +1,129 @@
+"""`enable` and `disable`: put the `assistant=` argument on a model's `generate`, and take it off."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+
+from spec_plugins import compat, support
+from spec_plugins.config import AssistantConfig
+from spec_plugins.decoding import Decoding, resolve
+from spec_plugins.errors import ConfigError, UnsupportedError
+from spec_plugins.stats import publish
+from spec_plugins.store import Store
+
+Model = TypeVar("Model")
+
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
+
+
+def enable(model: Model, assistant: Any = None) -> Model:
+    """Let `model.generate` take `assistant=`, with this one as its default. Returns `model`."""
+    base = _base(model)
+    if not isinstance(base, GenerationMixin):
+        raise ConfigError(f"enable takes a transformers model that can generate, not {type(model).__name__}.")
+    current = vars(base).get("generate")
+    hook = current if isinstance(current, Generate) else Generate(base, current)
+    hook.set_default(assistant)
+    compat.keep_custom_keys(base.generation_config)
+    base.generate = hook
+    return model
+
+
+def disable(model: Model) -> Model:
+    """Undo `enable`, and free the draft models and quantized copies that were built for `model`. Returns it."""
+    base = _base(model)
+    hook = vars(base).get("generate")
+    if isinstance(hook, Generate):
+        hook.remove()
+    return model
+
+
+def _base(model: Any) -> Any:
+    """The model whose `generate` does the work: under torch.compile's wrapper and under peft's."""
+    model = compat.uncompiled(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+class Generate:
+    """Stands in for `model.generate`. It is an object, so that a copy or a pickle of the model gets its own."""
+
+    def __init__(self, model: Any, previous: Callable[..., Any] | None) -> None:
+        self.__setstate__({"_model": model, "_previous": previous, "_default": None})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_model": self._model, "_previous": self._previous, "_default": self._default}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._model, self._previous, self._default = state["_model"], state["_previous"], state["_default"]
+        self._plugins, self._store = Store(), Store()
+        self._warned: set[str] = set()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Plain `generate`. Under this name, `inspect.signature` finds it too."""
+        return self._previous or type(self._model).generate.__get__(self._model)
+
+    def set_default(self, assistant: Any) -> None:
+        if assistant is not None and assistant is not False:
+            assistant = AssistantConfig.parse(assistant)
+            resolve(assistant, False, self._plugins)  # a wrong name or option fails here, not at the first call
+        self._default = assistant
+
+    def remove(self) -> None:
+        del self._model.generate
+        if self._previous is not None:
+            self._model.generate = self._previous
+        self._plugins.clear()
+        self._store.clear()
+
+    def __call__(self, *args: Any, assistant: Any = None, **kwargs: Any) -> Any:
+        plain = self.__wrapped__
+        named = _by_name(args, kwargs)
+        saved = (getattr(c, "assistant", None) for c in (named.get("generation_config"), self._model.generation_config))
+        chosen = next((value for value in (assistant, self._default, *saved) if value is not None), False)
+        if chosen is False:
+            return plain(*args, **kwargs)
+
+        config = AssistantConfig.parse(chosen)
+        given = named.pop("generation_config", None)
+        settings, arguments = compat.resolve_generation_config(self._model, given, named)
+        decoding = Decoding(config, bool(settings.do_sample), self._plugins, self._store, named.get("streamer"))
+        if cause := support.obstacle(self._model, plain, settings, arguments):
+            self._refuse(cause, asked=assistant is not None)
+            return plain(*args, **kwargs)
+
+        named.update(_stop_strings_as_criterion(settings, named), generation_config=given, custom_generate=decoding)
+        result = plain(**named)
+        if settings.return_dict_in_generate:
+            result.speculation = decoding.stats  # an attribute, not a field: callers iterate over the fields
+        publish(decoding.stats)
+        return result
+
+    def _refuse(self, cause: str, asked: bool) -> None:
+        """A call that asks for an assistant gets an error. One that only inherits a default gets one warning."""
+        message = f"Speculative decoding does not serve {cause}."
+        if asked:
+            raise UnsupportedError(f"{message} Pass assistant=False to decode plainly.")
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"{message} Decoding plainly.", stacklevel=3)
+
+
+def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The call's arguments, all as keywords."""
+    return dict(**dict(zip(_POSITIONAL, args, strict=False)), **kwargs)
+
+
+def _stop_strings_as_criterion(settings: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """transformers withholds the tokenizer from a custom loop, and then fails on `stop_strings` for lack of one."""
+    if settings.stop_strings is None:
+        return {}
+    if named.get("tokenizer") is None:
+        raise ConfigError("stop_strings needs the model's tokenizer: pass tokenizer= to generate.")
+    criteria = StoppingCriteriaList(named.get("stopping_criteria") or [])
+    if not any(type(criterion) is StopStringCriteria for criterion in criteria):  # the caller's own wins
+        criteria.insert(0, StopStringCriteria(named["tokenizer"], settings.stop_strings))
+    return {"stop_strings": None, "stopping_criteria": criteria}

@@ -1,0 +1,25 @@
+"""Load a model from a hub id or a folder, with an error that says what to do when there is none."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+
+from spec_plugins.errors import ConfigError
+
+
+def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
+    """`AutoModelForCausalLM.from_pretrained`, which never runs a repository's own code."""
+    name = os.path.expanduser(source)
+    choices = "Give a hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or a folder written by save_pretrained."
+    if name.endswith(".toml"):
+        raise ConfigError(f"{name!r} is not a model. Read a config file with spec_plugins.load_config, or --config.")
+    is_local = not isinstance(source, str) or name.startswith(".") or Path(name).is_absolute()
+    if is_local and not Path(name).is_dir():
+        raise ConfigError(f"Cannot find the model {name!r}: there is no such folder. {choices}")
+    try:
+        return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"Cannot load the model {name!r}. {choices} The cause: {cause}") from error

@@ -1,0 +1,102 @@
+"""What drafters and verifiers implement, and what they are handed.
+
+The dataclasses gain fields over time. Plugins build only `Draft`, and read the others by name.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from spec_plugins.call import Call
+    from spec_plugins.sampler import Sampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftRequest:
+    """One round's request for a draft."""
+
+    tokens: Sequence[int]  # the prompt and the output so far; it grows between rounds
+    max_tokens: int  # at least 1; tokens past it are dropped
+    sampler: Sampler  # for drafters that have logits
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Proposed tokens, for a drafter that has more to say than a list of ids."""
+
+    tokens: Sequence[int]
+    confidence: Sequence[float] | None = None  # for each token, its chance to be kept if those before it are
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feedback:
+    """What became of a round, including one in which no draft was asked for."""
+
+    tokens: Sequence[int]  # as in the request; it now ends with the accepted tokens and one from the target
+    drafted: int
+    accepted: int
+
+
+class DraftState(ABC):
+    """A drafter's state for one sequence of one call."""
+
+    cost: float = 0.0  # of drafting one token, as a share of one target step
+
+    @abstractmethod
+    def propose(self, request: DraftRequest) -> Sequence[int] | Draft:
+        """Guess the tokens that follow `request.tokens`. An empty list passes."""
+
+    def observe(self, feedback: Feedback) -> None:  # noqa: B027
+        """Hear what was kept."""
+
+
+class Drafter(ABC):
+    """A way to guess tokens. Calls and threads share one object, so what changes belongs in the state."""
+
+    @abstractmethod
+    def start(self, call: Call) -> DraftState:
+        """Fresh state for one sequence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    """One position of a scored draft."""
+
+    target_scores: Tensor  # [vocab], after the call's logits processors
+    sampling: bool
+    draft_token: int | None  # None at the position after the draft
+    drawn_from: Tensor | None = None  # [vocab]; None for a token that was not drawn at random
+
+    @cached_property
+    def target_probs(self) -> Tensor:
+        """What plain decoding draws from here, [vocab]. One-hot without sampling."""
+        return self.target_scores.softmax(-1) if self.sampling else self._one_hot(int(self.target_scores.argmax()))
+
+    @cached_property
+    def draft_probs(self) -> Tensor | None:
+        """What `draft_token` was drawn from, [vocab]. One-hot for a lookup or an argmax."""
+        if self.draft_token is None or self.drawn_from is not None:
+            return self.drawn_from
+        return self._one_hot(self.draft_token)
+
+    def _one_hot(self, token: int) -> Tensor:
+        probs = self.target_scores.new_zeros(self.target_scores.shape)
+        probs[token] = 1
+        return probs
+
+
+class Verifier(ABC):
+    """The rule that turns a draft into the target's own tokens. Calls and threads share one object."""
+
+    supports_sampling: ClassVar[bool] = True
+
+    @abstractmethod
+    def choose(self, position: Position) -> int:
+        """The token to emit. Returning `position.draft_token` accepts it; any other token ends the round."""

@@ -1,0 +1,70 @@
+"""The figures of one call, and `record` to collect them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Tally:
+    """Drafted tokens, and how many of them were kept."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+
+@dataclass
+class Speculation(Tally):
+    """What speculation did in one `generate` call."""
+
+    new_tokens: int = 0
+    target_passes: int = 0  # the prompt's included
+    by_position: list[Tally] = field(default_factory=list)  # by place in the draft
+    by_drafter: dict[str, Tally] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # setup, prompt, draft, score, verify
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.new_tokens / self.target_passes if self.target_passes else 0.0
+
+
+def count_round(stats: Speculation, drafter: str, drafted: int, accepted: int) -> None:
+    for tally in (stats, stats.by_drafter.setdefault(drafter, Tally())):
+        tally.drafted += drafted
+        tally.accepted += accepted
+    stats.by_position.extend(Tally() for _ in range(drafted - len(stats.by_position)))
+    for index, tally in enumerate(stats.by_position[:drafted]):
+        tally.drafted += 1
+        tally.accepted += index < accepted
+
+
+@contextmanager
+def timed(stats: Speculation, phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    stats.seconds[phase] = stats.seconds.get(phase, 0.0) + time.perf_counter() - start
+
+
+_recorders: ContextVar[tuple[list[Speculation], ...]] = ContextVar("spec_plugins.record", default=())
+
+
+@contextmanager
+def record() -> Iterator[list[Speculation]]:
+    """Collect the `Speculation` of each call that this thread or task makes inside the block."""
+    runs: list[Speculation] = []
+    token = _recorders.set((*_recorders.get(), runs))
+    try:
+        yield runs
+    finally:
+        _recorders.reset(token)
+
+
+def publish(stats: Speculation) -> None:
+    for runs in _recorders.get():
+        runs.append(stats)

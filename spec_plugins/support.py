@@ -1,0 +1,142 @@
+"""What speculation cannot serve exactly. Each check yields causes, worded to follow "does not serve"."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerationMode
+
+from spec_plugins import caches, compat
+from spec_plugins.runner import PER_POSITION_INPUTS
+
+# Settings and arguments that are not served when they are set to anything true.
+_UNSERVED_SETTINGS = (
+    "assistant_early_exit",
+    "output_attentions",
+    "output_hidden_states",
+    "prefill_chunk_size",
+    "prompt_lookup_num_tokens",
+    "token_healing",
+    "use_mtp",
+)
+_MODE_SETTINGS = ("num_beams", "num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids")
+_SERVED_ARGUMENTS = {
+    "input_ids",
+    "inputs",
+    "logits_processor",
+    "logits_to_keep",
+    "negative_prompt_attention_mask",
+    "negative_prompt_ids",
+    "prefix_allowed_tokens_fn",
+    "stopping_criteria",
+    "streamer",
+    "tokenizer",
+    "trust_remote_code",
+    *PER_POSITION_INPUTS,
+    *compat.CACHE_KEYS,
+}
+
+
+def obstacle(model: Any, generate: Any, config: Any, arguments: dict[str, Any]) -> str | None:
+    """The first reason not to speculate on this call. `arguments` are those of `generate` that are not settings."""
+    causes = chain(
+        _model(model, generate, arguments),
+        _settings(config),
+        _arguments(arguments),
+        _weights(model),
+        _rope(model, config, arguments),
+    )
+    return next(causes, None)
+
+
+def _model(model: Any, generate: Any, arguments: dict[str, Any]) -> Iterator[str]:
+    name = type(model).__name__
+    if model.config.is_encoder_decoder:
+        yield f"encoder-decoder models such as {name}"
+    if not compat.has_standard_loop(model, generate):
+        yield f"{name}, which has a generate or a decoding loop of its own"
+    if cause := caches.obstacle(model, _cache(arguments)):
+        yield cause
+    if model.training and model.is_gradient_checkpointing:
+        yield "gradient checkpointing in training mode, which turns the cache off (call model.eval())"
+    # peft lends the base model its own method for the length of a call when it prepends virtual tokens.
+    if getattr(model.prepare_inputs_for_generation, "__self__", model) is not model:
+        yield "peft prompt tuning or prefix tuning"
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
+        yield "peft activated LoRA (alora_invocation_tokens)"
+
+
+def _settings(config: Any) -> Iterator[str]:
+    for name in _UNSERVED_SETTINGS:
+        if value := getattr(config, name, None):
+            yield f"{name}={value!r}"
+    mode = config.get_generation_mode()
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        given = [f"{name}={value!r}" for name in _MODE_SETTINGS if (value := getattr(config, name)) not in (None, 1)]
+        yield f"{mode.value.replace('_', ' ')} ({', '.join(given)})"
+    if (config.num_return_sequences or 1) > 1:
+        yield f"num_return_sequences={config.num_return_sequences}"
+    if config.use_cache is False:
+        yield "use_cache=False"
+    if config.cache_implementation not in (None, "dynamic"):
+        yield f"cache_implementation={config.cache_implementation!r}"
+
+
+def _arguments(arguments: dict[str, Any]) -> Iterator[str]:
+    for name, value in arguments.items():
+        if name not in _SERVED_ARGUMENTS and value is not None and value is not False:
+            yield f"the argument {name}"
+    ids = _prompt(arguments)
+    if ids is not None and ids.dim() == 2 and len(ids) > 1:
+        yield f"a batch of {len(ids)} prompts (the batch size must be 1)"
+
+
+def _weights(model: Any) -> Iterator[str]:
+    """Where activations are scaled over a whole pass, a rejected token moves the logits of the tokens before it."""
+    quantization = getattr(model.config, "quantization_config", None)
+    method = getattr(quantization, "quant_method", None)
+    if quantization is not None and method != "bitsandbytes":
+        yield f"a target quantized with {getattr(method, 'value', 'this quantization_config')}"
+    for module in model.modules():
+        kind = type(module)
+        if kind.__name__ == "Linear8bitLt" and module.state.threshold > 0:
+            yield "load_in_8bit with llm_int8_threshold above 0, where draft tokens move the logits before them"
+        if kind.__module__.startswith("torch.ao.nn.quantized.dynamic"):
+            yield "dynamic quantization, where draft tokens move the logits before them"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        sharded = any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
+        if sharded or (getattr(model, "tp_size", None) or 1) > 1:
+            yield "a target that is sharded over several processes"
+
+
+def _rope(model: Any, config: Any, arguments: dict[str, Any]) -> Iterator[str]:
+    """These take their frequencies from a pass's last position, so a block past the limit moves earlier logits."""
+    text = model.config.get_text_config(decoder=True)
+    parameters = getattr(text, "rope_parameters", None) or {}
+    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        kind = rope.get("rope_type", "default")
+        if "dynamic" in kind:
+            limit = text.max_position_embeddings
+        elif kind == "longrope":
+            limit = rope["original_max_position_embeddings"]
+        else:
+            continue
+        if _longest(config, arguments) > limit:
+            yield f"{kind} RoPE in a call that may pass {limit} tokens (lower max_new_tokens)"
+
+
+def _longest(config: Any, arguments: dict[str, Any]) -> int:
+    """A bound on the positions that the call can reach."""
+    ids, cache = _prompt(arguments), _cache(arguments)
+    start = (1 if ids is None else ids.shape[-1]) + (0 if cache is None else cache.get_seq_length())
+    return start + (config.max_new_tokens or config.max_length)
+
+
+def _prompt(arguments: dict[str, Any]) -> Tensor | None:
+    return next((arguments[key] for key in ("inputs", "input_ids") if arguments.get(key) is not None), None)
+
+
+def _cache(arguments: dict[str, Any]) -> Any:
+    return next((arguments[key] for key in compat.CACHE_KEYS if arguments.get(key) is not None), None)

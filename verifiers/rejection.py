@@ -1,0 +1,29 @@
+"""Modified rejection sampling (Chen et al. 2023, arXiv 2302.01318)."""
+
+import torch
+from torch import Tensor
+
+from spec_plugins import Position, Verifier
+
+
+class RejectionVerifier(Verifier):
+    """The paper's rule, which gives the target's distribution for any draft. The default with sampling."""
+
+    def choose(self, position: Position) -> int:
+        token, target_probs, draft_probs = position.draft_token, position.target_probs, position.draft_probs
+        if token is None or draft_probs is None:
+            return int(torch.multinomial(target_probs, 1))
+        if accepts(token, target_probs, draft_probs, uniform=float(torch.rand((), dtype=torch.float64, device="cpu"))):
+            return token
+        return int(torch.multinomial(residual(target_probs, draft_probs), 1))
+
+
+def accepts(token: int, target_probs: Tensor, draft_probs: Tensor, uniform: float) -> bool:
+    """`u < q(x) / p(x)`, with no division. It is strict, so a draw of 0 cannot keep a token that the target forbids."""
+    return uniform * float(draft_probs[token]) < float(target_probs[token])
+
+
+def residual(target_probs: Tensor, draft_probs: Tensor) -> Tensor:
+    """`max(0, q - p)`, not normalised. Where rounding leaves nothing, p is q, and q is the right thing to draw from."""
+    excess = (target_probs - draft_probs).clamp_min(0)
+    return torch.where(excess.sum() > 0, excess, target_probs)
