@@ -16,13 +16,14 @@ class SelfDrafter(Drafter):
     backend: Backend = "auto"
 
     def start(self, call: Call) -> DraftState:
-        return SelfState(call, cached_copy(call, call.target, self.bits, self.backend))
+        return SelfState(call, cached_copy(call, call.target, self.bits, self.backend), self.bits)
 
 
 class SelfState(DraftState):
     """Each round starts from the target's own cache, so the copy never reads the prompt and never drifts."""
 
-    def __init__(self, call: Call, copy: Any) -> None:
+    def __init__(self, call: Call, copy: Any, bits: int) -> None:
+        self.expected_acceptance = 0.97 if bits == 8 else 0.85
         self.cost = call.cost(copy)
         self._call, self._copy = call, copy
 

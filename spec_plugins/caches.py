@@ -16,6 +16,8 @@ _HEADROOM = 256
 class AppendLayer(DynamicLayer):
     """A `DynamicLayer` that writes into spare room, where the original copies all it holds at every step."""
 
+    keys: Tensor
+    values: Tensor
     _rooms: tuple[Tensor, ...] = ()
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -43,13 +45,22 @@ def obstacle(model: Any, cache: Any = None) -> str | None:
     if not compat.has_standard_cache(model):
         return f"{type(model).__name__}, whose state cannot be rolled back"
     if cache is None:
-        cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+        cache = _default(model)
     if type(cache) is not DynamicCache or cache.offloading:
         return f"a cache of type {type(cache).__name__}, or an offloaded one"
     for layer in cache.layers:
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            return f"cache layers of type {type(layer).__name__}"
+            return f"{type(model).__name__}, which has cache layers of type {type(layer).__name__}"
     return None
+
+
+def window(model: Any) -> int | None:
+    """The shortest sliding window among the layers of the cache that `model` would use."""
+    return min((layer.sliding_window for layer in _default(model).layers if layer.is_sliding), default=None)
+
+
+def _default(model: Any) -> Cache:
+    return DynamicCache(config=model.config.get_text_config(decoder=True))
 
 
 def empty() -> Cache:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,9 @@ from transformers.generation import GenerateDecoderOnlyOutput
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
 CACHE_KEY = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
 CACHE_KEYS = ("cache", "past_key_values")  # what a caller may write
+
+# In some supported version these mask a block wrongly, or fail on one. integration/test_architectures.py finds them.
+_NO_BLOCKS = {"big_bird", "cpmant", "dory", "git", "megatron-bert", "prophetnet", "rembert", "roformer"}
 
 
 def resolve_generation_config(model: Any, given: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -45,6 +49,20 @@ def has_standard_loop(model: Any, generate: Any) -> bool:
         getattr(type(model), name) is getattr(GenerationMixin, name)
         for name in ("_sample", "_update_model_kwargs_for_generation")
     )
+
+
+def scores_blocks_causally(model: Any) -> bool:
+    """Whether several tokens in one pass get the logits that they would get one at a time."""
+    text = model.config.get_text_config(decoder=True)
+    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    return model.config.model_type not in _NO_BLOCKS and getattr(text, "is_causal", True) and not looks_ahead
+
+
+def masks_its_window(model: Any) -> bool:
+    """Any config with `sliding_window` gets a windowed cache, whether or not the model's mask knows of a window."""
+    sources = {sys.modules.get(kind.__module__) for module in model.modules() for kind in type(module).__mro__}
+    masks = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+    return any(hasattr(source, mask) for source in sources for mask in masks)
 
 
 def uncompiled(model: Any) -> Any:

@@ -20,7 +20,7 @@ class PassCost:
 
     def __call__(self, rows: int) -> float:
         """In single-token passes."""
-        return max(1.0, rows / self.flat_rows) + 0.02 * (rows - 1)
+        return max(1.0, rows / self.flat_rows) + 0.03 * (rows - 1)
 
 
 def pass_cost(model: Any, kernels: Kernels) -> PassCost:

@@ -54,7 +54,7 @@ class Decoding:
         with TargetRunner(model, kernels, input_ids, model_kwargs, generation_config) as target:
             with timed(stats, "setup"):
                 state = self._drafter.start(Call(model, target, kernels, self._store))
-                planner = Planner(config.draft_tokens, costs.pass_cost(model, kernels), state.cost)
+                planner = Planner(config.draft_tokens, costs.pass_cost(model, kernels), state)
             loop.first_token(target, self._verifier, output, stats)
             drafting = Drafting(_name(config.drafter), state, planner, output)
             loop.speculate(target, drafting, self._verifier, output, stats)

@@ -3,7 +3,6 @@
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from spec_plugins.errors import ConfigError, unknown
@@ -11,7 +10,7 @@ from spec_plugins.errors import ConfigError, unknown
 T = TypeVar("T")
 
 
-def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def _parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The options that `factory` takes by name."""
     found = inspect.signature(factory).parameters
     return {name: p for name, p in found.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
@@ -19,11 +18,9 @@ def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 def construct(factory: Callable[..., T], options: Mapping[str, Any], owner: str, hint: str = "") -> T:
     """`factory(**options)`, or an error that names the option that is unknown, missing or of the wrong type."""
-    known = parameters(factory)
+    known = _parameters(factory)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
-    annotations: dict[str, Any] = {}
-    with suppress(NameError):  # annotations that exist only for type checkers
-        annotations = get_type_hints(factory)
+    annotations = _annotations(factory)
     for name, value in options.items():
         if name not in known and not takes_any:
             raise unknown(f"{owner} option", name, known, hint)
@@ -33,6 +30,23 @@ def construct(factory: Callable[..., T], options: Mapping[str, Any], owner: str,
         if parameter.default is parameter.empty and name not in options:
             raise ConfigError(f"The {owner} needs the option {name!r}.")
     return factory(**options)
+
+
+def describe_options(factory: Callable[..., Any]) -> list[str]:
+    """A line for each option: its name, the values that it takes, and its default."""
+    annotations, lines = _annotations(factory), []
+    for name, parameter in _parameters(factory).items():
+        values = f": {_describe(annotations[name])}" if annotations.get(name, Any) is not Any else ""
+        default = "required" if parameter.default is parameter.empty else f"default {parameter.default!r}"
+        lines.append(f"{name}{values} ({default})")
+    return lines
+
+
+def _annotations(factory: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_type_hints(factory.__init__ if isinstance(factory, type) else factory)  # type: ignore[misc]
+    except (NameError, TypeError):  # names that exist only for type checkers, or a callable object
+        return {}
 
 
 def _matches(value: Any, annotation: Any) -> bool:
@@ -51,4 +65,4 @@ def _describe(annotation: Any) -> str:
         return " or ".join(map(_describe, get_args(annotation)))
     if get_origin(annotation) is Literal:
         return " or ".join(map(repr, get_args(annotation)))
-    return "None" if annotation is types.NoneType else annotation.__name__
+    return "None" if annotation is types.NoneType else getattr(annotation, "__name__", str(annotation))

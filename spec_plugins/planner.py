@@ -4,6 +4,8 @@ from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from spec_plugins.protocols import DraftState
+
 AUTO_LIMIT = 24
 
 # The cost of a draft step is a rough estimate, so a drafter that the user chose gets the benefit of the doubt.
@@ -11,29 +13,32 @@ _MAX_DRAFT_COST = 0.5
 _MAX_PAUSE = 16
 _BUCKET_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 _DECAY = 0.97
+_TRUST = 0.95  # the chance given at first to a token that the drafter is certain of
+_PRIOR_WEIGHT = 6.0  # a first guess counts as this many observations
 
 
 class Acceptance:
     """Learns, within one call, the chance that a token is kept, given the drafter's confidence in it."""
 
-    def __init__(self) -> None:
-        self._kept, self._seen = 2.1, 3.0
-        self._misses = self._expected_misses = 1.0
+    def __init__(self, expected: float) -> None:
+        self._kept, self._seen = expected * _PRIOR_WEIGHT, _PRIOR_WEIGHT
+        # A drafter close to the target is right even where it is unsure, so its doubts are scaled down.
+        self._misses, self._expected_misses = (1 - expected) / (1 - DraftState.expected_acceptance), 1.0
         self._buckets = [[0, 0] for _ in range(len(_BUCKET_EDGES) + 1)]  # kept, seen
 
     def chance(self, confidence: float | None = None) -> float:
         if confidence is None:
             return self._kept / self._seen
-        prior = max(0.0, 1 - (1 - confidence) * min(1.0, self._misses / self._expected_misses))
+        prior = (_TRUST * confidence) ** (self._misses / self._expected_misses)
         kept, seen = self._buckets[bisect(_BUCKET_EDGES, confidence)]
-        return (kept + 6 * prior) / (seen + 6)
+        return (kept + _PRIOR_WEIGHT * prior) / (seen + _PRIOR_WEIGHT)
 
     def learn(self, confidence: float | None, kept: bool) -> None:
         self._kept = self._kept * _DECAY + kept
         self._seen = self._seen * _DECAY + 1
         if confidence is not None:
             self._misses += not kept
-            self._expected_misses += 1 - confidence
+            self._expected_misses += 1 - _TRUST * confidence
             bucket = self._buckets[bisect(_BUCKET_EDGES, confidence)]
             bucket[0] += kept
             bucket[1] += 1
@@ -46,12 +51,12 @@ class Planner:
     """
 
     def __init__(
-        self, draft_tokens: int | Literal["auto"], pass_cost: Callable[[int], float], draft_cost: float
+        self, draft_tokens: int | Literal["auto"], pass_cost: Callable[[int], float], state: DraftState
     ) -> None:
         self._fixed = None if draft_tokens == "auto" else int(draft_tokens)
         self._pass_cost = pass_cost
-        self._draft_cost = min(draft_cost, _MAX_DRAFT_COST)
-        self._acceptance = Acceptance()
+        self._draft_cost = min(state.cost, _MAX_DRAFT_COST)
+        self._acceptance = Acceptance(state.expected_acceptance)
         self._spent, self._gained = 3.0, 4.0
         self._idle, self._pause = 0, 1  # rounds without a draft, and how many to wait before trying again
 

@@ -48,6 +48,7 @@ class DraftState(ABC):
     """A drafter's state for one sequence of one call."""
 
     cost: float = 0.0  # of drafting one token, as a share of one target step
+    expected_acceptance: float = 0.7  # the share of tokens kept; the planner's first guess, which it corrects
 
     @abstractmethod
     def propose(self, request: DraftRequest) -> Sequence[int] | Draft:

@@ -34,7 +34,7 @@ class Store:
             self._items.clear()
 
 
-def _freeze(key: Any) -> Hashable:
+def _freeze(key: Any) -> Any:
     """Plain values compare by content, and other objects by identity."""
     if isinstance(key, Mapping):
         return frozenset((name, _freeze(value)) for name, value in key.items())

@@ -46,7 +46,7 @@ def obstacle(model: Any, generate: Any, config: Any, arguments: dict[str, Any]) 
         _settings(config),
         _arguments(arguments),
         _weights(model),
-        _rope(model, config, arguments),
+        _lengths(model, _longest(config, arguments)),
     )
     return next(causes, None)
 
@@ -59,6 +59,8 @@ def _model(model: Any, generate: Any, arguments: dict[str, Any]) -> Iterator[str
         yield f"{name}, which has a generate or a decoding loop of its own"
     if cause := caches.obstacle(model, _cache(arguments)):
         yield cause
+    if not compat.scores_blocks_causally(model):
+        yield f"{name}, which scores a block of tokens differently from single ones"
     if model.training and model.is_gradient_checkpointing:
         yield "gradient checkpointing in training mode, which turns the cache off (call model.eval())"
     # peft lends the base model its own method for the length of a call when it prepends virtual tokens.
@@ -111,8 +113,11 @@ def _weights(model: Any) -> Iterator[str]:
             yield "a target that is sharded over several processes"
 
 
-def _rope(model: Any, config: Any, arguments: dict[str, Any]) -> Iterator[str]:
-    """These take their frequencies from a pass's last position, so a block past the limit moves earlier logits."""
+def _lengths(model: Any, longest: int) -> Iterator[str]:
+    window = caches.window(model)
+    if window and longest > window and not compat.masks_its_window(model):
+        yield f"{type(model).__name__} past sliding_window={window}, which its cache keeps to and its mask does not"
+    # These take their frequencies from a pass's last position, so a block past the limit moves earlier logits.
     text = model.config.get_text_config(decoder=True)
     parameters = getattr(text, "rope_parameters", None) or {}
     for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
@@ -123,7 +128,7 @@ def _rope(model: Any, config: Any, arguments: dict[str, Any]) -> Iterator[str]:
             limit = rope["original_max_position_embeddings"]
         else:
             continue
-        if _longest(config, arguments) > limit:
+        if longest > limit:
             yield f"{kind} RoPE in a call that may pass {limit} tokens (lower max_new_tokens)"
 
 

@@ -33,7 +33,7 @@ def routed(model: nn.Module, kernels: Kernels) -> Callable[[], AbstractContextMa
 def flat_rows(dtype: torch.dtype, kernels: Kernels) -> float:
     """Up to how many rows a routed CPU pass costs about as much as one."""
     if kernels == "auto" and native.cpu():
-        return 10 if dtype == torch.float32 else 5
+        return 11 if dtype == torch.float32 else 5
     return 6 if kernels != "off" and dtype == torch.float32 and _onednn_agrees() else 2
 
 

@@ -1,0 +1,46 @@
+"""Peak memory of one method, in a process of its own, so that no method is charged for another's draft."""
+
+import gc
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+import torch
+
+from spec_plugins.bench.methods import Method
+from spec_plugins.workload import Workload
+
+NEW_TOKENS = 16
+_POLL_SECONDS = 0.005
+
+
+def peak_bytes(workload: Workload, method: Method, prompt: str) -> int:
+    """The most that is held from when the target has loaded: resident memory, or allocated memory on CUDA."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, workload, method, prompt).result()
+
+
+def _measure(workload: Workload, method: Method, prompt: str) -> int:
+    model, tokenizer = workload.load()
+    arguments = workload.arguments(model, tokenizer, prompt)
+    arguments["max_new_tokens"] = min(arguments["max_new_tokens"], NEW_TOKENS)
+    gc.collect()
+    if model.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(model.device)
+        model.generate(**arguments, **method.arguments(model))
+        return torch.cuda.max_memory_allocated(model.device)
+
+    process, done, peak = psutil.Process(), threading.Event(), 0
+
+    def watch() -> None:
+        nonlocal peak
+        while not peak or not done.wait(_POLL_SECONDS):
+            peak = max(peak, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    model.generate(**arguments, **method.arguments(model))
+    done.set()
+    watcher.join()
+    return peak

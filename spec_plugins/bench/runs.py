@@ -1,0 +1,117 @@
+"""Time every method on every prompt, interleaved, so that a machine's drift falls on all of them alike."""
+
+import platform
+import time
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from spec_plugins.bench.memory import peak_bytes
+from spec_plugins.bench.methods import Method
+from spec_plugins.bench.prompts import Prompt
+from spec_plugins.bench.results import Results, Run
+from spec_plugins.errors import ConfigError, SpecPluginsError
+from spec_plugins.stats import record
+from spec_plugins.workload import Workload
+
+_WARM_UP_PROMPT = "Count from one to twenty: one, two, three, one, two,"
+_WARM_UP_TOKENS = 6
+
+
+class _Clock:
+    """A streamer that notes when each piece of output arrives. The first piece is the prompt."""
+
+    def __init__(self) -> None:
+        self.pieces: list[tuple[float, int]] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.pieces.append((time.perf_counter(), tokens.numel()))
+
+    def end(self) -> None:
+        pass
+
+
+@dataclass
+class Bench:
+    workload: Workload
+    methods: list[Method]
+    prompts: list[Prompt]
+    seed: int
+    results: Results = field(default_factory=Results)
+
+    def run(self, repeats: int, memory: bool, save_to: str | None) -> None:
+        """Fill in `results`. It only ever holds prompts that every method has finished."""
+        if save_to:
+            self.results.save(save_to)  # a path that cannot be written fails now
+        if memory:  # first, while this process holds no model
+            longest = max((prompt.text for prompt in self.prompts), key=len)
+            for method in tqdm(self.methods, desc="memory", unit="method"):
+                self.results.peak_bytes[method.name] = peak_bytes(self.workload, method, longest)
+        model, tokenizer = self.workload.load()
+        self.results.setting = self._setting(model)
+        inputs = [self.workload.arguments(model, tokenizer, prompt.text) for prompt in self.prompts]
+        warm_up = self.workload.arguments(model, tokenizer, _WARM_UP_PROMPT) | {"max_new_tokens": _WARM_UP_TOKENS}
+        lineup = [
+            (method.name, _warm(model, method, warm_up)) for method in tqdm(self.methods, desc="warm-up", unit="method")
+        ]
+
+        jobs = [(repeat, *job) for repeat in range(repeats) for job in zip(self.prompts, inputs, strict=True)]
+        with tqdm(total=len(jobs) * len(lineup), desc="timing", unit="run", smoothing=0) as bar:
+            for index, (repeat, prompt, arguments) in enumerate(jobs):
+                runs, turn = {}, index % len(lineup)
+                for name, extra in lineup[turn:] + lineup[:turn]:  # each method takes its turn at going first
+                    torch.manual_seed(self.seed + index)
+                    runs[name] = Run(name, prompt.task, prompt.line, repeat, **_time(model, arguments | extra))
+                    bar.update()
+                self.results.runs += [runs[name] for name, _ in lineup]
+                if save_to:
+                    self.results.save(save_to)
+
+    def _setting(self, model: Any) -> dict[str, Any]:
+        device = model.device
+        cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+        return {
+            "model": self.workload.model,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({cpu})",
+            "raw": self.workload.raw,
+            "generation": self.workload.settings,
+            "seed": self.seed,
+            "versions": {name: version(name) for name in ("spec-plugins", "torch", "transformers")},
+        }
+
+
+def _warm(model: Any, method: Method, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Load and compile what `method` needs. Returns its keywords for `generate`."""
+    extra = method.arguments(model)
+    try:
+        model.generate(**arguments, **extra)
+    except ValueError as error:
+        if isinstance(error, SpecPluginsError):
+            raise
+        raise ConfigError(f"{method.name} cannot run here (--baselines chooses the baselines): {error}") from error
+    return extra
+
+
+def _time(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    clock, passes = _Clock(), []
+    with model.register_forward_pre_hook(lambda *_: passes.append(1)), record() as ours:
+        start = time.perf_counter()
+        sequence = model.generate(**arguments, streamer=clock)[0].tolist()
+        end = time.perf_counter()
+    prompt_tokens = arguments["input_ids"].shape[1]
+    first_time, first_count = clock.pieces[1]
+    return {
+        "prompt_tokens": prompt_tokens,
+        "tokens": sequence[prompt_tokens:],
+        "seconds": end - start,
+        "decode_tokens": len(sequence) - prompt_tokens - first_count,
+        "decode_seconds": end - first_time,
+        "target_passes": len(passes),
+        "drafted": ours[0].drafted if ours else None,
+        "accepted": ours[0].accepted if ours else None,
+    }

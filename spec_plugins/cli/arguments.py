@@ -1,0 +1,103 @@
+"""The command line's grammar."""
+
+import argparse
+import math
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from spec_plugins.config import MAX_DRAFT_TOKENS
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASELINES = ("assistant_model", "prompt_lookup", "no_drafter")
+
+_ASSISTANT_HELP = "a drafter's name, or a draft model's hub id or folder"
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="spec-plugins", description="Exact speculative sampling for transformers.")
+    root.add_argument("--version", action="version", version=f"%(prog)s {version('spec-plugins')}")
+    commands = root.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    generate = command("generate", "stream a model's answer to a prompt, then a line of stats")
+    generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
+    generate.add_argument(
+        "--assistant",
+        help=f"{_ASSISTANT_HELP}, or 'none' for plain decoding (default: the model's saved setting, else "
+        f"{DEFAULT_DRAFT} for the default model, else ngram)",
+    )
+    _add_shared(generate, max_new_tokens=256)
+
+    bench = command("bench", "time plain generate, transformers' own methods and this package, interleaved")
+    bench.add_argument(
+        "--assistant",
+        action="append",
+        help=f"{_ASSISTANT_HELP}; repeat it to compare several (default: ngram, and {DEFAULT_DRAFT} for the "
+        "default model)",
+    )
+    bench.add_argument("--prompts", metavar="FILE", help="text, a prompt a line, or JSON Lines (default: built in)")
+    bench.add_argument("--limit", type=_number(int, 1), metavar="N", help="take N prompts of each task")
+    bench.add_argument("--skip", type=_number(int, 0), default=0, metavar="N", help="skip N prompts of each task")
+    bench.add_argument("--repeats", type=_number(int, 1), default=1, metavar="N", help="runs of each prompt")
+    bench.add_argument(
+        "--baselines",
+        nargs="*",
+        choices=BASELINES,
+        default=BASELINES,
+        help="what to time besides plain generate: transformers' two methods, and this package's kernels with "
+        "no drafter (default: all)",
+    )
+    bench.add_argument("--no-memory", action="store_true", help="skip peak memory, which reloads the model")
+    bench.add_argument("--json", metavar="FILE", help="save every run here, after each prompt")
+    _add_shared(bench, max_new_tokens=128)
+
+    command("list", "show each installed drafter and verifier, with its options and package")
+    return root
+
+
+def _add_shared(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add = command.add_argument_group("model").add_argument
+    add("--model", default=DEFAULT_MODEL, help="the target's hub id or folder (default: %(default)s)")
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="default: as saved")
+    add("--device", help="such as cpu or cuda:0 (default: cuda if there is one, else cpu)")
+    add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+
+    add = command.add_argument_group("speculation").add_argument
+    add("--config", metavar="FILE", help="a TOML file with the keys of the assistant= dict; flags win over it")
+    add("--verifier", help="a verifier's name (default: rejection with sampling, else greedy)")
+    add("--draft-tokens", type=_draft_tokens, metavar="K", help=f"0 to {MAX_DRAFT_TOKENS}, or auto (the default)")
+
+    add = command.add_argument_group(
+        "sampling", "Decoding is greedy unless one of the first five is given."
+    ).add_argument
+    add("--do-sample", action="store_true", help="sample with the model's own settings")
+    add("--temperature", type=_number(float, 0), help="0 means greedy")
+    add("--top-k", type=_number(int, 0))
+    add("--top-p", type=_number(float, 0, 1))
+    add("--min-p", type=_number(float, 0, 1))
+    add("--repetition-penalty", type=_number(float, 0.01))
+    add("--seed", type=_number(int, 0, 2**63 - 1))
+    add("--max-new-tokens", type=_number(int, 1), default=max_new_tokens, metavar="N", help="default: %(default)s")
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        value = kind(text)
+        if not low <= value <= high or value == math.inf:
+            bounds = f"{low} or more" if high == math.inf else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    return number
+
+
+def _draft_tokens(text: str) -> int | str:
+    """`AssistantConfig` judges the value."""
+    try:
+        return int(text)
+    except ValueError:
+        return text

@@ -1,0 +1,24 @@
+"""`spec-plugins bench`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from spec_plugins.bench import methods, prompts, report, runs
+from spec_plugins.cli import settings
+from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
+from spec_plugins.cli.terminal import printable
+
+
+def run(args: Namespace) -> None:
+    chosen = prompts.select(prompts.read(args.prompts or prompts.BUILT_IN), args.skip, args.limit)
+    names = args.assistant or ([DEFAULT_DRAFT, "ngram"] if args.model == DEFAULT_MODEL else ["ngram"])
+    if args.config and not args.assistant:
+        assistants = {Path(args.config).name: settings.assistant_config(args, None, None)}
+    else:
+        assistants = {name: settings.assistant_config(args, name, None) for name in names}
+    bench = runs.Bench(settings.workload(args), methods.lineup(assistants, args.baselines), chosen, args.seed or 0)
+    try:
+        bench.run(args.repeats, memory=not args.no_memory, save_to=args.json)
+    finally:  # a run that is interrupted still shows the prompts that it finished
+        if bench.results.runs:
+            print(printable(report.render(bench.results)))

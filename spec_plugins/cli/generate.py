@@ -1,0 +1,60 @@
+"""`spec-plugins generate`."""
+
+import sys
+import time
+from argparse import Namespace
+from typing import Any, Literal
+
+import torch
+from transformers import TextStreamer
+
+from spec_plugins.cli import settings
+from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
+from spec_plugins.cli.terminal import printable
+from spec_plugins.config import AssistantConfig
+from spec_plugins.errors import ConfigError
+from spec_plugins.stats import Speculation, record
+
+
+class _Printer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        print(printable(text), end="\n" if stream_end else "", flush=True)
+
+
+def run(args: Namespace) -> None:
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    if not prompt.strip():
+        raise ConfigError("The prompt is empty.")
+    _assistant(args, saved=None)  # a wrong flag fails before the model loads
+    workload = settings.workload(args)
+    model, tokenizer = workload.load()
+    assistant = _assistant(args, saved=getattr(model.generation_config, "assistant", None))
+    arguments = workload.arguments(model, tokenizer, prompt)
+    if args.seed is not None:
+        torch.manual_seed(args.seed)
+    streamer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    start = time.perf_counter()
+    with record() as runs:
+        sequences = model.generate(**arguments, assistant=assistant, streamer=streamer)
+    new_tokens = sequences.shape[1] - arguments["input_ids"].shape[1]
+    print(_summary(new_tokens, time.perf_counter() - start, runs[0] if runs else None), file=sys.stderr)
+
+
+def _assistant(args: Namespace, saved: Any) -> AssistantConfig | Literal[False]:
+    if args.assistant == "none":
+        return False
+    default = saved or (DEFAULT_DRAFT if args.model == DEFAULT_MODEL else "ngram")
+    return settings.assistant_config(args, args.assistant, default)
+
+
+def _summary(new_tokens: int, seconds: float, stats: Speculation | None) -> str:
+    setup = stats.seconds["setup"] if stats else 0.0
+    seconds -= setup
+    line = f"{new_tokens} tokens in {seconds:.1f} s ({new_tokens / seconds:.1f} tokens/s)"
+    if stats is None:
+        return f"{line} | plain decoding"
+    return (
+        f"{line} | {stats.tokens_per_pass:.2f} tokens per target pass"
+        f" | {stats.accepted} of {stats.drafted} drafts accepted ({stats.acceptance_rate:.0%})"
+        f" | {setup:.1f} s to set up the drafter"
+    )

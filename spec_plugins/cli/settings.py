@@ -1,0 +1,38 @@
+"""Turn the flags that `generate` and `bench` share into configs."""
+
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+from spec_plugins.config import AssistantConfig, load_config
+from spec_plugins.decoding import resolve
+from spec_plugins.store import Store
+from spec_plugins.workload import Workload
+
+
+def workload(args: Namespace) -> Workload:
+    options = {
+        name: value for name in ("temperature", "top_k", "top_p", "min_p") if (value := getattr(args, name)) is not None
+    }
+    sampling = (args.do_sample or bool(options)) and args.temperature != 0
+    settings: dict[str, Any] = {"do_sample": sampling, "max_new_tokens": args.max_new_tokens}
+    if sampling:
+        settings.update(options)
+    if args.repetition_penalty is not None:
+        settings["repetition_penalty"] = args.repetition_penalty
+    return Workload(args.model, args.dtype, args.device, args.raw, settings)
+
+
+def assistant_config(args: Namespace, chosen: str | None, default: Any) -> AssistantConfig:
+    """The flags, over `--config`, over `default`. It is checked here, since a model takes a while to load."""
+    config = load_config(args.config) if args.config else AssistantConfig.parse(chosen or default)
+    if chosen is not None:
+        flag = AssistantConfig.parse(chosen)
+        kept = config.drafter_options if flag.drafter == config.drafter else {}
+        config = replace(config, drafter=flag.drafter, drafter_options={**kept, **flag.drafter_options})
+    if args.verifier is not None and args.verifier != config.verifier:
+        config = replace(config, verifier=args.verifier, verifier_options={})
+    if args.draft_tokens is not None:
+        config = replace(config, draft_tokens=args.draft_tokens)
+    resolve(config, workload(args).settings["do_sample"], Store())
+    return config

@@ -1,0 +1,8 @@
+"""Keep text from a model, a file or a plugin from acting on the terminal."""
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out."""
+    return text.translate(_CONTROLS)
