@@ -1,0 +1,19 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+from helpers import save_with_tokenizer, tiny
+
+import spec_plugins
+
+
+@pytest.fixture
+def model():
+    return spec_plugins.enable(tiny())
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A saved target with a tokenizer."""
+    return save_with_tokenizer(tiny(), tmp_path_factory.mktemp("target"))

@@ -1,0 +1,77 @@
+"""Tiny random models, and drafters whose behaviour a test dictates."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from spec_plugins import Drafter, DraftState
+
+VOCAB = 48
+PROMPT = torch.tensor([[5, 9, 14, 5, 9, 30, 7, 5, 9]])
+
+
+def tiny(seed=0, family="llama", **settings):
+    """Its weights are large, so that its output is varied and far from ties. It has no EOS."""
+    defaults = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.3,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | settings)).eval()
+
+
+def tokenizer():
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789 .,:éñ\n\x1b!?-"
+    core = Tokenizer(models.WordLevel({token: i for i, token in enumerate(["<unk>", *letters])}, "<unk>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>")
+
+
+def save_with_tokenizer(model, path):
+    model.save_pretrained(path)
+    tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def generate(model, assistant, prompt=PROMPT, **settings):
+    settings = {"max_new_tokens": 24, "attention_mask": torch.ones_like(prompt), **settings}
+    return model.generate(prompt, assistant=assistant, return_dict_in_generate=True, **settings)
+
+
+def tokens(model, assistant=False, **settings):
+    return generate(model, assistant, **settings).sequences[0].tolist()
+
+
+class Scripted(Drafter, DraftState):
+    """Proposes whatever `function(request)` returns."""
+
+    def __init__(self, function):
+        self.function, self.heard = function, []
+
+    def start(self, call):
+        return self
+
+    def propose(self, request):
+        return self.function(request)
+
+    def observe(self, feedback):
+        self.heard.append((list(feedback.tokens), feedback.drafted, feedback.accepted))
+
+
+def oracle(reference, wrong=lambda index: False):
+    """Proposes the tokens of `reference`, but a wrong one at each index that `wrong` picks."""
+    script = [(token + wrong(index)) % VOCAB for index, token in enumerate(reference)]
+    return Scripted(lambda request: script[len(request.tokens) :][: request.max_tokens])
+
+
+def fixed(drafter, draft_tokens=4, **keys):
+    return {"drafter": drafter, "draft_tokens": draft_tokens, **keys}

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+
+import pytest
+from helpers import save_with_tokenizer, tiny
+
+from spec_plugins.cli import main
+
+
+@pytest.fixture
+def run(folder, capsys):
+    def run(*flags, prompt="abc abc", model=folder, status=0):
+        assert main(["generate", prompt, "--model", model, "--max-new-tokens", "20", *flags]) == status
+        out, err = capsys.readouterr()
+        return out, err.splitlines()[-1]
+
+    return run
+
+
+@pytest.mark.parametrize("command", [[], ["generate"], ["bench"], ["list"]])
+def test_help_does_not_import_torch(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "spec_plugins", *command, "--help"], capture_output=True, text=True
+    )
+    assert done.stdout.startswith("usage: spec-plugins")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "transformers"}
+
+
+def test_generate_prints_plain_decodings_text_and_a_line_of_stats(run, folder):
+    text, stats = run("--assistant", "none")
+    assert stats.startswith("20 tokens in")
+    for flags in ([], ["--assistant", "self"], ["--assistant", folder], ["--temperature", "0"]):
+        out, stats = run(*flags)
+        assert out == text
+        assert "tokens per target pass" in stats
+
+
+def test_sampling_flags(run):
+    flags = ["--temperature", "1.5", "--top-p", "0.9", "--seed"]
+    assert run(*flags, "1")[0] == run(*flags, "1")[0] != run(*flags, "2")[0]
+    assert run("--top-k", "1")[0] == run()[0]
+
+
+def test_flags_win_over_the_config_file(run, tmp_path):
+    (tmp_path / "a.toml").write_text('drafter = "self"\nbits = 4\ndraft_tokens = 0\n')
+    config = ["--config", str(tmp_path / "a.toml")]
+    assert "0 of 0 drafts" in run(*config)[1]
+    assert "0 of 0 drafts" in run(*config, "--assistant", "ngram")[1]
+    assert "0 of 0 drafts" not in run(*config, "--draft-tokens", "auto")[1]
+
+
+def test_the_models_saved_toggle_is_the_default(run, model, tmp_path):
+    model.generation_config.assistant = {"drafter": "self", "draft_tokens": 0}
+    assert "0 of 0 drafts" in run(model=save_with_tokenizer(model, tmp_path))[1]
+
+
+def test_model_output_cannot_drive_the_terminal(run, tmp_path):
+    model = tiny()
+    model.generation_config.suppress_tokens = [token for token in range(48) if token != 44]
+    assert run(model=save_with_tokenizer(model, tmp_path))[0] == r"\x1b" * 20 + "\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys", "message"),
+    [
+        (["--assistant", "ngrma"], {"model": "never/loaded"}, "Unknown drafter 'ngrma'"),
+        (["--draft-tokens", "-1"], {}, "from 0 to 128"),
+        (["--verifier", "greedy", "--do-sample"], {}, "cannot sample"),
+        (["--config", "missing.toml"], {}, "Cannot read missing.toml"),
+        (["--device", "abacus"], {}, "Cannot use the device 'abacus'"),
+        ([], {"model": "./missing"}, "no such folder"),
+        ([], {"prompt": " "}, "prompt is empty"),
+        ([], {"prompt": "a" * 600}, "600 tokens"),
+    ],
+)
+def test_errors_are_one_line(run, flags, keys, message):
+    out, err = run(*flags, **keys, status=2)
+    assert out == ""
+    assert err.startswith("spec-plugins: ")
+    assert message in err

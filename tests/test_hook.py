@@ -1,0 +1,141 @@
+"""An enabled model as an object in a program."""
+
+import copy
+import functools
+import gc
+import inspect
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import Scripted, fixed, generate, tiny, tokens
+from spec_drafters import _shared
+from spec_drafters import model as model_drafter
+
+from spec_plugins import ConfigError, UnsupportedError, disable, enable
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Weak references to each draft model that is loaded and each quantized copy that is made."""
+    references = []
+
+    def watch(module, name):
+        function = getattr(module, name)
+
+        def watched(*args, **kwargs):
+            references.append(weakref.ref(result := function(*args, **kwargs)))
+            return result
+
+        monkeypatch.setattr(module, name, watched)
+
+    watch(_shared, "quantized_copy")
+    watch(model_drafter, "load_model")
+    return references
+
+
+def test_disable_undoes_enable_however_often_it_ran():
+    model = tiny()
+    before, signature = set(vars(model)), inspect.signature(model.generate)
+    assert enable(enable(model)) is model
+    assert inspect.signature(model.generate) == signature
+    assert disable(disable(model)) is model
+    assert set(vars(model)) == before
+    with pytest.raises(ValueError, match="assistant"):
+        generate(model, "ngram")
+
+
+def test_other_models_are_untouched(model):
+    with pytest.raises(ValueError, match="not used by the model"):
+        generate(tiny(), "ngram")
+
+
+def test_enable_needs_a_model_that_generates():
+    with pytest.raises(ConfigError, match="Linear"):
+        enable(torch.nn.Linear(1, 1))
+
+
+def test_an_earlier_wrapper_is_kept():
+    model, calls = tiny(), []
+    inner = model.generate
+    model.generate = wrapper = functools.wraps(inner)(lambda *a, **k: calls.append(1) or inner(*a, **k))
+    assert tokens(enable(model), "self") == tokens(model)
+    assert calls == [1, 1]
+    assert disable(model).generate is wrapper
+
+
+def test_a_replaced_generate_is_refused():
+    model = tiny()
+    model.generate = lambda *args, **kwargs: None
+    with pytest.raises(UnsupportedError, match="generate or a decoding loop of its own"):
+        generate(enable(model), "ngram")
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_uses_its_own_weights(clone):
+    model, other = enable(tiny(), "self"), enable(tiny(seed=1))
+    reference = tokens(model, None)
+    twin = clone(model)
+    twin.load_state_dict(other.state_dict())
+    out = generate(twin, None)
+    assert out.sequences[0].tolist() == tokens(other) != reference
+    assert out.speculation.acceptance_rate > 0.5  # its draft is a copy of its own weights too
+    assert tokens(model, None) == reference
+
+
+def test_a_pickle_holds_no_draft(model):
+    size = len(pickle.dumps(model))
+    generate(model, "self")
+    assert len(pickle.dumps(model)) < size * 1.01
+
+
+def test_drafts_are_built_once_and_freed_by_disable(model, folder, built):
+    for draft_tokens in (2, 3):
+        generate(model, fixed("self", draft_tokens))
+        generate(model, fixed("model", draft_tokens, model=folder))
+    assert [reference() is not None for reference in built] == [True, True]
+    disable(model)
+    assert [reference() for reference in built] == [None, None]
+
+
+def test_drafts_are_freed_with_their_target(built):
+    generate(enable(tiny()), "self")
+    gc.collect()
+    assert [reference() for reference in built] == [None]
+
+
+def test_the_quantized_copy_follows_new_weights(model, built):
+    generate(model, "self")
+    model.load_state_dict(tiny(seed=1).state_dict())
+    assert generate(model, fixed("self")).speculation.acceptance_rate > 0.5
+    assert [reference() is not None for reference in built] == [False, True]
+
+
+def test_weights_and_settings_stay_as_they_were(model):
+    draft = tiny(seed=1)
+    before = [(copy.deepcopy(m.state_dict()), m.generation_config.to_dict(), repr(m)) for m in (model, draft)]
+    generate(model, "self", do_sample=True, temperature=0.5)
+    generate(model, {"model": draft, "bits": 4})
+    for m, (weights, settings, structure) in zip((model, draft), before, strict=True):
+        assert all(torch.equal(tensor, weights[name]) for name, tensor in m.state_dict().items())
+        assert (m.generation_config.to_dict(), repr(m)) == (settings, structure)
+
+
+def test_usable_after_an_interrupt(model):
+    def interrupt(request):
+        raise KeyboardInterrupt
+
+    reference = tokens(model)
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, Scripted(interrupt))
+    assert tokens(model, "self") == reference
+
+
+def test_threads_share_a_model_and_its_draft(model, built):
+    prompts = [torch.arange(start, start + 6)[None] for start in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda prompt: tokens(model, "self", prompt=prompt), prompts))
+    assert outputs == [tokens(model, prompt=prompt) for prompt in prompts]
+    assert len(built) == 1

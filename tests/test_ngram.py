@@ -1,0 +1,56 @@
+import random
+
+import pytest
+from spec_drafters.ngram import NgramDrafter, SuffixIndex
+
+from spec_plugins import DraftRequest
+
+
+def propose(tokens, max_tokens=4, **options):
+    request = DraftRequest(tokens=tokens, max_tokens=max_tokens, sampler=None)
+    return NgramDrafter(**options).start(None).propose(request).tokens
+
+
+def test_the_longest_match_wins_over_the_latest():
+    assert propose([1, 2, 3, 7, 8, 3, 9, 1, 2, 3], 2) == [7, 8]
+
+
+def test_the_latest_of_equal_matches_wins():
+    assert propose([1, 7, 1, 8, 1], 1) == [8]
+
+
+def test_a_repeating_pattern_continues_past_the_end():
+    assert propose([5, 1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
+
+
+def test_no_match_no_draft():
+    assert propose([1, 2, 3]) == []
+    assert propose([1, 2, 3, 1, 2], min_match=3) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_index_agrees_with_a_search(seed):
+    text = "".join(random.Random(seed).choices("abcd"[: 1 + seed % 4], k=120))
+    index = SuffixIndex()
+    for size, letter in enumerate(text, 1):
+        index.append(ord(letter))
+        length, end = index.match
+        assert length == max(n for n in range(size) if text[size - n : size] in text[: size - 1])
+        assert end < size
+        assert text[end - length : end] == text[size - length : size]
+
+
+@pytest.mark.parametrize("alphabet", [1, 2, 1000])
+def test_work_per_token_does_not_grow(alphabet):
+    class Counting(list):
+        reads = 0
+
+        def __getitem__(self, key):
+            self.reads += 1
+            return super().__getitem__(key)
+
+    index = SuffixIndex()
+    index._next = Counting(index._next)
+    for token in random.Random(0).choices(range(alphabet), k=20_000):
+        index.append(token)
+    assert index._next.reads < 15 * 20_000

@@ -1,0 +1,178 @@
+"""`generate`'s options are served as plain decoding serves them, or refused by name."""
+
+import warnings
+
+import pytest
+import torch
+from helpers import PROMPT, fixed, generate, oracle, tiny, tokenizer, tokens
+from transformers import AutoModelForSeq2SeqLM, GenerationConfig, T5Config, TemperatureLogitsWarper, pipeline
+
+from spec_plugins import ConfigError, UnsupportedError, enable, record
+from spec_plugins.compat import CACHE_KEY
+
+START = PROMPT.shape[1]
+
+
+def mostly_right(model, **settings):
+    return fixed(oracle(tokens(model, **settings), lambda index: index % 7 == 0))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.7},
+        {"no_repeat_ngram_size": 2},
+        {"bad_words_ids": [[token] for token in range(1, 20)]},
+        {"eos_token_id": list(range(24)), "min_new_tokens": 7},
+        {"forced_eos_token_id": 3},
+        {"max_new_tokens": None, "max_length": 17},
+        {"prefix_allowed_tokens_fn": lambda row, ids: [len(ids) % 5, 20, 21]},
+        {"guidance_scale": 1.5},
+        {"attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1, 1]])},
+        {"position_ids": torch.arange(START)[None] * 3},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_served(model, settings):
+    reference = tokens(model, **settings)
+    assert reference != tokens(model)
+    for assistant in (mostly_right(model, **settings), "self", fixed("model", model=tiny())):
+        assert tokens(model, assistant, **settings) == reference
+
+
+def test_processors_criteria_and_streamer_get_plain_decodings_calls(model):
+    def calls(assistant):
+        log = []
+
+        class Spy(TemperatureLogitsWarper):  # a subclass of a stateless type may well have state
+            def __call__(self, ids, scores):
+                log.append(("process", ids.tolist(), int(scores.argmax()), scores.shape, scores.dtype))
+                return scores
+
+        class Streamer:
+            def put(self, value):
+                log.append(("put", value.tolist()))
+
+            def end(self):
+                log.append("end")
+
+        def stop(ids, scores):
+            log.append(("stop", ids.tolist()))
+            return torch.tensor([ids.shape[1] == START + 9])
+
+        generate(model, assistant, logits_processor=[Spy(1.0)], stopping_criteria=[stop], streamer=Streamer())
+        return log
+
+    assert calls(mostly_right(model)) == calls(fixed("self")) == calls(False)
+
+
+def test_stop_strings_inside_a_block(model):
+    reference, words = tokens(model), tokenizer()
+    settings = {"stop_strings": [words.decode(reference[START + 7 : START + 9])], "tokenizer": words}
+    assert tokens(model, fixed(oracle(reference)), **settings) == tokens(model, **settings) != reference
+    model.generation_config.stop_strings = settings.pop("stop_strings")
+    assert tokens(model, fixed(oracle(reference)), **settings) == tokens(model, **settings) != reference
+    with pytest.raises(ConfigError, match="tokenizer"):
+        tokens(model, "ngram")
+
+
+def test_scores_and_logits(model):
+    settings = {"output_scores": True, "output_logits": True, "repetition_penalty": 1.5}
+    ours, plain = generate(model, "self", **settings), generate(model, False, **settings)
+    assert ours.keys() == plain.keys()
+    for name in ("scores", "logits"):
+        assert torch.allclose(torch.stack(ours[name]), torch.stack(plain[name]), atol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"family": "mistral", "sliding_window": 6}])
+def test_the_returned_cache_serves_the_next_turn(settings):
+    model = enable(tiny(**settings))
+    reference = tokens(model)
+    for assistant in (False, "self"):
+        first = generate(
+            model, fixed(oracle(reference)), stopping_criteria=[lambda ids, _: ids[:, 0] * 0 + ids.shape[1] == 12]
+        )
+        cache = first[CACHE_KEY]
+        assert cache.get_seq_length() == 11
+        assert {type(layer).__module__ for layer in cache.layers} == {"transformers.cache_utils"}
+        prompt = torch.cat([first.sequences, PROMPT], dim=1)
+        assert tokens(model, assistant, prompt=prompt, **{CACHE_KEY: cache}) == tokens(model, prompt=prompt)
+
+
+def test_positional_arguments(model):
+    config = GenerationConfig(max_new_tokens=9, repetition_penalty=2.0)
+    assert torch.equal(model.generate(PROMPT, config, assistant="self"), model.generate(PROMPT, config))
+
+
+def test_a_pipeline_speculates(model):
+    pipe = pipeline("text-generation", model=model, tokenizer=tokenizer(), max_new_tokens=12, do_sample=False)
+    with record() as runs:
+        assert pipe("abc abc", assistant="self") == pipe("abc abc")
+    assert [run.new_tokens for run in runs] == [12]
+    assert runs[0].accepted > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"num_beams": 2}, "num_beams=2"),
+        ({"do_sample": True, "num_return_sequences": 2}, "num_return_sequences=2"),
+        ({"prompt": PROMPT.repeat(2, 1)}, "batch of 2"),
+        ({"use_cache": False}, "use_cache=False"),
+        ({"cache_implementation": "static"}, "cache_implementation='static'"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"output_attentions": True}, "output_attentions"),
+        ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
+        ({"penalty_alpha": 0.5, "top_k": 4}, "penalty_alpha"),
+        ({"assistant_model": tiny()}, "assistant_model"),
+        ({"inputs_embeds": torch.zeros(1, START, 64)}, "inputs_embeds"),
+        ({"custom_generate": print}, "custom_generate"),
+        ({"synced_gpus": True}, "synced_gpus"),
+    ],
+)
+def test_refused_by_name(model, settings, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        generate(model, "ngram", **settings)
+
+
+def test_a_default_assistant_gives_way_with_one_warning(model):
+    reference = tokens(model, num_beams=2)
+    enable(model, "ngram")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert tokens(model, None, num_beams=2) == tokens(model, None, num_beams=2) == reference
+    assert ["num_beams=2" in str(warning.message) for warning in caught] == [True]
+
+
+def test_an_encoder_decoder_is_refused():
+    model = enable(AutoModelForSeq2SeqLM.from_config(T5Config(vocab_size=48, d_model=8, d_ff=8, num_layers=1)))
+    with pytest.raises(UnsupportedError, match="encoder-decoder"):
+        generate(model, "ngram")
+
+
+def test_a_recurrent_model_is_refused_as_target_and_as_draft(model):
+    mamba = tiny(family="mamba", initializer_range=0.1)
+    with pytest.raises(UnsupportedError, match="MambaForCausalLM"):
+        generate(enable(mamba), "ngram")
+    with pytest.raises(UnsupportedError, match="draft model"):
+        generate(model, mamba)
+
+
+def test_a_window_that_only_the_cache_knows_of():
+    model = enable(tiny(sliding_window=20))  # Llama has none, but configs converted from Mistral carry the key
+    assert tokens(model, "self", max_new_tokens=11) == tokens(model, max_new_tokens=11)
+    with pytest.raises(UnsupportedError, match="sliding_window=20"):
+        generate(model, "self")
+
+
+def test_attention_that_looks_ahead_is_refused():
+    with pytest.raises(UnsupportedError, match="scores a block of tokens differently"):
+        generate(enable(tiny(is_causal=False)), "ngram")
+
+
+def test_dynamic_rope_is_served_only_below_its_limit():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    model = enable(tiny(max_position_embeddings=32, rope_parameters=rope))
+    assert tokens(model, "self", max_new_tokens=23) == tokens(model, max_new_tokens=23)
+    with pytest.raises(UnsupportedError, match="dynamic RoPE"):
+        generate(model, "self", max_new_tokens=30)

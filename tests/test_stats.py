@@ -1,0 +1,46 @@
+from helpers import PROMPT, fixed, generate, oracle, tokens
+
+from spec_plugins import record
+
+START = PROMPT.shape[1]
+
+
+def test_counts(model):
+    reference = tokens(model)
+    drafter = oracle(reference, lambda index: index == START + 2)
+    # The prompt gives a token. Then: 1 of 3 kept and a recovered one; 3 and a bonus; 2 and a bonus, at the limit.
+    stats = generate(model, fixed(drafter, 3), max_new_tokens=10).speculation
+    assert (stats.new_tokens, stats.target_passes, stats.drafted, stats.accepted) == (10, 4, 8, 6)
+    assert (stats.tokens_per_pass, stats.acceptance_rate) == (2.5, 0.75)
+    assert [(tally.accepted, tally.drafted) for tally in stats.by_position] == [(3, 3), (2, 3), (1, 2)]
+    assert stats.by_drafter["Scripted"].acceptance_rate == 0.75
+    assert set(stats.seconds) == {"setup", "prompt", "draft", "score", "verify"}
+    assert drafter.heard == [(reference[: START + 3], 3, 1), (reference[: START + 7], 3, 3)]
+
+
+def test_the_prompt_passes_once_and_only_needed_logits_are_made(model):
+    passes = []
+    model.register_forward_hook(
+        lambda _, args, kwargs, out: passes.append((kwargs["input_ids"].shape[1], out.logits.shape[1])),
+        with_kwargs=True,
+    )
+    stats = generate(model, fixed("self", 3)).speculation
+    assert len(passes) == stats.target_passes  # so the copy does not fire the target's hooks either
+    assert passes[0] == (START, 1)
+    assert all(rows == logits <= 4 for rows, logits in passes[1:])
+
+
+def test_a_call_with_nothing_drafted(model):
+    stats = generate(model, fixed("ngram", 0), max_new_tokens=5).speculation
+    assert (stats.drafted, stats.acceptance_rate, stats.tokens_per_pass) == (0, 0.0, 1.0)
+
+
+def test_record_nests_and_ends(model):
+    with record() as outer:
+        model.generate(PROMPT, assistant="ngram", max_new_tokens=2)
+        model.generate(PROMPT, max_new_tokens=2)
+        with record() as inner:
+            out = generate(model, "ngram", max_new_tokens=3)
+    generate(model, "ngram")
+    assert [run.new_tokens for run in outer] == [2, 3]
+    assert inner == [out.speculation]
