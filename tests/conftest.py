@@ -1,11 +1,12 @@
-import os
-
-os.environ["HF_HUB_OFFLINE"] = "1"
-
 import pytest
 from helpers import save_with_tokenizer, tiny
 
 import spec_plugins
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture

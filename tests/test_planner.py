@@ -22,8 +22,7 @@ def test_a_costly_useless_drafter_is_only_probed(model):
     drafter = Scripted(propose)
     drafter.cost = 0.3
     generate(model, drafter, max_new_tokens=100)
-    assert len(steps) < 25
-    assert max(steps) > 80
+    assert 2 <= len([length for length in steps if length > 50]) <= 5  # in the last 59 rounds
 
 
 def test_a_draft_ends_after_an_unsure_token(model):

@@ -83,7 +83,8 @@ class Kernel:
     def __call__(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
         """`F.linear` in the dtype of `x`. The weight must be contiguous, on the CPU, as wide as `x`, and `fits`."""
         outer, inner = weight.shape[0], x.shape[-1]
-        source = x.float().contiguous()
+        single = x.dtype is torch.float32  # even a cast that does nothing is felt in a small model's step
+        source = (x if single else x.float()).contiguous()
         y = source.new_empty((*x.shape[:-1], outer))
         rows, height = source.numel() // inner, max(24, _X_BYTES // (4 * inner))
         for row in range(0, rows, height):
@@ -99,7 +100,7 @@ class Kernel:
             self._parallel(self._worker, job, torch.get_num_threads(), 0)
         if bias is not None:
             y += bias
-        return y.to(x.dtype)
+        return y if single else y.to(x.dtype)
 
 
 _kernels: dict[Format, Kernel] = {}
