@@ -27,8 +27,22 @@ def vocab_size(model: Any) -> int:
 
 
 def cached_copy(call: Call, model: Any, bits: int, backend: Backend, dtype: torch.dtype | None = None) -> Any:
-    """A quantized copy of a model that the user owns, made again when its weights change or move."""
-    version = [(p.data_ptr(), p.dtype, 0 if p.is_inference() else p._version) for p in model.parameters()]
+    """A quantized copy of a model that the user owns, made again when its weights or adapters change."""
+    version = [*map(_weight_version, model.parameters()), *map(_adapter_version, model.modules())]
     return call.cached(
         ("quantized", model, bits, backend, dtype), lambda: quantized_copy(model, bits, backend, dtype), version
     )
+
+
+def _weight_version(weight: torch.Tensor) -> tuple[Any, ...]:
+    """A write through `.data` does not count as a new version, so a few of the values are compared too."""
+    sample = None if weight.is_meta else weight.detach().flatten()[:: weight.numel() // 4 + 1].tolist()
+    return weight.data_ptr(), weight.dtype, 0 if weight.is_inference() else weight._version, sample
+
+
+def _adapter_version(module: Any) -> str | None:
+    """What decides the output of one of peft's layers, besides its weights."""
+    if not hasattr(type(module), "merged"):
+        return None
+    names = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
+    return repr([getattr(module, name, None) for name in names])

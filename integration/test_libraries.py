@@ -41,9 +41,11 @@ def test_lora_before_and_after_merging():
 
     with record() as runs:
         assert run(model, "self") == run(model, False) != run(enable(tiny()), False)
+        with model.disable_adapter():
+            assert run(model, "self") == run(enable(tiny()), False)
         merged = model.merge_and_unload()
         assert run(merged, "self") == run(merged, False)
-    assert [stats.acceptance_rate > 0.3 for stats in runs] == [True, True]
+    assert [stats.acceptance_rate > 0.3 for stats in runs] == [True] * 3
 
 
 @pytest.mark.parametrize("kind", [PromptTuningConfig, PrefixTuningConfig])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
@@ -21,6 +22,8 @@ class AppendLayer(DynamicLayer):
     _rooms: tuple[Tensor, ...] = ()
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling():  # a graph cannot hold the comparison of addresses below
+            return super().update(keys, values, *args, **kwargs)
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         start = self.get_seq_length()
@@ -91,11 +94,11 @@ def borrowed(cache: Cache) -> Iterator[None]:
             cache.layers[index] = layer
 
 
-def drop_last(cache: Cache, count: int) -> None:
-    """Forget `count` positions. With 0 it still trims sliding windows back to size."""
+def cut(cache: Cache, length: int) -> None:
+    """Forget what lies past `length`, and trim sliding windows. An interrupted pass leaves the layers uneven."""
     for layer in cache.layers:
-        if layer.get_seq_length():
-            layer.crop(-count)
+        if held := layer.get_seq_length():
+            layer.crop(min(0, length - held))
 
 
 def fork(cache: Cache) -> Cache:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from spec_plugins import costs
 from spec_plugins.config import Kernels
+from spec_plugins.errors import PluginError
 from spec_plugins.runner import Runner, TargetRunner, draft_runner
 from spec_plugins.store import Store
 
@@ -15,9 +16,10 @@ T = TypeVar("T")
 class Call:
     """Handed to `Drafter.start`. `target` is the user's model: read it, and never change it."""
 
-    def __init__(self, target: Any, runner: TargetRunner, kernels: Kernels, store: Store) -> None:
+    def __init__(self, target: Any, kernels: Kernels, store: Store) -> None:
         self.target = target
-        self._runner, self._kernels, self._store = runner, kernels, store
+        self._kernels, self._store = kernels, store
+        self._runner: TargetRunner | None = None  # set when decoding begins
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
         """`build()`, run once for this target and `key`, and again when `version` changes. `disable` frees it."""
@@ -32,6 +34,8 @@ class Call:
 
         Ask for it inside `propose`. It is void when `propose` returns.
         """
+        if self._runner is None:
+            raise PluginError("A drafter may call fork only inside propose.")
         return self._runner.fork(model)
 
     def cost(self, model: Any) -> float:

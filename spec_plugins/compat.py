@@ -65,6 +65,25 @@ def masks_its_window(model: Any) -> bool:
     return any(hasattr(source, mask) for source in sources for mask in masks)
 
 
+def context_length(model: Any) -> int:
+    text = model.config.get_text_config(decoder=True)
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in limits if limit and limit > 0), sys.maxsize)
+
+
+def rope_switch(model: Any) -> tuple[str, int]:
+    """The type of RoPE, and the length past which its frequencies depend on the last position of a pass."""
+    parameters = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    switches = [("default", sys.maxsize)]
+    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        kind = rope.get("rope_type", "default")
+        if "dynamic" in kind:
+            switches.append((kind, context_length(model)))
+        elif kind == "longrope":
+            switches.append((kind, rope["original_max_position_embeddings"]))
+    return min(switches, key=lambda switch: switch[1])
+
+
 def uncompiled(model: Any) -> Any:
     """The model inside torch.compile's wrapper, whose `generate` is the one that runs."""
     return getattr(model, "_orig_mod", model)

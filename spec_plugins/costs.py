@@ -28,7 +28,7 @@ def pass_cost(model: Any, kernels: Kernels) -> PassCost:
         return PassCost(64)
     if _weight_bytes(model) < _overhead_bytes(model):
         return PassCost(32)
-    return PassCost(routing.flat_rows(model.dtype, kernels))
+    return PassCost(routing.flat_rows(model, kernels))
 
 
 def step_cost(model: Any) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from spec_plugins import compat, costs, loop
@@ -35,10 +36,17 @@ def resolve(config: AssistantConfig, sampling: bool, store: Store) -> tuple[Draf
 class Decoding:
     """The `custom_generate` callable for one call. transformers hands it no streamer, so it carries its own."""
 
-    def __init__(self, config: AssistantConfig, sampling: bool, plugins: Store, store: Store, streamer: Any) -> None:
-        self._drafter, self._verifier = resolve(config, sampling, plugins)
-        self._config, self._store, self._streamer = config, store, streamer
+    def __init__(
+        self, model: Any, config: AssistantConfig, drafter: Drafter, verifier: Verifier, store: Store, streamer: Any
+    ) -> None:
+        """Starts the drafter, so that one that cannot serve says so before anything is streamed."""
+        self._config, self._verifier, self._streamer = config, verifier, streamer
         self.stats = Speculation()
+        kernels = config.engine.kernels
+        self._call = Call(model, kernels, store)
+        with timed(self.stats, "setup"), torch.no_grad():
+            self._state = drafter.start(self._call)
+            self._planner = Planner(config.draft_tokens, costs.pass_cost(model, kernels), self._state)
 
     def __call__(
         self,
@@ -52,14 +60,12 @@ class Decoding:
         config, stats, kernels = self._config, self.stats, self._config.engine.kernels
         output = Output(input_ids, generation_config, logits_processor, stopping_criteria, self._streamer)
         with TargetRunner(model, kernels, input_ids, model_kwargs, generation_config) as target:
-            with timed(stats, "setup"):
-                state = self._drafter.start(Call(model, target, kernels, self._store))
-                planner = Planner(config.draft_tokens, costs.pass_cost(model, kernels), state)
+            self._call._runner = target
             loop.first_token(target, self._verifier, output, stats)
-            drafting = Drafting(_name(config.drafter), state, planner, output)
+            drafting = Drafting(_name(config.drafter), self._state, self._planner, output)
             loop.speculate(target, drafting, self._verifier, output, stats)
         stats.new_tokens = output.ids.shape[1] - input_ids.shape[1]
-        stats.target_passes = target.passes
+        stats.target_passes = target.passes + stats.new_tokens * output.passes_per_token
         return output.close(model_kwargs[compat.CACHE_KEY])
 
 

@@ -82,17 +82,19 @@ class Generate:
     def __call__(self, *args: Any, assistant: Any = None, **kwargs: Any) -> Any:
         plain = self.__wrapped__
         named = _by_name(args, kwargs)
-        saved = (getattr(c, "assistant", None) for c in (named.get("generation_config"), self._model.generation_config))
-        chosen = next((value for value in (assistant, self._default, *saved) if value is not None), False)
+        given = named.pop("generation_config", None)
+        chosen = self._choose(assistant, given)
         if chosen is False:
             return plain(*args, **kwargs)
 
         config = AssistantConfig.parse(chosen)
-        given = named.pop("generation_config", None)
         settings, arguments = compat.resolve_generation_config(self._model, given, named)
-        decoding = Decoding(config, bool(settings.do_sample), self._plugins, self._store, named.get("streamer"))
-        if cause := support.obstacle(self._model, plain, settings, arguments):
-            self._refuse(cause, asked=assistant is not None)
+        drafter, verifier = resolve(config, bool(settings.do_sample), self._plugins)
+        try:
+            support.check(self._model, plain, settings, arguments)
+            decoding = Decoding(self._model, config, drafter, verifier, self._store, named.get("streamer"))
+        except UnsupportedError as error:
+            self._refuse(error, asked=assistant is not None)
             return plain(*args, **kwargs)
 
         named.update(_stop_strings_as_criterion(settings, named), generation_config=given, custom_generate=decoding)
@@ -102,14 +104,20 @@ class Generate:
         publish(decoding.stats)
         return result
 
-    def _refuse(self, cause: str, asked: bool) -> None:
+    def _choose(self, assistant: Any, given: Any) -> Any:
+        """The call's setting, else the default, else the toggle. A pipeline passes on a mere copy of the toggle."""
+        toggle, passed = (getattr(config, "assistant", None) for config in (self._model.generation_config, given))
+        ranked = (assistant, None if passed == toggle else passed, self._default, toggle)
+        return next((value for value in ranked if value is not None), False)
+
+    def _refuse(self, error: UnsupportedError, asked: bool) -> None:
         """A call that asks for an assistant gets an error. One that only inherits a default gets one warning."""
-        message = f"Speculative decoding does not serve {cause}."
         if asked:
-            raise UnsupportedError(f"{message} Pass assistant=False to decode plainly.")
-        if cause not in self._warned:
-            self._warned.add(cause)
-            warnings.warn(f"{message} Decoding plainly.", stacklevel=3)
+            error.args = (f"{error} To decode plainly, pass assistant=False (--assistant none).",)
+            raise error
+        if str(error) not in self._warned:
+            self._warned.add(str(error))
+            warnings.warn(f"{error} Decoding plainly.", stacklevel=3)
 
 
 def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 
 from spec_plugins.errors import ConfigError
@@ -20,6 +21,6 @@ def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
         raise ConfigError(f"Cannot find the model {name!r}: there is no such folder. {choices}")
     try:
         return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"Cannot load the model {name!r}. {choices} The cause: {cause}") from error

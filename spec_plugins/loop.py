@@ -21,11 +21,13 @@ def speculate(target: TargetRunner, drafting: Drafting, verifier: Verifier, outp
     while not output.finished:
         with timed(stats, "draft"):
             draft = drafting.draft(room=min(output.room, target.room) - 1)
-        with timed(stats, "score"):
-            tokens = [int(output.ids[0, -1]), *(candidate.token for candidate in draft)]
-            logits = target.extend(tokens, keep=len(tokens))
-        with timed(stats, "verify"):
-            accepted = _verify(draft, logits, verifier, output)
+        try:
+            with timed(stats, "score"):
+                tokens = [int(output.ids[0, -1]), *(candidate.token for candidate in draft)]
+                logits = target.extend(tokens, keep=len(tokens))
+            with timed(stats, "verify"):
+                accepted = _verify(draft, logits, verifier, output)
+        finally:  # the cache may be the caller's, so even an interrupt leaves no draft in it
             target.rewind(output.ids.shape[1] - 1)
         count_round(stats, drafting.name, len(draft), accepted)
         if not output.finished:

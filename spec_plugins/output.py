@@ -54,6 +54,12 @@ class Output:
         """How many more tokens the length limit allows."""
         return self._criteria.max_length - self.ids.shape[1]
 
+    @property
+    def passes_per_token(self) -> int:
+        """Passes that the processors make through the target themselves, for classifier-free guidance."""
+        guidance = transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor
+        return sum(isinstance(processor, guidance) for processor in self._processors)
+
     def process(self, logits: Tensor) -> Tensor:
         """The target's scores [vocab] for the next token, from its logits [vocab]."""
         self.vocab_size = len(logits)
@@ -74,7 +80,7 @@ class Output:
         return scores[0]
 
     def commit(self, token: int) -> None:
-        new = self.ids.new_tensor([token])
+        new = torch.tensor([token], device=self.device)
         self.ids = torch.cat([self.ids, new[None]], dim=1)
         self.finished = bool(self._criteria(self.ids, self._scores).all())
         if self._streamer is not None:

@@ -32,7 +32,7 @@ class Runner:
         self._model, self._kernels = model, kernels
         self._routed = routed(model, kernels)
         self._keeps_some_logits = compat.keeps_some_logits(model)
-        self._context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        self._context = compat.context_length(model)
 
     @property
     def length(self) -> int:
@@ -42,7 +42,7 @@ class Runner:
     @property
     def room(self) -> int:
         """How many more tokens fit the model's context."""
-        return self._context - self.length - self._skipped if self._context else sys.maxsize
+        return self._context - self.length - self._skipped
 
     def extend(self, tokens: Sequence[int], keep: int = 1) -> Tensor:
         """Read `tokens` in one pass, and return the logits after each of the last `keep`: [keep, vocab]."""
@@ -60,8 +60,7 @@ class Runner:
         self._ids = ids
         if self._cache.get_seq_length() != self._skipped + self.length:
             raise UnsupportedError(
-                f"{type(self._model).__name__} did not cache one position for each token, so it cannot be rolled "
-                "back. A model in training mode with gradient checkpointing does this: call model.eval()."
+                f"{type(self._model).__name__} did not cache one position for each token, so it cannot be rolled back."
             )
         return logits[0, -keep:]
 
@@ -69,7 +68,7 @@ class Runner:
         """Forget every token after the first `length`."""
         if not self._floor <= length <= self.length:
             raise ValueError(f"This runner can rewind to a length from {self._floor} to {self.length}, not {length}.")
-        caches.drop_last(self._cache, self.length - length)
+        caches.cut(self._cache, self._skipped + length)
         self._ids = self._ids[:, :length]
 
     @property
@@ -82,7 +81,9 @@ def draft_runner(model: Any, kernels: Kernels) -> Runner:
     if cause := caches.obstacle(model):
         raise UnsupportedError(f"A draft model cannot be run with {cause}.")
     ids = torch.zeros((1, 0), dtype=torch.long, device=model.device)
-    return Runner(model, kernels, ids, {compat.CACHE_KEY: caches.empty(), "use_cache": True})
+    runner = Runner(model, kernels, ids, {compat.CACHE_KEY: caches.empty(), "use_cache": True})
+    runner._context = min(runner._context, compat.rope_switch(model)[1])
+    return runner
 
 
 class TargetRunner(Runner):

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.generation import GenerationMode
 
 from spec_plugins import caches, compat
+from spec_plugins.errors import UnsupportedError
 from spec_plugins.runner import PER_POSITION_INPUTS
 
 # Settings and arguments that are not served when they are set to anything true.
@@ -22,6 +23,7 @@ _UNSERVED_SETTINGS = (
     "use_mtp",
 )
 _MODE_SETTINGS = ("num_beams", "num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids")
+_DEFAULT_NEW_TOKENS = 20  # what transformers generates when it is given no length
 _SERVED_ARGUMENTS = {
     "input_ids",
     "inputs",
@@ -39,8 +41,8 @@ _SERVED_ARGUMENTS = {
 }
 
 
-def obstacle(model: Any, generate: Any, config: Any, arguments: dict[str, Any]) -> str | None:
-    """The first reason not to speculate on this call. `arguments` are those of `generate` that are not settings."""
+def check(model: Any, generate: Any, config: Any, arguments: dict[str, Any]) -> None:
+    """Raise the first reason not to speculate. `arguments` are those of `generate` that are not settings."""
     causes = chain(
         _model(model, generate, arguments),
         _settings(config),
@@ -48,7 +50,8 @@ def obstacle(model: Any, generate: Any, config: Any, arguments: dict[str, Any]) 
         _weights(model),
         _lengths(model, _longest(config, arguments)),
     )
-    return next(causes, None)
+    if cause := next(causes, None):
+        raise UnsupportedError(f"Speculative decoding does not serve {cause}.")
 
 
 def _model(model: Any, generate: Any, arguments: dict[str, Any]) -> Iterator[str]:
@@ -74,6 +77,8 @@ def _settings(config: Any) -> Iterator[str]:
     for name in _UNSERVED_SETTINGS:
         if value := getattr(config, name, None):
             yield f"{name}={value!r}"
+    if config.is_assistant:
+        yield "a model that is drafting as transformers' assistant_model"
     mode = config.get_generation_mode()
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         given = [f"{name}={value!r}" for name in _MODE_SETTINGS if (value := getattr(config, name)) not in (None, 1)]
@@ -81,7 +86,7 @@ def _settings(config: Any) -> Iterator[str]:
     if (config.num_return_sequences or 1) > 1:
         yield f"num_return_sequences={config.num_return_sequences}"
     if config.use_cache is False:
-        yield "use_cache=False"
+        yield "use_cache=False (pass use_cache=True)"
     if config.cache_implementation not in (None, "dynamic"):
         yield f"cache_implementation={config.cache_implementation!r}"
 
@@ -117,26 +122,21 @@ def _lengths(model: Any, longest: int) -> Iterator[str]:
     window = caches.window(model)
     if window and longest > window and not compat.masks_its_window(model):
         yield f"{type(model).__name__} past sliding_window={window}, which its cache keeps to and its mask does not"
-    # These take their frequencies from a pass's last position, so a block past the limit moves earlier logits.
-    text = model.config.get_text_config(decoder=True)
-    parameters = getattr(text, "rope_parameters", None) or {}
-    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
-        kind = rope.get("rope_type", "default")
-        if "dynamic" in kind:
-            limit = text.max_position_embeddings
-        elif kind == "longrope":
-            limit = rope["original_max_position_embeddings"]
-        else:
-            continue
-        if longest > limit:
-            yield f"{kind} RoPE in a call that may pass {limit} tokens (lower max_new_tokens)"
+    kind, limit = compat.rope_switch(model)
+    if longest > limit:  # a block past it would move the logits of its first tokens
+        yield f"{kind} RoPE in a call that may pass {limit} tokens (lower max_new_tokens)"
 
 
 def _longest(config: Any, arguments: dict[str, Any]) -> int:
     """A bound on the positions that the call can reach."""
-    ids, cache = _prompt(arguments), _cache(arguments)
-    start = (1 if ids is None else ids.shape[-1]) + (0 if cache is None else cache.get_seq_length())
-    return start + (config.max_new_tokens or config.max_length)
+    ids, cache, mask = _prompt(arguments), _cache(arguments), arguments.get("attention_mask")
+    if mask is not None:  # it covers the cache too
+        start = mask.shape[-1]
+    else:
+        start = (1 if ids is None else ids.shape[-1]) + (0 if cache is None else cache.get_seq_length())
+    if config.max_new_tokens:
+        return start + config.max_new_tokens
+    return max(config.max_length, start + _DEFAULT_NEW_TOKENS)
 
 
 def _prompt(arguments: dict[str, Any]) -> Tensor | None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from spec_plugins import compat
 from spec_plugins.errors import ConfigError
 from spec_plugins.hook import enable
 from spec_plugins.loading import load_model
@@ -27,7 +28,7 @@ class Workload:
             transformers.logging.disable_progress_bar()
         device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
         try:
-            torch.empty(0, device=device)
+            torch.zeros(1, device=device).item()
         except (AssertionError, ImportError, RuntimeError) as error:
             raise ConfigError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
         model = load_model(self.model, dtype=self.dtype).to(device)
@@ -41,6 +42,10 @@ class Workload:
 
     def arguments(self, model: Any, tokenizer: Any, prompt: str) -> dict[str, Any]:
         """The keywords of `generate` for `prompt`, with the length cut to what the context holds."""
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise ConfigError(f"The prompt is not valid UTF-8 at character {error.start + 1}.") from error
         if self.raw or not tokenizer.chat_template:
             encoded = tokenizer(prompt, return_tensors="pt", verbose=False)
         else:
@@ -53,12 +58,12 @@ class Workload:
             )
         ids = encoded["input_ids"].to(model.device)
         length, wanted = ids.shape[1], self.settings["max_new_tokens"]
-        context = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+        context = compat.context_length(model)
         if not length:
             raise ConfigError(f"The prompt has no tokens. Is the tokenizer of {self.model!r} complete?")
         if length >= context:
             raise ConfigError(f"The prompt has {length} tokens, and the context of {self.model} holds {context}.")
-        arguments = {**self.settings, "max_new_tokens": min(wanted, context - length)}
+        arguments = {**self.settings, "use_cache": True, "max_new_tokens": min(wanted, context - length)}
         if model.generation_config.pad_token_id is None:  # or transformers announces its own choice at each call
             arguments["pad_token_id"] = tokenizer.eos_token_id
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **arguments}

@@ -56,6 +56,18 @@ def test_the_models_saved_toggle_is_the_default(run, model, tmp_path):
     assert "0 of 0 drafts" in run(model=save_with_tokenizer(model, tmp_path))[1]
 
 
+def test_a_model_that_is_not_served(run, tmp_path):
+    folder = save_with_tokenizer(tiny(family="mamba", initializer_range=0.1), tmp_path)
+    assert run(model=folder)[1].endswith("plain decoding")
+    assert "--assistant none" in run("--assistant", "ngram", model=folder, status=2)[1]
+
+
+def test_damaged_weights(run, tmp_path):
+    folder = save_with_tokenizer(tiny(), tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    assert "Cannot load the model" in run(model=folder, status=2)[1]
+
+
 def test_model_output_cannot_drive_the_terminal(run, tmp_path):
     model = tiny()
     model.generation_config.suppress_tokens = [token for token in range(48) if token != 44]
@@ -71,6 +83,7 @@ def test_model_output_cannot_drive_the_terminal(run, tmp_path):
         (["--config", "missing.toml"], {}, "Cannot read missing.toml"),
         (["--device", "abacus"], {}, "Cannot use the device 'abacus'"),
         ([], {"model": "./missing"}, "no such folder"),
+        ([], {"prompt": "caf\udce9"}, "not valid UTF-8"),
         ([], {"prompt": " "}, "prompt is empty"),
         ([], {"prompt": "a" * 600}, "600 tokens"),
     ],

@@ -59,6 +59,9 @@ def test_a_toggle_on_the_calls_generation_config(model):
     assert used(model, generation_config=GenerationConfig(assistant="ngram")) == "ngram"
     assert used(model, generation_config=GenerationConfig(assistant=False)) is None
     assert used(model, generation_config=GenerationConfig()) == "self"
+    enable(model, True)
+    assert used(model, generation_config=GenerationConfig(assistant=False)) is None
+    assert used(model, generation_config=GenerationConfig(assistant="self")) == "auto"  # a copy of the toggle
 
 
 def test_the_toggle_survives_saving(model, tmp_path):

@@ -86,8 +86,18 @@ def test_a_draft_with_another_vocabulary_size(model, vocab_size):
     assert tokens(model, fixed("model", model=tiny(vocab_size=vocab_size))) == tokens(model)
 
 
-def test_a_draft_with_a_shorter_context_stops_drafting(model):
-    out = generate(model, fixed("model", model=tiny(family="gpt2", max_position_embeddings=16)))
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"family": "gpt2", "max_position_embeddings": 16},
+        {"family": "phi3", "original_max_position_embeddings": 16, "rope_parameters": LONGROPE},
+    ],
+)
+def test_a_draft_with_a_shorter_context_stops_drafting(model, settings):
+    out = generate(model, fixed("model", model=tiny(**settings)))
     assert out.sequences[0].tolist() == tokens(model)
     assert out.speculation.drafted > 0
 

@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import Scripted, fixed, generate, tiny, tokens
+from helpers import PROMPT, Scripted, fixed, generate, tiny, tokens
 from spec_drafters import _shared
 from spec_drafters import model as model_drafter
+from transformers import DynamicCache
 
 from spec_plugins import ConfigError, UnsupportedError, disable, enable
+from spec_plugins.compat import CACHE_KEY
 
 
 @pytest.fixture
@@ -108,7 +110,8 @@ def test_drafts_are_freed_with_their_target(built):
 
 def test_the_quantized_copy_follows_new_weights(model, built):
     generate(model, "self")
-    model.load_state_dict(tiny(seed=1).state_dict())
+    for weight, new in zip(model.parameters(), tiny(seed=1).parameters(), strict=True):
+        weight.data.copy_(new)
     assert generate(model, fixed("self")).speculation.acceptance_rate > 0.5
     assert [reference() is not None for reference in built] == [False, True]
 
@@ -123,14 +126,37 @@ def test_weights_and_settings_stay_as_they_were(model):
         assert (m.generation_config.to_dict(), repr(m)) == (settings, structure)
 
 
-def test_usable_after_an_interrupt(model):
-    def interrupt(request):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("settings", [{}, {"family": "mistral", "sliding_window": 6}])
+@pytest.mark.parametrize("where", ["drafter", "between layers", "criterion"])
+def test_an_interrupt_leaves_the_model_and_the_callers_cache_usable(where, settings):
+    model = enable(tiny(**settings))
+    reference, cache = tokens(model), DynamicCache(config=model.config)
 
-    reference = tokens(model)
-    with pytest.raises(KeyboardInterrupt):
-        generate(model, Scripted(interrupt))
-    assert tokens(model, "self") == reference
+    def interrupt(here):
+        if here == where and cache.get_seq_length() > PROMPT.shape[1]:
+            raise KeyboardInterrupt
+
+    drafter = Scripted(lambda request: interrupt("drafter") or [1] * 6)
+    criteria = [lambda ids, scores: interrupt("criterion") or torch.tensor([False])]
+    hook = model.model.layers[1].register_forward_pre_hook(lambda *_: interrupt("between layers"))
+    with hook, pytest.raises(KeyboardInterrupt):
+        generate(model, fixed(drafter, 6), stopping_criteria=criteria, **{CACHE_KEY: cache})
+    prompt = torch.tensor([reference[:-4]])
+    assert tokens(model, "self", prompt=prompt, max_new_tokens=4, **{CACHE_KEY: cache}) == reference
+
+
+def test_a_default_drafter_that_cannot_serve_gives_way(model):
+    enable(model, tiny(family="mamba", initializer_range=0.1))
+    with pytest.warns(UserWarning, match="draft model.*Decoding plainly"):
+        assert tokens(model, None) == tokens(model)
+
+
+def test_compiled_models(model):
+    reference = tokens(model, max_new_tokens=4)
+    draft = torch.compile(tiny(), backend="eager")
+    assert tokens(model, {"model": draft, "bits": 8}, max_new_tokens=4) == reference
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True, dynamic=True)
+    assert tokens(model, "self", max_new_tokens=4) == reference
 
 
 def test_threads_share_a_model_and_its_draft(model, built):

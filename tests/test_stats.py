@@ -30,6 +30,12 @@ def test_the_prompt_passes_once_and_only_needed_logits_are_made(model):
     assert all(rows == logits <= 4 for rows, logits in passes[1:])
 
 
+def test_guidance_passes_count(model):
+    passes = []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    assert generate(model, "self", guidance_scale=1.5).speculation.target_passes == len(passes)
+
+
 def test_a_call_with_nothing_drafted(model):
     stats = generate(model, fixed("ngram", 0), max_new_tokens=5).speculation
     assert (stats.drafted, stats.acceptance_rate, stats.tokens_per_pass) == (0, 0.0, 1.0)

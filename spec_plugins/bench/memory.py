@@ -28,7 +28,7 @@ def _measure(workload: Workload, method: Method, prompt: str) -> int:
     gc.collect()
     if model.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(model.device)
-        model.generate(**arguments, **method.arguments(model))
+        method.first_run(model, arguments)
         return torch.cuda.max_memory_allocated(model.device)
 
     process, done, peak = psutil.Process(), threading.Event(), 0
@@ -40,7 +40,7 @@ def _measure(workload: Workload, method: Method, prompt: str) -> int:
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
-    model.generate(**arguments, **method.arguments(model))
+    method.first_run(model, arguments)
     done.set()
     watcher.join()
     return peak

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from spec_plugins.config import AssistantConfig
+from spec_plugins.errors import ConfigError
 from spec_plugins.loading import load_model
 
 PLAIN = "plain generate"
@@ -19,13 +20,18 @@ class Method:
     assistant_model: str | None = None
     lookup_tokens: int | None = None
 
-    def arguments(self, model: Any) -> dict[str, Any]:
-        """Its keywords for `generate`. This loads transformers' draft model, so ask once."""
+    def first_run(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Generate once, which loads and compiles what the method needs. Returns its keywords for `generate`."""
         arguments: dict[str, Any] = {"assistant": self.assistant or False}
         if self.assistant_model:
             arguments["assistant_model"] = load_model(self.assistant_model, dtype=model.dtype).to(model.device)
         if self.lookup_tokens:
             arguments["prompt_lookup_num_tokens"] = self.lookup_tokens
+        try:
+            model.generate(**inputs, **arguments)
+        except ValueError as error:
+            hint = "" if self.assistant else " (--baselines can leave it out)"
+            raise ConfigError(f"{self.name} cannot run here{hint}: {error}") from error
         return arguments
 
 

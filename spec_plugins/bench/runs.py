@@ -14,7 +14,6 @@ from spec_plugins.bench.memory import peak_bytes
 from spec_plugins.bench.methods import Method
 from spec_plugins.bench.prompts import Prompt
 from spec_plugins.bench.results import Results, Run
-from spec_plugins.errors import ConfigError, SpecPluginsError
 from spec_plugins.stats import record
 from spec_plugins.workload import Workload
 
@@ -56,7 +55,8 @@ class Bench:
         inputs = [self.workload.arguments(model, tokenizer, prompt.text) for prompt in self.prompts]
         warm_up = self.workload.arguments(model, tokenizer, _WARM_UP_PROMPT) | {"max_new_tokens": _WARM_UP_TOKENS}
         lineup = [
-            (method.name, _warm(model, method, warm_up)) for method in tqdm(self.methods, desc="warm-up", unit="method")
+            (method.name, method.first_run(model, warm_up))
+            for method in tqdm(self.methods, desc="warm-up", unit="method")
         ]
 
         jobs = [(repeat, *job) for repeat in range(repeats) for job in zip(self.prompts, inputs, strict=True)]
@@ -83,18 +83,6 @@ class Bench:
             "seed": self.seed,
             "versions": {name: version(name) for name in ("spec-plugins", "torch", "transformers")},
         }
-
-
-def _warm(model: Any, method: Method, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Load and compile what `method` needs. Returns its keywords for `generate`."""
-    extra = method.arguments(model)
-    try:
-        model.generate(**arguments, **extra)
-    except ValueError as error:
-        if isinstance(error, SpecPluginsError):
-            raise
-        raise ConfigError(f"{method.name} cannot run here (--baselines chooses the baselines): {error}") from error
-    return extra
 
 
 def _time(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:

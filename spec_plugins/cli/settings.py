@@ -9,12 +9,14 @@ from spec_plugins.decoding import resolve
 from spec_plugins.store import Store
 from spec_plugins.workload import Workload
 
+_MIN_TEMPERATURE = 1e-5  # anything lower is greedy in effect, and can overflow the logits
+
 
 def workload(args: Namespace) -> Workload:
     options = {
         name: value for name in ("temperature", "top_k", "top_p", "min_p") if (value := getattr(args, name)) is not None
     }
-    sampling = (args.do_sample or bool(options)) and args.temperature != 0
+    sampling = (args.do_sample or bool(options)) and options.get("temperature", 1) >= _MIN_TEMPERATURE
     settings: dict[str, Any] = {"do_sample": sampling, "max_new_tokens": args.max_new_tokens}
     if sampling:
         settings.update(options)

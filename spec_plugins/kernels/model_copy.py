@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from spec_plugins import compat
 from spec_plugins.errors import ConfigError, UnsupportedError, unknown
 from spec_plugins.kernels import quantized
 from spec_plugins.kernels.formats import FLOAT_FORMATS
@@ -25,6 +26,7 @@ def quantized_copy(
         raise ConfigError(f"bits must be 8 or 4, not {bits!r}.")
     if backend not in get_args(quantized.Backend):
         raise unknown("back end", backend, get_args(quantized.Backend))
+    model = compat.uncompiled(model)
     name = type(model).__name__
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) > 1 or model.device.type == "meta":

@@ -136,4 +136,15 @@ def _bitsandbytes_linear(weight: Tensor, bias: Tensor | None, bits: int) -> nn.M
         layer.weight = bnb.Params4bit(source, requires_grad=False, quant_type="nf4", module=layer)
     if bias is not None:
         layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
-    return layer.to(weight.device)
+    return _HalfInput(layer.to(weight.device)) if bits == 8 else layer.to(weight.device)
+
+
+class _HalfInput(nn.Module):
+    """LLM.int8 casts its input to float16 in any case, and logs a warning each time that it has to."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x.half()).to(x.dtype)

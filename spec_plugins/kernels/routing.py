@@ -24,17 +24,24 @@ _ONEDNN_MIN_ROWS = 2
 
 def routed(model: nn.Module, kernels: Kernels) -> Callable[[], AbstractContextManager[Any]]:
     """A context for `model`'s passes. It acts on the current thread only."""
-    weights = (module.weight for module in model.modules() if isinstance(module, nn.Linear))
-    if kernels == "off" or not any(map(_is_large_cpu_weight, weights)):
+    if kernels == "off" or not _routable_weights(model):
         return nullcontext
     return partial(_Router, native.cpu() if kernels == "auto" else None)
 
 
-def flat_rows(dtype: torch.dtype, kernels: Kernels) -> float:
-    """Up to how many rows a routed CPU pass costs about as much as one."""
-    if kernels == "auto" and native.cpu():
-        return 11 if dtype == torch.float32 else 5
-    return 6 if kernels != "off" and dtype == torch.float32 and _onednn_agrees() else 2
+def flat_rows(model: Any, kernels: Kernels) -> float:
+    """Up to how many rows a CPU pass of `model` costs about as much as one."""
+    single = model.dtype == torch.float32
+    if kernels != "off" and 2 * sum(map(torch.numel, _routable_weights(model))) > model.num_parameters():
+        if kernels == "auto" and native.cpu():
+            return 11 if single else 5
+        if single and _onednn_agrees():
+            return 6
+    return 2.5
+
+
+def _routable_weights(model: nn.Module) -> list[Tensor]:
+    return [m.weight for m in model.modules() if isinstance(m, nn.Linear) and _is_large_cpu_weight(m.weight)]
 
 
 class _Router(TorchFunctionMode):
@@ -43,7 +50,7 @@ class _Router(TorchFunctionMode):
         self._cpu = cpu
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs:
+        if func is F.linear and not kwargs and not torch.compiler.is_compiling():
             return self._linear(*args)
         return func(*args, **(kwargs or {}))
 
@@ -73,7 +80,7 @@ def _is_routable(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and x.dim() >= 2
         and x.shape[-1] == weight.shape[1]
         and (bias is None or (bias.dtype == x.dtype and bias.shape == weight.shape[:1]))
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     )
 
 
