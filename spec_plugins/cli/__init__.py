@@ -1,5 +1,6 @@
 """The `spec-plugins` command. A subcommand's module, and torch with it, is imported only when it runs."""
 
+import io
 import os
 import sys
 import warnings
@@ -15,6 +16,8 @@ _MODULES = {"generate": "generate", "bench": "bench", "list": "listing"}
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the terminal's encoding cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
