@@ -33,6 +33,13 @@ def test_llm_int8_is_served_only_without_its_outlier_columns(tmp_path):
         generate(model, "self")
 
 
+def test_a_4_bit_target(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = enable(AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu"))
+    assert tokens(model, fixed("model", model=tiny())) == tokens(model)
+
+
 def test_lora_before_and_after_merging():
     model = enable(get_peft_model(tiny(), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval())
 

@@ -40,6 +40,15 @@ def test_served(model, settings):
         assert tokens(model, assistant, **settings) == reference
 
 
+def test_token_type_ids():
+    model, settings = enable(tiny(family="gpt2")), {"token_type_ids": torch.arange(START)[None]}
+    assert tokens(model, mostly_right(model, **settings), **settings) == tokens(model, **settings) != tokens(model)
+
+
+def test_max_time(model):
+    assert tokens(model, "self", max_time=0.0) == tokens(model)[: START + 1]
+
+
 def test_processors_criteria_and_streamer_get_plain_decodings_calls(model):
     def calls(assistant):
         log = []
