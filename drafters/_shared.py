@@ -1,25 +1,37 @@
 """What the drafters that run a language model have in common."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 
-from spec_plugins import Call, DraftRequest, quantized_copy
+from spec_plugins import Call, DraftRequest, DraftState, quantized_copy
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
 
 
-def draw_draft(request: DraftRequest, runner: Any, vocab_size: int) -> list[int]:
-    """Catch `runner` up with the sequence, then draw tokens from it while they pay and fit its context."""
-    draft: list[int] = []
-    unread: Sequence[int] = request.tokens[runner.length :]
-    while len(unread) <= runner.room and request.sampler.wants_more():
-        # An id that this model cannot embed is read as another. That spoils the guess, and nothing else.
-        logits = runner.extend([token if token < vocab_size else 0 for token in unread])
-        draft.append(request.sampler.draw(logits[-1]))
-        unread = draft[-1:]
-    return draft
+class LanguageModelState(DraftState):
+    """Draws every row's draft from one model, a batched step at a time."""
+
+    supports_batches = True
+
+    @abstractmethod
+    def runner(self) -> Any:
+        """For this round: something with a runner's `next_logits`."""
+
+    def propose(self, request: DraftRequest) -> list[int]:
+        return self.propose_batch([request])[0]
+
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        drafts: dict[int, list[int]] = {request.row: [] for request in requests}
+        runner = None
+        while requests := [request for request in requests if request.sampler.wants_more()]:
+            runner = runner or self.runner()
+            logits = runner.next_logits({request.row: [*request.tokens, *drafts[request.row]] for request in requests})
+            for request in requests:
+                drafts[request.row].append(request.sampler.draw(logits[request.row]))
+        return list(drafts.values())
 
 
 def vocab_size(model: Any) -> int:

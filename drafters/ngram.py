@@ -25,9 +25,13 @@ class NgramState(DraftState):
     def __init__(self, min_match: int) -> None:
         self._min_match = min_match
         self._index = SuffixIndex()
+        self._text: list[int] = []  # an encoder's input, then the tokens
 
     def propose(self, request: DraftRequest) -> Draft:
-        tokens = request.tokens
+        tokens = self._text
+        if not tokens:
+            tokens += request.source
+        tokens += request.tokens[len(tokens) - len(request.source) :]
         for token in tokens[self._index.size :]:
             self._index.append(token)
         length, end = self._index.match

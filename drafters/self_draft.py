@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from spec_plugins import Call, Drafter, DraftRequest, DraftState
+from spec_plugins import Call, Drafter, DraftState
 
-from ._shared import Backend, cached_copy, draw_draft, vocab_size
+from ._shared import Backend, LanguageModelState, cached_copy
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class SelfDrafter(Drafter):
         return SelfState(call, cached_copy(call, call.target, self.bits, self.backend), self.bits)
 
 
-class SelfState(DraftState):
+class SelfState(LanguageModelState):
     """Each round starts from the target's own cache, so the copy never reads the prompt and never drifts."""
 
     def __init__(self, call: Call, copy: Any, bits: int) -> None:
@@ -27,5 +27,5 @@ class SelfState(DraftState):
         self.cost = call.cost(copy)
         self._call, self._copy = call, copy
 
-    def propose(self, request: DraftRequest) -> list[int]:
-        return draw_draft(request, self._call.fork(self._copy), vocab_size(self._copy))
+    def runner(self) -> Any:
+        return self._call.fork(self._copy)

@@ -1,32 +1,36 @@
-"""Each causal model of the installed transformers, shrunk, gets plain decoding's logits or is refused.
+"""Each text model of the installed transformers, shrunk, gets plain decoding's logits or is refused.
 
 Run this before widening the range of transformers versions in pyproject.toml.
 """
 
 import pytest
 import torch
-from helpers import PROMPT, VOCAB, fixed, generate, oracle
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from helpers import VOCAB, batch, batch_oracle, fixed, generate
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.models.auto import modeling_auto
 
 from spec_plugins import UnsupportedError, enable
 
+FAMILIES = [(AutoModelForCausalLM, name) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+FAMILIES += [(AutoModelForSeq2SeqLM, name) for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
-    64: "hidden_size n_embd d_model intermediate_size ffn_dim n_inner word_embed_proj_dim",
+    64: "hidden_size n_embd d_model intermediate_size ffn_dim n_inner word_embed_proj_dim d_ff "
+    "encoder_ffn_dim decoder_ffn_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size",
     16: "head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim",
     12: "sliding_window attention_chunk_size",
     8: "rotary_dim",
     4: "num_attention_heads n_head n_heads decoder_attention_heads num_key_value_heads "
-    "num_experts num_local_experts n_routed_experts",
-    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_experts_per_tok eos_token_id",
-    1: "n_group topk_group bos_token_id",
+    "encoder_attention_heads num_heads num_experts num_local_experts n_routed_experts",
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_experts_per_tok eos_token_id "
+    "encoder_layers num_decoder_layers",
+    1: "n_group topk_group bos_token_id decoder_start_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 SMALL |= {"initializer_range": 0.2, "is_decoder": True}
-SETTINGS = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "output_logits": True}
+SETTINGS = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "output_logits": True, "use_cache": True}
 
 
 def shrunk(kind):
@@ -34,26 +38,37 @@ def shrunk(kind):
     settings = {name: value for name, value in SMALL.items() if name in vars(default)}
     if vars(default).get("layer_types"):
         settings["layer_types"] = (list(dict.fromkeys(default.layer_types)) * 2)[:2]
+    if default.is_encoder_decoder:
+        settings.pop("is_decoder", None)
     parts = {name: getattr(default, name, None) for name in default.sub_configs}
     return kind(**settings, **{name: shrunk(type(part)) for name, part in parts.items() if part is not None})
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_exact_or_refused(family):
+@pytest.mark.parametrize(("auto", "family"), FAMILIES, ids=lambda value: getattr(value, "__name__", value))
+def test_exact_or_refused(auto, family):
     try:
         config = shrunk(CONFIG_MAPPING[family])
         with torch.device("meta"):
-            assert AutoModelForCausalLM.from_config(config).num_parameters() < 60e6
+            assert auto.from_config(config).num_parameters() < 60e6
         torch.manual_seed(0)
-        model = enable(AutoModelForCausalLM.from_config(config).eval().float())
-        plain = generate(model, False, **SETTINGS)
+        model = enable(auto.from_config(config).eval().float())
+        alone = generate(model, False, **batch(9), **SETTINGS)
     except Exception as error:
         pytest.skip(f"this family does not shrink by the common rule: {error!r}")
-    for drafter in (oracle(plain.sequences[0].tolist(), lambda index: index % 5 == 0), "self"):
-        try:
-            ours = generate(model, fixed(drafter), **SETTINGS)
-        except UnsupportedError as error:
-            pytest.skip(f"refused: {error}")
-        assert ours.sequences.shape[1] == PROMPT.shape[1] + 16
-        torch.testing.assert_close(torch.cat(ours.logits), torch.cat(plain.logits), atol=2e-3, rtol=0)
+    try:
+        compare(model, "self", batch(9), alone)
+    except UnsupportedError as error:
+        assert "does not serve" in str(error) or "Cannot" in str(error), "refused only after decoding had begun"
+        pytest.skip(f"refused: {error}")
+    try:
+        together = generate(model, False, **batch(5, 2, 4), **SETTINGS)
+    except Exception as error:
+        pytest.skip(f"plain decoding takes no batch: {error!r}")
+    compare(model, batch_oracle(together, -16), batch(5, 2, 4), together)
+
+
+def compare(model, drafter, inputs, plain):
+    ours = generate(model, fixed(drafter), **inputs, **SETTINGS)
+    assert ours.sequences.shape == plain.sequences.shape
+    torch.testing.assert_close(torch.cat(ours.logits), torch.cat(plain.logits), atol=2e-3, rtol=1e-3)

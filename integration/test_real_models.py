@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import llguidance.hf
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -57,10 +58,41 @@ def test_float32_equals_plain_in_fewer_passes(target, assistant, tokens_per_pass
     assert out.speculation.tokens_per_pass > tokens_per_pass
 
 
-def test_a_draft_with_another_tokenizer_warns_and_changes_nothing(target):
+def test_gpt2_drafts_for_smollm2(target):
     model, inputs, reference = target
-    with pytest.warns(UserWarning, match="another tokenizer"):
-        assert torch.equal(model.generate(**inputs, assistant="distilbert/distilgpt2").sequences, reference)
+    out = model.generate(**inputs, assistant={"model": "openai-community/gpt2", "draft_tokens": 2})
+    assert torch.equal(out.sequences, reference)
+    assert out.speculation.accepted >= 4
+
+
+@pytest.mark.parametrize("prompts", [["Ada Lovelace"], ["Ada Lovelace", "the first person to walk on the Moon"]])
+def test_a_json_grammar(prompts):
+    model, tokenizer = load(DRAFT), AutoTokenizer.from_pretrained(DRAFT, padding_side="left")
+    inputs = tokenizer([f"A JSON record of {prompt}:\n" for prompt in prompts], padding=True, return_tensors="pt")
+    words = llguidance.hf.from_tokenizer(tokenizer)
+    fields = {"name": {"type": "string", "maxLength": 20}, "born": {"type": "integer", "maximum": 9999}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_flexible": False})
+
+    def generate(assistant):
+        matchers = [llguidance.LLMatcher(words, grammar) for _ in prompts]
+
+        def constrain(ids, scores):
+            """It takes each call for one more token, so a rejected one would derail it."""
+            for row, matcher in enumerate(matchers):
+                if ids.shape[1] > inputs["input_ids"].shape[1] and not matcher.is_stopped():
+                    assert matcher.consume_token(int(ids[row, -1]))
+                scores[row, torch.tensor(list(matcher.compute_logit_bias())) == 0] = -torch.inf
+            return scores
+
+        return model.generate(**inputs, assistant=assistant, logits_processor=[constrain], max_new_tokens=40)
+
+    with spec_plugins.record() as runs:
+        ours = generate({"drafter": "self", "draft_tokens": 4})
+    assert torch.equal(ours, generate(False))
+    assert runs[0].drafted > runs[0].accepted > 0
+    for text in tokenizer.batch_decode(ours[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True):
+        assert list(json.loads(text)) == ["name", "born"]
 
 
 def test_bfloat16_parts_from_plain_only_at_a_near_tie():

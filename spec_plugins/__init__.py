@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from spec_plugins.config import AssistantConfig, load_config
 from spec_plugins.errors import ConfigError, PluginError, SpecPluginsError, UnsupportedError
 from spec_plugins.hookspecs import hookimpl
+from spec_plugins.processors import stateless
 from spec_plugins.protocols import Draft, Drafter, DraftRequest, DraftState, Feedback, Position, Verifier
 from spec_plugins.registry import register_plugin, unregister_plugin
 from spec_plugins.stats import Speculation, record
 
 if TYPE_CHECKING:
     from spec_plugins.call import Call
+    from spec_plugins.conformance import check
     from spec_plugins.hook import disable, enable
     from spec_plugins.kernels.model_copy import quantized_copy
     from spec_plugins.loading import load_model
@@ -31,6 +33,7 @@ __all__ = [
     "Speculation",
     "UnsupportedError",
     "Verifier",
+    "check",
     "disable",
     "enable",
     "hookimpl",
@@ -39,12 +42,14 @@ __all__ = [
     "quantized_copy",
     "record",
     "register_plugin",
+    "stateless",
     "unregister_plugin",
 ]
 
 # These import torch, which takes seconds, so they load on first use and `spec-plugins --help` stays quick.
 _LAZY = {
     "Call": "call",
+    "check": "conformance",
     "disable": "hook",
     "enable": "hook",
     "load_model": "loading",

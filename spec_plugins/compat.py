@@ -2,19 +2,20 @@
 
 import dataclasses
 import inspect
-import sys
 from typing import Any
 
+import transformers
 from torch import Tensor
 from transformers import GenerationMixin
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+VERSION = transformers.__version__
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
 CACHE_KEY = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
-CACHE_KEYS = ("cache", "past_key_values")  # what a caller may write
+CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # what a caller may write
 
-# In some supported version these mask a block wrongly, or fail on one. integration/test_architectures.py finds them.
-_NO_BLOCKS = {"big_bird", "cpmant", "dory", "git", "megatron-bert", "prophetnet", "rembert", "roformer"}
+# These call the standard `generate`, once or several times, and pass on the keywords that they do not know.
+_OUTER_LOOPS = {"WhisperGenerationMixin.generate"}
 
 
 def resolve_generation_config(model: Any, given: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -33,55 +34,41 @@ def eos_tokens(generation_config: Any) -> frozenset[int]:
     return frozenset(() if tokens is None else tokens.flatten().tolist())
 
 
+def pad_token(generation_config: Any) -> int | None:
+    token = generation_config._pad_token_tensor
+    return None if token is None else int(token)
+
+
 def prefill(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
     """Plain decoding's own pass over the prompt."""
     return model._prefill(ids, generation_config, model_kwargs)
+
+
+def continued(model: Any, model_kwargs: dict[str, Any], steps: int) -> dict[str, Any]:
+    """`model_kwargs` as plain decoding has them after `steps` new tokens."""
+    return model._update_model_kwargs_for_generation({}, dict(model_kwargs), model.config.is_encoder_decoder, steps)
 
 
 def keeps_some_logits(model: Any) -> bool:
     return model._supports_logits_to_keep()
 
 
+def kept_in_float(model: Any) -> set[str]:
+    """The names of modules that the model's own code expects to be unquantized."""
+    return set(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
 def has_standard_loop(model: Any, generate: Any) -> bool:
     """Whether `generate`, the model's plain one, runs the loop that ours reproduces."""
     innermost = inspect.unwrap(generate)  # through decorators and functools.wraps
-    return getattr(innermost, "__func__", innermost) is inspect.unwrap(GenerationMixin.generate) and all(
+    innermost = getattr(innermost, "__func__", innermost)
+    known = (
+        innermost is inspect.unwrap(GenerationMixin.generate) or getattr(innermost, "__qualname__", "") in _OUTER_LOOPS
+    )
+    return known and all(
         getattr(type(model), name) is getattr(GenerationMixin, name)
         for name in ("_sample", "_update_model_kwargs_for_generation")
     )
-
-
-def scores_blocks_causally(model: Any) -> bool:
-    """Whether several tokens in one pass get the logits that they would get one at a time."""
-    text = model.config.get_text_config(decoder=True)
-    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    return model.config.model_type not in _NO_BLOCKS and getattr(text, "is_causal", True) and not looks_ahead
-
-
-def masks_its_window(model: Any) -> bool:
-    """Any config with `sliding_window` gets a windowed cache, whether or not the model's mask knows of a window."""
-    sources = {sys.modules.get(kind.__module__) for module in model.modules() for kind in type(module).__mro__}
-    masks = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
-    return any(hasattr(source, mask) for source in sources for mask in masks)
-
-
-def context_length(model: Any) -> int:
-    text = model.config.get_text_config(decoder=True)
-    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-    return next((limit for limit in limits if limit and limit > 0), sys.maxsize)
-
-
-def rope_switch(model: Any) -> tuple[str, int]:
-    """The type of RoPE, and the length past which its frequencies depend on the last position of a pass."""
-    parameters = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    switches = [("default", sys.maxsize)]
-    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
-        kind = rope.get("rope_type", "default")
-        if "dynamic" in kind:
-            switches.append((kind, context_length(model)))
-        elif kind == "longrope":
-            switches.append((kind, rope["original_max_position_embeddings"]))
-    return min(switches, key=lambda switch: switch[1])
 
 
 def uncompiled(model: Any) -> Any:
@@ -90,13 +77,47 @@ def uncompiled(model: Any) -> Any:
 
 
 def has_standard_cache(model: Any) -> bool:
+    """The versions that cannot roll a recurrent state back mark the models that have one."""
     return model._supports_default_dynamic_cache() and not getattr(model, "_is_stateful", False)
 
 
-def set_past_recording(layer: Any, active: bool) -> None:
-    """While it records, a sliding-window layer keeps what leaves its window until the next `crop`."""
-    layer.record_past = active
+def holds_keys(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is not None and layer.keys.numel() > 0
 
 
-def generate_output(sequences: Tensor, scores: Any, logits: Any, cache: Any) -> Any:
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{CACHE_KEY: cache})
+def is_sliding(layer: Any) -> bool:
+    return getattr(layer, "is_sliding", False)
+
+
+def count_dropped_columns(layer: Any, count: int) -> None:
+    """Tell a sliding-window layer of positions that came and left its window without passing through it."""
+    if count:
+        name = "cumulative_length_int" if hasattr(layer, "cumulative_length_int") else "cumulative_length"
+        setattr(layer, name, getattr(layer, name) + count)
+
+
+def start_recording(layer: Any) -> None:
+    """While it records, a layer keeps what `crop` needs."""
+    if hasattr(layer, "activate_past_recording"):
+        layer.activate_past_recording()
+
+
+def record_states(layer: Any, count: int) -> None:
+    """Have the next pass keep the recurrent state before each of its last `count` tokens."""
+    if hasattr(layer, "recurrent_states_to_keep"):
+        layer.recurrent_states_to_keep = count
+
+
+def can_undo(layer: Any, count: int) -> bool:
+    states = [index for index, used in getattr(layer, "is_recurrent_states_initialized", {}).items() if used]
+    return all(len(getattr(layer, "recurrent_states_history", {}).get(index, ())) >= count for index in states)
+
+
+def stop_recording(layer: Any) -> None:
+    if hasattr(layer, "record_past"):
+        layer.record_past = False
+
+
+def generate_output(model: Any, sequences: Tensor, scores: Any, logits: Any, cache: Any) -> Any:
+    kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    return kind(sequences=sequences, scores=scores, logits=logits, **{CACHE_KEY: cache})

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from spec_plugins import traits
 from spec_plugins.config import Kernels
 from spec_plugins.kernels import routing
 
@@ -37,13 +38,13 @@ def step_cost(model: Any) -> float:
 
 
 def _weight_bytes(model: Any) -> int:
-    """Every weight but the input embedding, of which a pass reads one row a token."""
+    """Every weight of a step but the input embedding, of which a pass reads one row a token."""
     embedding = model.get_input_embeddings()
-    modules = (module for module in model.modules() if module is not embedding)
+    modules = (module for module in traits.stepped_modules(model) if module is not embedding)
     tensors = chain.from_iterable(chain(m.parameters(recurse=False), m.buffers(recurse=False)) for m in modules)
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def _overhead_bytes(model: Any) -> float:
-    layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
+    layers = getattr(traits.text_config(model), "num_hidden_layers", 1)
     return layers * (_CPU_LAYER_BYTES if model.device.type == "cpu" else _ACCELERATOR_LAYER_BYTES)

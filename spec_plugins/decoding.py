@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins import compat, costs, loop
+from spec_plugins import compat, costs, loop, traits
 from spec_plugins.call import Call
 from spec_plugins.config import AssistantConfig
-from spec_plugins.drafting import Drafting
+from spec_plugins.drafting import Drafting, Lane
 from spec_plugins.errors import ConfigError
 from spec_plugins.output import Output
 from spec_plugins.planner import Planner
-from spec_plugins.protocols import Drafter, Verifier
+from spec_plugins.protocols import Drafter, DraftState, Verifier
 from spec_plugins.registry import Kind, registry
-from spec_plugins.runner import TargetRunner
+from spec_plugins.running.draft import Source
+from spec_plugins.running.target import Target
 from spec_plugins.stats import Speculation, timed
 from spec_plugins.store import Store
 
@@ -34,19 +35,19 @@ def resolve(config: AssistantConfig, sampling: bool, store: Store) -> tuple[Draf
 
 
 class Decoding:
-    """The `custom_generate` callable for one call. transformers hands it no streamer, so it carries its own."""
+    """The `custom_generate` callable for one `generate`. Whisper's runs it once for each stretch of audio."""
 
     def __init__(
-        self, model: Any, config: AssistantConfig, drafter: Drafter, verifier: Verifier, store: Store, streamer: Any
+        self, model: Any, config: AssistantConfig, arguments: Mapping[str, Any], plugins: Store, store: Store
     ) -> None:
         """Starts the drafter, so that one that cannot serve says so before anything is streamed."""
-        self._config, self._verifier, self._streamer = config, verifier, streamer
         self.stats = Speculation()
-        kernels = config.engine.kernels
-        self._call = Call(model, kernels, store)
-        with timed(self.stats, "setup"), torch.no_grad():
-            self._state = drafter.start(self._call)
-            self._planner = Planner(config.draft_tokens, costs.pass_cost(model, kernels), self._state)
+        self._config, self._plugins = config, plugins
+        self._streamer = arguments.get("streamer")  # transformers does not hand it on
+        self._cache_is_given = any(arguments.get(key) is not None for key in compat.CACHE_KEYS)
+        has_source = any(arguments.get(key) is not None for key in ("inputs", model.main_input_name))
+        self._call = Call(model, arguments.get("tokenizer"), config.engine.kernels, store, has_source)
+        self._unused = [self._start()]
 
     def __call__(
         self,
@@ -55,18 +56,55 @@ class Decoding:
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
-        **model_kwargs: Any,
+        inputs_tensor: Tensor,
+        **inputs: Any,
     ) -> Any:
         config, stats, kernels = self._config, self.stats, self._config.engine.kernels
-        output = Output(input_ids, generation_config, logits_processor, stopping_criteria, self._streamer)
-        with TargetRunner(model, kernels, input_ids, model_kwargs, generation_config) as target:
-            self._call._runner = target
-            loop.first_token(target, self._verifier, output, stats)
-            drafting = Drafting(_name(config.drafter), self._state, self._planner, output)
-            loop.speculate(target, drafting, self._verifier, output, stats)
-        stats.new_tokens = output.ids.shape[1] - input_ids.shape[1]
-        stats.target_passes = target.passes + stats.new_tokens * output.passes_per_token
-        return output.close(model_kwargs[compat.CACHE_KEY])
+        _, verifier = resolve(config, bool(generation_config.do_sample), self._plugins)
+        returned = self._cache_is_given or bool(generation_config.return_dict_in_generate)
+        output = Output(input_ids, generation_config, logits_processor, stopping_criteria, self._streamer, returned)
+        source = Source(
+            inputs_tensor.repeat_interleave(len(input_ids) // len(inputs_tensor), 0), inputs.get("attention_mask")
+        )
+        lanes = self._lanes(model, input_ids, inputs.get(traits.mask_key(model)), source)
+        target = Target(model, kernels, inputs, returned)
+        try:
+            with timed(stats, "prompt"):
+                loop.first_token(target.read_prompt(input_ids, generation_config), verifier, output)
+            output.in_step = output.in_step or not target.allows_ragged_rows(output.limit)
+            self._call._begun = target, [lane.tokens for lane in lanes], source
+            pass_cost = costs.pass_cost(model, kernels)
+            planner = Planner(config.draft_tokens, pass_cost, lanes[0].state, len(lanes), output.in_step)
+            drafting = Drafting(_name(config.drafter), lanes, planner, output, traits.placeholders(model), stats)
+            loop.speculate(target, drafting, verifier, output, stats)
+        finally:  # the cache may be the caller's, so even an interrupt leaves no draft in it
+            self._call._begun = None
+            target.close(max(0, output.settled - 1))
+        output.end_stream()
+        stats.new_tokens += output.new_tokens
+        stats.target_passes += target.passes + output.settled * output.passes_per_token
+        if not generation_config.return_dict_in_generate:
+            return output.ids
+        return compat.generate_output(model, output.ids, output.scores, output.logits, target.cache)
+
+    def _start(self) -> DraftState:
+        with timed(self.stats, "setup"), torch.no_grad():
+            return resolve(self._config, False, self._plugins)[0].start(self._call)
+
+    def _lanes(self, model: Any, ids: Tensor, mask: Tensor | None, source: Source) -> list[Lane]:
+        first = self._unused.pop() if self._unused else self._start()
+        states = [first, *(first if first.supports_batches else self._start() for _ in ids[1:])]
+        reads_text = model.config.is_encoder_decoder and self._call._has_source and model.main_input_name == "input_ids"
+        sources = _unpadded(source.inputs, source.mask) if reads_text else [[] for _ in ids]
+        return list(map(Lane, states, _unpadded(ids, mask), sources))
+
+
+def _unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    """The mask may also cover a cache, or embeddings, that come before `ids`."""
+    if mask is None or mask.shape[1] < ids.shape[1]:
+        return ids.tolist()
+    kept = mask[:, mask.shape[1] - ids.shape[1] :].to(ids.device) != 0
+    return [row[keep].tolist() for row, keep in zip(ids, kept, strict=True)]
 
 
 def _plugin(kind: Kind, chosen: Any, options: Mapping[str, Any], store: Store) -> Any:

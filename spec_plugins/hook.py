@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers.utils import ModelOutput
 
 from spec_plugins import compat, support
 from spec_plugins.config import AssistantConfig
@@ -16,7 +17,7 @@ from spec_plugins.store import Store
 
 Model = TypeVar("Model")
 
-_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
+_STANDARD = inspect.signature(GenerationMixin.generate).parameters
 
 
 def enable(model: Model, assistant: Any = None) -> Model:
@@ -81,25 +82,28 @@ class Generate:
 
     def __call__(self, *args: Any, assistant: Any = None, **kwargs: Any) -> Any:
         plain = self.__wrapped__
-        named = _by_name(args, kwargs)
+        names = _parameter_names(plain)
+        named = dict(**dict(zip(names, args, strict=False)), **kwargs)
         given = named.pop("generation_config", None)
         chosen = self._choose(assistant, given)
         if chosen is False:
             return plain(*args, **kwargs)
 
         config = AssistantConfig.parse(chosen)
-        settings, arguments = compat.resolve_generation_config(self._model, given, named)
-        drafter, verifier = resolve(config, bool(settings.do_sample), self._plugins)
+        own = {name: named[name] for name in names if name in named and name not in _STANDARD}  # such as Whisper's
+        rest = {name: value for name, value in named.items() if name not in own}
+        settings, arguments = compat.resolve_generation_config(self._model, given, rest)
+        resolve(config, bool(settings.do_sample), self._plugins)
         try:
-            support.check(self._model, plain, settings, arguments)
-            decoding = Decoding(self._model, config, drafter, verifier, self._store, named.get("streamer"))
+            support.check(self._model, plain, settings, arguments | own)
+            decoding = Decoding(self._model, config, named, self._plugins, self._store)
         except UnsupportedError as error:
             self._refuse(error, asked=assistant is not None)
             return plain(*args, **kwargs)
 
         named.update(_stop_strings_as_criterion(settings, named), generation_config=given, custom_generate=decoding)
         result = plain(**named)
-        if settings.return_dict_in_generate:
+        if isinstance(result, ModelOutput):
             result.speculation = decoding.stats  # an attribute, not a field: callers iterate over the fields
         publish(decoding.stats)
         return result
@@ -120,9 +124,11 @@ class Generate:
             warnings.warn(f"{error} Decoding plainly.", stacklevel=3)
 
 
-def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The call's arguments, all as keywords."""
-    return dict(**dict(zip(_POSITIONAL, args, strict=False)), **kwargs)
+def _parameter_names(generate: Callable[..., Any]) -> list[str]:
+    """Those that can be given by position, in order."""
+    parameters = inspect.signature(generate).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"]
+    return names or list(_STANDARD)[1:-1]
 
 
 def _stop_strings_as_criterion(settings: Any, named: dict[str, Any]) -> dict[str, Any]:

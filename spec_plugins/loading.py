@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import transformers
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM
 
 from spec_plugins.errors import ConfigError
 
 
 def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
-    """`AutoModelForCausalLM.from_pretrained`, which never runs a repository's own code."""
+    """`from_pretrained` for whichever kind of generating model is there. It never runs a repository's own code."""
     name = os.path.expanduser(source)
     choices = "Give a hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or a folder written by save_pretrained."
     if name.endswith(".toml"):
@@ -20,7 +20,15 @@ def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
     if is_local and not Path(name).is_dir():
         raise ConfigError(f"Cannot find the model {name!r}: there is no such folder. {choices}")
     try:
-        return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return _auto_class(config).from_pretrained(name, trust_remote_code=False, **options)
     except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"Cannot load the model {name!r}. {choices} The cause: {cause}") from error
+
+
+def _auto_class(config: Any) -> Any:
+    if not config.is_encoder_decoder:
+        return transformers.AutoModelForCausalLM
+    reads_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForSeq2SeqLM if reads_text else transformers.AutoModelForSpeechSeq2Seq

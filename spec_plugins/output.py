@@ -1,8 +1,13 @@
-"""The sequence being generated, and all that watches it grow: processors, stopping criteria and the streamer.
+"""The rows being generated, and all that watches them grow: processors, stopping criteria and the streamer.
 
-They get the calls that plain decoding would make, in the same order, and never see a rejected token.
+A row may run ahead of the others. A column is settled when every row has reached it, and only then do the criteria
+and the streamer hear of it, so they get the calls that plain decoding would make. A processor that may keep state
+gets those calls too, because with one the rows advance in step.
 """
 
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,49 +15,43 @@ import transformers
 from torch import Tensor
 
 from spec_plugins import compat
+from spec_plugins.processors import for_row, is_stateless
 
-# Exactly these types, not their subclasses, keep no state between calls, so they may also shape a draft.
-_STATELESS = frozenset(
-    getattr(transformers, name)
-    for name in (
-        "EpsilonLogitsWarper",
-        "EtaLogitsWarper",
-        "MinLengthLogitsProcessor",
-        "MinNewTokensLengthLogitsProcessor",
-        "MinPLogitsWarper",
-        "NoBadWordsLogitsProcessor",
-        "NoRepeatNGramLogitsProcessor",
-        "RepetitionPenaltyLogitsProcessor",
-        "SequenceBiasLogitsProcessor",
-        "SuppressTokensLogitsProcessor",
-        "TemperatureLogitsWarper",
-        "TopKLogitsWarper",
-        "TopPLogitsWarper",
-        "TypicalLogitsWarper",
-    )
-)
+
+@dataclass(eq=False)
+class Row:
+    index: int
+    new: list[int] = field(default_factory=list)  # its tokens after the prompt, settled or not
+    stopped: bool = False  # by a criterion, in a settled column
+    padding: bool = False  # it has stopped, and plain decoding fills it with the pad token
+    unsettled: deque[tuple[Tensor, Tensor]] = field(default_factory=deque)  # scores and logits, if they are returned
 
 
 class Output:
-    """One sequence. `process` and `commit` alternate, once for each new token."""
+    """For each group of rows, `process` and `commit` alternate, once for each new token."""
 
-    def __init__(self, ids: Tensor, config: Any, processors: Any, criteria: Any, streamer: Any) -> None:
-        self.ids = ids  # [1, length], the prompt included
-        self.device = ids.device
-        self.sampling = bool(config.do_sample)
+    def __init__(
+        self, ids: Tensor, config: Any, processors: Any, criteria: Any, streamer: Any, cache_is_returned: bool
+    ) -> None:
+        self.ids = ids  # [batch, length]: the prompt and the settled columns
+        self.rows = [Row(index) for index in range(len(ids))]
+        self.settled = 0  # columns after the prompt
+        self.new_tokens = 0  # in them, without padding
+        self.limit: int = criteria.max_length - ids.shape[1]
+        self.device, self.sampling = ids.device, bool(config.do_sample)
         self.eos_tokens = compat.eos_tokens(config)
+        self.pad_token = compat.pad_token(config) or 0
+        self._pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # plain decoding's own test
         self.vocab_size = 0  # known from the first logits
         self.finished = False
-        self._config, self._processors, self._criteria, self._streamer = config, processors, criteria, streamer
-        self._stateless = [processor for processor in processors if type(processor) in _STATELESS]
+        self._processors, self._criteria, self._streamer = processors, criteria, streamer
+        stateless = list(filter(is_stateless, processors))
+        self._stateless = [[for_row(processor, row.index) for processor in stateless] for row in self.rows]
+        self.in_step = len(ids) == 1 or len(stateless) < len(processors)
         keep = config.return_dict_in_generate
-        self._scores: tuple[Tensor, ...] | None = () if keep and config.output_scores else None
-        self._logits: tuple[Tensor, ...] | None = () if keep and config.output_logits else None
-
-    @property
-    def room(self) -> int:
-        """How many more tokens the length limit allows."""
-        return self._criteria.max_length - self.ids.shape[1]
+        self.scores: tuple[Tensor, ...] | None = () if keep and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if keep and config.output_logits else None
+        self._cache_is_returned = cache_is_returned
 
     @property
     def passes_per_token(self) -> int:
@@ -60,36 +59,79 @@ class Output:
         guidance = transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor
         return sum(isinstance(processor, guidance) for processor in self._processors)
 
-    def process(self, logits: Tensor) -> Tensor:
-        """The target's scores [vocab] for the next token, from its logits [vocab]."""
-        self.vocab_size = len(logits)
-        logits = logits[None].to(self.device, torch.float32, copy=True)
-        scores = self._processors(self.ids, logits)
-        if self._scores is not None:
-            self._scores += (scores,)
-        if self._logits is not None:
-            self._logits += (logits,)
-        return scores[0]
+    def is_open(self, row: Row) -> bool:
+        """Whether the target is to score more of `row`. One that has ended ahead of the others waits for them."""
+        if self.finished or (row.padding and not self._scores_padding):
+            return False
+        ended = len(row.new) >= self.limit or (not row.stopped and row.new[-1] in self.eos_tokens)
+        return len(row.new) == self.settled or not ended
 
-    def preview(self, draft: list[int], logits: Tensor) -> Tensor:
-        """A draft's scores for the token after `draft`, under those processors that cannot tell they were asked."""
-        ids = torch.cat([self.ids, self.ids.new_tensor([draft])], dim=1)
+    def groups(self) -> list[list[Row]]:
+        """The open rows, in groups that advance together."""
+        rows = list(filter(self.is_open, self.rows))
+        return [rows] if self.in_step else [[row] for row in rows]
+
+    def process(self, group: Sequence[Row], logits: Sequence[Tensor]) -> Tensor:
+        """The target's scores [group, vocab] for each row's next token, from its logits [vocab]."""
+        self.vocab_size = len(logits[0])
+        raw = torch.stack(list(logits)).to(self.device, torch.float32)
+        if len(group) == len(self.rows):
+            scores = self._processors(self.ids, raw)
+        else:
+            scores = self.preview(group[0], (), raw[0])[None]
+        if self.scores is not None or self.logits is not None:
+            for row, *both in zip(group, scores, raw, strict=True):
+                row.unsettled.append((both[0], both[1]))
+        return scores
+
+    def preview(self, row: Row, draft: Sequence[int], logits: Tensor) -> Tensor:
+        """The scores for the token after `row` and `draft`, under the processors that keep no state."""
         scores = logits[None]
-        for processor in self._stateless:
-            scores = processor(ids, scores)
+        if processors := self._stateless[row.index]:
+            ahead = self.ids.new_tensor([[*row.new[self.settled :], *draft]])
+            ids = torch.cat([self.ids[row.index, None], ahead], dim=1)
+            for processor in processors:
+                scores = processor(ids, scores)
         return scores[0]
 
-    def commit(self, token: int) -> None:
-        new = torch.tensor([token], device=self.device)
-        self.ids = torch.cat([self.ids, new[None]], dim=1)
-        self.finished = bool(self._criteria(self.ids, self._scores).all())
-        if self._streamer is not None:
-            self._streamer.put(new.cpu())
+    def commit(self, group: Sequence[Row], tokens: Sequence[int]) -> None:
+        for row, token in zip(group, tokens, strict=True):
+            row.new.append(token)
+        if len(group) == len(self.rows):
+            self.settle()
 
-    def close(self, cache: Any) -> Any:
-        """End the stream, and return what `generate` returns."""
+    def settle(self) -> None:
+        """Pass on each column that every row has reached."""
+        while not self.finished and all(
+            len(row.new) > self.settled or (row.padding and not self._scores_padding) for row in self.rows
+        ):
+            self._settle_column()
+
+    def end_stream(self) -> None:
         if self._streamer is not None:
             self._streamer.end()
-        if not self._config.return_dict_in_generate:
-            return self.ids
-        return compat.generate_output(self.ids, self._scores, self._logits, cache)
+
+    @property
+    def _scores_padding(self) -> bool:
+        """Plain decoding runs a row that has stopped on pad tokens, which matters only where someone can tell."""
+        return self.in_step or self._cache_is_returned
+
+    def _settle_column(self) -> None:
+        tokens = [self.pad_token if row.padding else row.new[self.settled] for row in self.rows]
+        column = torch.tensor(tokens, device=self.device)
+        if self.rows[0].unsettled:
+            scores, logits = map(torch.stack, zip(*(row.unsettled.popleft() for row in self.rows), strict=True))
+            self.scores = None if self.scores is None else (*self.scores, scores)
+            self.logits = None if self.logits is None else (*self.logits, logits)
+        self.ids = torch.cat([self.ids, column[:, None]], dim=1)
+        self.settled += 1
+        self.new_tokens += sum(not row.padding for row in self.rows)
+        for row, stops in zip(self.rows, self._criteria(self.ids, self.scores).tolist(), strict=True):
+            if stops and not row.stopped:
+                row.stopped, row.padding = True, self._pads
+                if row.padding:
+                    del row.new[self.settled :]
+                    row.unsettled.clear()
+        self.finished = all(row.stopped for row in self.rows)
+        if self._streamer is not None:
+            self._streamer.put(column.cpu())

@@ -1,16 +1,20 @@
 """Decide how long each draft is. Choices depend on the tokens so far and on sizes, never on the clock."""
 
+import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from spec_plugins.protocols import DraftState
 
+Drafts = Sequence[Sequence[float | None]]
+
 AUTO_LIMIT = 24
 
 # The cost of a draft step is a rough estimate, so a drafter that the user chose gets the benefit of the doubt.
 _MAX_DRAFT_COST = 0.5
 _MAX_PAUSE = 16
+_PROBE_GAIN = 1.5  # tokens a row from a round, at which drafting is tried again at once
 _BUCKET_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 _DECAY = 0.97
 _TRUST = 0.95  # the chance given at first to a token that the drafter is certain of
@@ -47,15 +51,24 @@ class Acceptance:
 class Planner:
     """A fixed length is taken as given. With "auto", a token is drafted while its expected gain covers its cost.
 
-    Costs are in single-token target passes, and a kept token is worth what a token has cost of late.
+    Costs are in passes over one token of each row, and a kept token is worth what a token has cost of late.
+    `drafts` holds the drafter's confidence in each token, for each row that has not stopped.
     """
 
     def __init__(
-        self, draft_tokens: int | Literal["auto"], pass_cost: Callable[[int], float], state: DraftState
+        self,
+        draft_tokens: int | Literal["auto"],
+        pass_cost: Callable[[int], float],
+        state: DraftState,
+        batch: int,
+        in_step: bool,
     ) -> None:
         self._fixed = None if draft_tokens == "auto" else int(draft_tokens)
-        self._pass_cost = pass_cost
-        self._draft_cost = min(state.cost, _MAX_DRAFT_COST)
+        self._pass_cost = lambda width: pass_cost(batch * width) / pass_cost(batch)
+        self._draft_cost = min(state.cost, _MAX_DRAFT_COST) * (
+            1 if state.supports_batches else batch / pass_cost(batch)
+        )
+        self._in_step = in_step
         self._acceptance = Acceptance(state.expected_acceptance)
         self._spent, self._gained = 3.0, 4.0
         self._idle, self._pause = 0, 1  # rounds without a draft, and how many to wait before trying again
@@ -64,37 +77,44 @@ class Planner:
         """The most tokens to ask for in this round."""
         return AUTO_LIMIT if self._fixed is None else self._fixed
 
-    def wants_more(self, confidence: Sequence[float | None]) -> bool:
-        """Whether to spend a draft step on a token after these."""
-        if self._fixed is not None or (not confidence and self._idle >= self._pause):
+    def wants_more(self, drafts: Drafts, drawn: int) -> bool:
+        """Whether to spend a draft step after `drawn` tokens. Rows that have not got so far count as average."""
+        if self._fixed is not None or (not drawn and self._idle >= self._pause):
             return True
-        return self._pays([*confidence, None], self._draft_cost)
+        chances = [self._chance([*draft[:drawn], None]) for draft in drafts if len(draft) >= drawn]
+        mean = sum(chances) / len(chances)
+        return self._pays(chances + [mean] * (len(drafts) - len(chances)), drawn + 1, self._draft_cost)
 
-    def worth_scoring(self, confidence: Sequence[float | None], at_least: int) -> int:
-        """How many of these tokens, which are drafted already, to send to the target."""
+    def worth_scoring(self, drafts: Drafts, at_least: int) -> int:
+        """How many tokens of each row, which are drafted already, to send to the target."""
+        longest = max(map(len, drafts))
         if self._fixed is not None:
-            return len(confidence)
-        count = max(at_least, self._idle >= self._pause)
-        while count < len(confidence) and self._pays(confidence[: count + 1], 0.0):
-            count += 1
-        return min(count, len(confidence))
+            return longest
+        for count in range(max(at_least, self._idle >= self._pause), longest):
+            chances = [self._chance(draft[: count + 1]) if len(draft) > count else 0.0 for draft in drafts]
+            if not self._pays(chances, count + 1, 0.0):
+                return count
+        return longest
 
-    def observe(self, confidence: Sequence[float | None], accepted: int) -> None:
-        for index, value in enumerate(confidence[: accepted + 1]):
-            self._acceptance.learn(value, index < accepted)
-        drafted = len(confidence)
+    def observe(self, drafts: Drafts, verdicts: Sequence[Sequence[bool]]) -> None:
+        """`verdicts` says, of each token that a row gained, whether it was the draft's."""
+        for draft, row in zip(drafts, verdicts, strict=True):
+            for confidence, kept in zip(draft, row, strict=False):
+                self._acceptance.learn(confidence, kept)
+        drafted, gained = max(map(len, drafts)), sum(map(len, verdicts)) / len(verdicts)
         self._spent = self._spent * _DECAY + self._pass_cost(drafted + 1) + drafted * self._draft_cost
-        self._gained = self._gained * _DECAY + accepted + 1
-        if accepted:
+        self._gained = self._gained * _DECAY + gained
+        if gained >= _PROBE_GAIN:
             self._pause = 1
         elif drafted and self._idle >= self._pause:
             self._pause = min(2 * self._pause, _MAX_PAUSE)
         self._idle = 0 if drafted else self._idle + 1
 
-    def _pays(self, confidence: Sequence[float | None], draft_cost: float) -> bool:
-        """Whether the last of these tokens is worth its row. It gains a token only if all of them are kept."""
-        gain = min(1.0, self._spent / self._gained)
-        for value in confidence:
-            gain *= self._acceptance.chance(value)
-        rows = len(confidence) + 1
-        return gain > draft_cost + self._pass_cost(rows) - self._pass_cost(rows - 1)
+    def _chance(self, draft: Sequence[float | None]) -> float:
+        return math.prod(map(self._acceptance.chance, draft))
+
+    def _pays(self, chances: Sequence[float], place: int, draft_cost: float) -> bool:
+        """Whether the `place`th token of the drafts is worth scoring, given each row's chance to keep it."""
+        tokens = math.prod(chances) if self._in_step else sum(chances) / len(chances)
+        gain = tokens * min(1.0, self._spent / self._gained)
+        return gain > draft_cost + self._pass_cost(place + 1) - self._pass_cost(place)

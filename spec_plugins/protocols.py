@@ -20,11 +20,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class DraftRequest:
-    """One round's request for a draft."""
+    """One round's request for one row's draft."""
 
-    tokens: Sequence[int]  # the prompt and the output so far; it grows between rounds
+    tokens: Sequence[int]  # the prompt, without padding, and the output so far; it grows between rounds
     max_tokens: int  # at least 1; tokens past it are dropped
     sampler: Sampler  # for drafters that have logits
+    row: int = 0  # of the batch
+    source: Sequence[int] = ()  # the encoder's input, where that is text
 
 
 @dataclass(frozen=True)
@@ -39,20 +41,26 @@ class Draft:
 class Feedback:
     """What became of a round, including one in which no draft was asked for."""
 
-    tokens: Sequence[int]  # as in the request; it now ends with the accepted tokens and one from the target
+    tokens: Sequence[int]  # as in the request; it now ends with the accepted tokens, and mostly one more
     drafted: int
     accepted: int
+    row: int = 0
 
 
 class DraftState(ABC):
-    """A drafter's state for one sequence of one call."""
+    """A drafter's state for one row of one call, or for all its rows if it `supports_batches`."""
 
+    supports_batches: bool = False  # if so, it is asked through `propose_batch`
     cost: float = 0.0  # of drafting one token, as a share of one target step
     expected_acceptance: float = 0.7  # the share of tokens kept; the planner's first guess, which it corrects
 
     @abstractmethod
     def propose(self, request: DraftRequest) -> Sequence[int] | Draft:
         """Guess the tokens that follow `request.tokens`. An empty list passes."""
+
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> Sequence[Sequence[int] | Draft]:
+        """A proposal for each request. Rows that need no draft in this round are left out."""
+        return [self.propose(request) for request in requests]
 
     def observe(self, feedback: Feedback) -> None:  # noqa: B027
         """Hear what was kept."""
@@ -63,7 +71,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def start(self, call: Call) -> DraftState:
-        """Fresh state for one sequence."""
+        """Fresh state. It is called for each row of a batch, unless the first state `supports_batches`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,15 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
-from spec_plugins import compat
+from spec_plugins import traits
 from spec_plugins.errors import ConfigError
 from spec_plugins.hook import enable
 from spec_plugins.loading import load_model
@@ -32,6 +34,8 @@ class Workload:
         except (AssertionError, ImportError, RuntimeError) as error:
             raise ConfigError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
         model = load_model(self.model, dtype=self.dtype).to(device)
+        if model.main_input_name != "input_ids":
+            raise ConfigError(f"The command takes text, and {self.model} reads {model.main_input_name}.")
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 os.path.expanduser(self.model), trust_remote_code=False
@@ -40,8 +44,23 @@ class Workload:
             raise ConfigError(f"Cannot load the tokenizer of {self.model!r}: {error}") from error
         return enable(model), tokenizer
 
-    def arguments(self, model: Any, tokenizer: Any, prompt: str) -> dict[str, Any]:
-        """The keywords of `generate` for `prompt`, with the length cut to what the context holds."""
+    def arguments(self, model: Any, tokenizer: Any, prompts: Sequence[str]) -> dict[str, Any]:
+        """The keywords of `generate` for a batch of `prompts`, with the length cut to what the context holds."""
+        rows = [self._encode(tokenizer, prompt) for prompt in prompts]
+        length, context = max(map(len, rows)), traits.context_length(model)
+        if length >= context:
+            raise ConfigError(f"The prompt has {length} tokens, and the context of {self.model} holds {context}.")
+        wanted = self.settings["max_new_tokens"]
+        arguments = {**self.settings, "use_cache": True, "max_new_tokens": min(wanted, context - length)}
+        pad = model.generation_config.pad_token_id
+        if pad is None:  # or transformers announces its own choice at each call
+            pad = arguments["pad_token_id"] = tokenizer.eos_token_id
+        side = "right" if model.config.is_encoder_decoder else "left"
+        ids = pad_sequence(rows, batch_first=True, padding_value=pad or 0, padding_side=side)
+        mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side)
+        return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device), **arguments}
+
+    def _encode(self, tokenizer: Any, prompt: str) -> torch.Tensor:
         try:
             prompt.encode()
         except UnicodeEncodeError as error:
@@ -56,14 +75,6 @@ class Workload:
                 return_tensors="pt",
                 tokenizer_kwargs={"verbose": False},
             )
-        ids = encoded["input_ids"].to(model.device)
-        length, wanted = ids.shape[1], self.settings["max_new_tokens"]
-        context = compat.context_length(model)
-        if not length:
+        if not encoded["input_ids"].numel():
             raise ConfigError(f"The prompt has no tokens. Is the tokenizer of {self.model!r} complete?")
-        if length >= context:
-            raise ConfigError(f"The prompt has {length} tokens, and the context of {self.model} holds {context}.")
-        arguments = {**self.settings, "use_cache": True, "max_new_tokens": min(wanted, context - length)}
-        if model.generation_config.pad_token_id is None:  # or transformers announces its own choice at each call
-            arguments["pad_token_id"] = tokenizer.eos_token_id
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **arguments}
+        return encoded["input_ids"][0]

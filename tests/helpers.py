@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from spec_plugins import Drafter, DraftState
+from spec_plugins.compat import CACHE_KEY
 
 VOCAB = 48
 PROMPT = torch.tensor([[5, 9, 14, 5, 9, 30, 7, 5, 9]])
@@ -29,8 +30,7 @@ def tiny(seed=0, family="llama", **settings):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | settings)).eval()
 
 
-def tokenizer():
-    letters = "abcdefghijklmnopqrstuvwxyz0123456789 .,:éñ\n\x1b!?-"
+def tokenizer(letters="abcdefghijklmnopqrstuvwxyz0123456789 .,:éñ\n\x1b!?-"):
     core = Tokenizer(models.WordLevel({token: i for i, token in enumerate(["<unk>", *letters])}, "<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>")
@@ -43,7 +43,9 @@ def save_with_tokenizer(model, path):
 
 
 def generate(model, assistant, prompt=PROMPT, **settings):
-    settings = {"max_new_tokens": 24, "attention_mask": torch.ones_like(prompt), **settings}
+    settings = {"max_new_tokens": 24, **settings}
+    if "attention_mask" not in settings:
+        settings["attention_mask"] = torch.ones_like(prompt)
     return model.generate(prompt, assistant=assistant, return_dict_in_generate=True, **settings)
 
 
@@ -71,6 +73,47 @@ def oracle(reference, wrong=lambda index: False):
     """Proposes the tokens of `reference`, but a wrong one at each index that `wrong` picks."""
     script = [(token + wrong(index)) % VOCAB for index, token in enumerate(reference)]
     return Scripted(lambda request: script[len(request.tokens) :][: request.max_tokens])
+
+
+def batch(*lengths, seed=0):
+    """Left-padded prompts, as keywords of `generate`."""
+    ids = torch.randint(1, VOCAB, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(seed))
+    mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
+    return {"prompt": ids * mask, "attention_mask": mask, "pad_token_id": 0}
+
+
+def batch_oracle(plain, start, wrong=lambda row, index: (index + 2 * row) % (row + 3) == 0):
+    """Proposes each row's new tokens in `plain`, which begin at column `start`, but a wrong one where `wrong` says."""
+    scripts = [
+        [(token + wrong(row, index)) % VOCAB for index, token in enumerate(new)]
+        for row, new in enumerate(plain.sequences[:, start:].tolist())
+    ]
+
+    class Oracle(Drafter):
+        def start(self, call):
+            first = []  # the first request comes after one new token
+
+            def propose(request):
+                first.append(len(request.tokens) - 1)
+                return scripts[request.row][len(request.tokens) - first[0] :][: request.max_tokens]
+
+            return Scripted(propose)
+
+    return Oracle()
+
+
+def assert_same(ours, plain):
+    """The sequences, and whatever else the two outputs hold: scores, logits, and the cache."""
+    assert ours.sequences.tolist() == plain.sequences.tolist()
+    assert (type(ours), ours.keys()) == (type(plain), plain.keys())
+    for name in {"scores", "logits"} & plain.keys():
+        torch.testing.assert_close(torch.stack(ours[name]), torch.stack(plain[name]), atol=5e-3, rtol=0)
+    caches = [getattr(out[CACHE_KEY], "self_attention_cache", out[CACHE_KEY]) for out in (ours, plain)]
+    assert caches[0].get_seq_length() == caches[1].get_seq_length()
+    for got, wanted in zip(*(cache.layers for cache in caches), strict=True):
+        assert type(got) is type(wanted)
+        for name in ("keys", "values", "conv_states", "recurrent_states"):
+            torch.testing.assert_close(getattr(got, name, None), getattr(wanted, name, None), atol=5e-3, rtol=1e-3)
 
 
 def fixed(drafter, draft_tokens=4, **keys):

@@ -51,6 +51,7 @@ def test_the_reports_arithmetic():
         return Run(method, task, 1, 0, 5, tokens, seconds, len(tokens) - 1, seconds - 1, passes, drafted, accepted)
 
     setting = {"model": "m", "dtype": "d", "device": "c", "generation": {"do_sample": False, "max_new_tokens": 4}}
+    setting["batch_size"] = 1
     runs = [
         run("plain generate", "a", [1, 2, 3, 4], 5, 4),
         run("ours", "a", [1, 2, 3, 4], 2, 2, 2, 2),
@@ -74,3 +75,14 @@ def test_bench_runs_every_method(folder, tmp_path, capsys):
     assert passes["plain generate"] == passes["ours, no drafter"] == 12
     assert passes[f"ours, {folder}"] < 12
     assert passes["transformers assistant_model"] < 12
+
+
+def test_bench_in_batches(folder, tmp_path, capsys):
+    flags = ["--assistant", "self", "--max-new-tokens", "12", "--no-memory", "--batch-size", "3"]
+    assert main(["bench", "--model", folder, *flags, "--json", str(tmp_path / "out.json")]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.count(" 2/2") == 3
+    assert "they do not take batches" in printed.err
+    assert [len(run["tokens"]) for run in json.loads((tmp_path / "out.json").read_text())["runs"]] == [36] * 3 + [
+        12
+    ] * 3

@@ -57,7 +57,7 @@ def test_the_models_saved_toggle_is_the_default(run, model, tmp_path):
 
 
 def test_a_model_that_is_not_served(run, tmp_path):
-    folder = save_with_tokenizer(tiny(family="mamba", initializer_range=0.1), tmp_path)
+    folder = save_with_tokenizer(tiny(family="rwkv"), tmp_path)
     assert run(model=folder)[1].endswith("plain decoding")
     assert "--assistant none" in run("--assistant", "ngram", model=folder, status=2)[1]
 

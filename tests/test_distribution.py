@@ -1,58 +1,30 @@
 """Sampled sequences follow the target's own distribution, which is small enough here to enumerate."""
 
-from collections import Counter
-
 import pytest
 import torch
-from helpers import Scripted, fixed, generate, tiny, tokens
-from scipy.stats import chisquare
+from helpers import Scripted, fixed, generate, tiny, tokenizer
 from spec_drafters.model import ModelDrafter
-from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from spec_plugins import Verifier, enable, record
+from spec_plugins.conformance import distribution
 
-PROMPT = torch.tensor([[0, 1, 2, 0, 3, 1, 0, 1]])
-LENGTH, SAMPLES, SIGNIFICANCE = 4, 1000, 1e-3
-WARPERS = {"temperature": TemperatureLogitsWarper, "top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper}
-
-
-def small(seed):
-    return tiny(seed, vocab_size=4, hidden_size=32, intermediate_size=32, num_hidden_layers=1, initializer_range=0.2)
+SIGNIFICANCE = 1e-3
 
 
-@torch.no_grad()
-def enumerated(model, processors):
-    """The probability of every continuation, from uncached passes."""
-    probs = {(): 1.0}
-    for _ in range(LENGTH):
-        ids = torch.tensor([[*PROMPT[0].tolist(), *prefix] for prefix in probs])
-        rows = processors(ids, model(ids).logits[:, -1]).double().softmax(-1).tolist()
-        probs = {
-            (*prefix, token): so_far * p
-            for (prefix, so_far), row in zip(probs.items(), rows, strict=True)
-            for token, p in enumerate(row)
-            if p
-        }
-    return probs
+def small(seed, vocab_size=4):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    return tiny(seed, vocab_size=vocab_size, initializer_range=0.2, **sizes)
 
 
-def p_value(assistant, processors=(), **settings):
-    """Of a chi-square test, with rare sequences pooled; and each call's figures."""
+def p_value(assistant, processors=(), rows=50, **settings):
+    """Of a chi-square test; and each call's figures. Few rows are slow, so they get fewer samples."""
     model = enable(small(0))
-    expected = enumerated(model, LogitsProcessorList([*processors, *(WARPERS[k](v) for k, v in settings.items())]))
-    settings = {"top_k": 0, "do_sample": True, "max_new_tokens": LENGTH, "logits_processor": processors, **settings}
     torch.manual_seed(0)
     with record() as runs:
-        seen = Counter(tuple(tokens(model, assistant, prompt=PROMPT, **settings)[-LENGTH:]) for _ in range(SAMPLES))
-    assert seen.keys() <= expected.keys(), "an impossible sequence"
-    cells = [[0, 0.0]]
-    for sequence in sorted(expected, key=expected.get):
-        if cells[-1][1] >= 10:
-            cells.append([0, 0.0])
-        cells[-1][0] += seen[sequence]
-        cells[-1][1] += expected[sequence] * SAMPLES
-    assert len(cells) >= 8, "too few outcomes for the test to mean anything"
-    return chisquare(*zip(*cells, strict=True)).pvalue, runs
+        p = distribution.p_value(
+            model, assistant, 2000 // rows if rows > 2 else 800 // rows, rows, processors, **settings
+        )
+    return p, runs
 
 
 class Cheap(ModelDrafter):
@@ -67,7 +39,7 @@ class Cheap(ModelDrafter):
 @pytest.mark.parametrize("draft_tokens", [2, "auto"])
 @pytest.mark.parametrize("settings", [{"temperature": 1.5}, {"top_k": 3}, {"top_p": 0.85}], ids=str)
 def test_a_draft_model(settings, draft_tokens):
-    p, runs = p_value(fixed(Cheap(small(1)), draft_tokens), **settings)
+    p, runs = p_value(fixed(Cheap(small(1)), draft_tokens), rows=50 if draft_tokens == 2 else 1, **settings)
     assert p > SIGNIFICANCE
     assert 0 < sum(run.accepted for run in runs) < sum(run.drafted for run in runs)
     first_drafts = {len(run.by_position) for run in runs}
@@ -86,6 +58,22 @@ def test_a_users_processor_shapes_the_distribution():
         return scores.scatter(1, ids[:, -1:], -torch.inf)
 
     assert p_value(fixed("model", 2, model=small(1)), [never_repeat], temperature=1.5)[0] > SIGNIFICANCE
+
+
+def test_rows_in_step_with_early_stopping():
+    assert p_value(Cheap(small(1)), [lambda ids, scores: scores], rows=2, temperature=1.5)[0] > SIGNIFICANCE
+
+
+@pytest.mark.parametrize("vocab_size", [3, 9])
+def test_a_draft_with_another_size_of_vocabulary(vocab_size):
+    assert p_value(fixed("model", 2, model=small(1, vocab_size)), temperature=1.5)[0] > SIGNIFICANCE
+
+
+def test_a_draft_with_another_tokenizer():
+    assistant = fixed("model", 2, model=small(1, 6), tokenizer=tokenizer(["c", "ab", "a", "x", "ba"]))
+    p, runs = p_value(assistant, temperature=1.5, tokenizer=tokenizer(["a", "b", "ca"]))
+    assert p > SIGNIFICANCE
+    assert 0 < sum(run.accepted for run in runs) < sum(run.drafted for run in runs)
 
 
 def test_a_drafter_that_drops_unlikely_draws():

@@ -96,7 +96,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
         {"family": "phi3", "original_max_position_embeddings": 16, "rope_parameters": LONGROPE},
     ],
 )
-def test_a_draft_with_a_shorter_context_stops_drafting(model, settings):
+def test_a_draft_with_a_shorter_context(model, settings):
     out = generate(model, fixed("model", model=tiny(**settings)))
     assert out.sequences[0].tolist() == tokens(model)
     assert out.speculation.drafted > 0

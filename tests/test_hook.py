@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import PROMPT, Scripted, fixed, generate, tiny, tokens
+from helpers import Scripted, batch, fixed, generate, tiny, tokens
 from spec_drafters import _shared
 from spec_drafters import model as model_drafter
 from transformers import DynamicCache
@@ -132,8 +132,11 @@ def test_an_interrupt_leaves_the_model_and_the_callers_cache_usable(where, setti
     model = enable(tiny(**settings))
     reference, cache = tokens(model), DynamicCache(config=model.config)
 
+    calls = []
+
     def interrupt(here):
-        if here == where and cache.get_seq_length() > PROMPT.shape[1]:
+        calls.append(here)
+        if here == where and calls.count(here) == 3:
             raise KeyboardInterrupt
 
     drafter = Scripted(lambda request: interrupt("drafter") or [1] * 6)
@@ -146,7 +149,7 @@ def test_an_interrupt_leaves_the_model_and_the_callers_cache_usable(where, setti
 
 
 def test_a_default_drafter_that_cannot_serve_gives_way(model):
-    enable(model, tiny(family="mamba", initializer_range=0.1))
+    enable(model, tiny(family="rwkv"))
     with pytest.warns(UserWarning, match="draft model.*Decoding plainly"):
         assert tokens(model, None) == tokens(model)
 
@@ -159,9 +162,35 @@ def test_compiled_models(model):
     assert tokens(model, "self", max_new_tokens=4) == reference
 
 
-def test_threads_share_a_model_and_its_draft(model, built):
-    prompts = [torch.arange(start, start + 6)[None] for start in range(8)]
+@pytest.mark.parametrize("drafter", ["self", "model", "ngram"])
+def test_threads_share_a_model_and_its_draft(model, built, folder, drafter):
+    assistant, jobs = (
+        folder if drafter == "model" else drafter,
+        [batch(6, *range(1, n % 3 + 1), seed=n) for n in range(8)],
+    )
     with ThreadPoolExecutor(4) as pool:
-        outputs = list(pool.map(lambda prompt: tokens(model, "self", prompt=prompt), prompts))
-    assert outputs == [tokens(model, prompt=prompt) for prompt in prompts]
-    assert len(built) == 1
+        outputs = list(pool.map(lambda inputs: generate(model, assistant, **inputs).sequences.tolist(), jobs))
+    assert outputs == [generate(model, False, **inputs).sequences.tolist() for inputs in jobs]
+    assert len(built) == (drafter != "ngram")
+
+
+def test_a_thousand_calls_leave_nothing_behind():
+    model, draft = (enable(tiny(seed, num_hidden_layers=1)) for seed in (0, 1))
+    assistants = ["ngram", "self", draft, {"model": draft, "bits": 8}, Scripted(lambda request: [1, 2])]
+    assistants[-1].observe = lambda feedback: None
+
+    def objects_after(calls):
+        for call in range(calls):
+            generate(model, assistants[call % 5], **batch(*[4] * (1 + call % 2), seed=call), max_new_tokens=3)
+        tensors = sum(type(item) is torch.Tensor for item in gc.get_objects())
+        gc.collect()
+        return tensors, len(gc.get_objects())
+
+    gc.collect()
+    gc.disable()  # a cache that waited in a cycle for the collector would count too
+    try:
+        before, after = objects_after(20), objects_after(1000)
+    finally:
+        gc.enable()
+    assert after[0] <= before[0]
+    assert after[1] < before[1] + 200

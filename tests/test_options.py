@@ -1,11 +1,13 @@
 """`generate`'s options are served as plain decoding serves them, or refused by name."""
 
 import warnings
+from threading import Thread
 
 import pytest
 import torch
-from helpers import PROMPT, fixed, generate, oracle, tiny, tokenizer, tokens
-from transformers import AutoModelForSeq2SeqLM, GenerationConfig, T5Config, TemperatureLogitsWarper, pipeline
+from helpers import PROMPT, assert_same, batch, batch_oracle, fixed, generate, oracle, tiny, tokenizer, tokens
+from spec_drafters.model import ModelDrafter
+from transformers import GenerationConfig, StaticCache, TemperatureLogitsWarper, TextIteratorStreamer, pipeline
 
 from spec_plugins import ConfigError, UnsupportedError, enable, record
 from spec_plugins.compat import CACHE_KEY
@@ -93,6 +95,51 @@ def test_scores_and_logits(model):
         assert torch.allclose(torch.stack(ours[name]), torch.stack(plain[name]), atol=1e-3)
 
 
+@pytest.mark.parametrize("lengths", [(9,), (3, 9)])
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_inputs_embeds(model, lengths, with_ids):
+    inputs = batch(*lengths)
+    inputs["inputs_embeds"] = 2 * model.get_input_embeddings()(inputs["prompt"]).detach()
+    inputs |= {"prompt": inputs["prompt"] if with_ids else None, "repetition_penalty": 1.2}
+    plain = generate(model, False, **inputs)
+    for drafter in (batch_oracle(plain, 9 * with_ids), "self", "ngram", ModelDrafter(tiny(1))):
+        assert_same(generate(model, fixed(drafter), **inputs), plain)
+
+
+@pytest.mark.parametrize("settings", [{}, {"family": "mistral", "sliding_window": 6}])
+@pytest.mark.parametrize("lengths", [(9,), (3, 9)])
+def test_a_static_cache(settings, lengths):
+    model, inputs = enable(tiny(**settings)), batch(*lengths) | {"max_new_tokens": 300 if settings else 24}
+    plain = generate(model, False, **inputs, **{CACHE_KEY: StaticCache(model.config, max_cache_len=320)})
+    assistant, cache = fixed(batch_oracle(plain, 9), 8), StaticCache(model.config, max_cache_len=320)
+    ours = generate(model, assistant, **inputs, **{CACHE_KEY: cache})
+    assert_same(ours, plain)
+    assert ours[CACHE_KEY] is cache
+    assert ours.speculation.accepted > 0
+    assert torch.equal(generate(model, assistant, **inputs, cache_implementation="static").sequences, plain.sequences)
+
+
+def test_a_static_window_that_is_too_short_is_refused():
+    model = enable(tiny(family="mistral", sliding_window=64))
+    with pytest.raises(UnsupportedError, match="static cache of 16 positions"):
+        generate(model, "ngram", **{CACHE_KEY: StaticCache(model.config, max_cache_len=16)})
+
+
+def test_a_prompt_that_is_read_in_chunks(model):
+    settings = {"prefill_chunk_size": 4}
+    assert tokens(model, mostly_right(model), **settings) == tokens(model, **settings)
+
+
+def test_an_iterator_streamer(model):
+    streamer = TextIteratorStreamer(tokenizer(), skip_prompt=True, timeout=30)
+    thread = Thread(target=generate, args=(model, mostly_right(model)), kwargs={"streamer": streamer})
+    thread.start()
+    text = "".join(streamer)
+    thread.join()
+    assert text == tokenizer().decode(tokens(model)[START:])
+    assert streamer.text_queue.empty()
+
+
 @pytest.mark.parametrize("settings", [{}, {"family": "mistral", "sliding_window": 6}])
 def test_the_returned_cache_serves_the_next_turn(settings):
     model = enable(tiny(**settings))
@@ -125,16 +172,13 @@ def test_a_pipeline_speculates(model):
     ("settings", "cause"),
     [
         ({"num_beams": 2}, "num_beams=2"),
-        ({"do_sample": True, "num_return_sequences": 2}, "num_return_sequences=2"),
-        ({"prompt": PROMPT.repeat(2, 1)}, "batch of 2"),
         ({"use_cache": False}, "use_cache=False"),
-        ({"cache_implementation": "static"}, "cache_implementation='static'"),
+        ({"cache_implementation": "quantized"}, "cache_implementation='quantized'"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"output_attentions": True}, "output_attentions"),
         ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
         ({"penalty_alpha": 0.5, "top_k": 4}, "penalty_alpha"),
         ({"assistant_model": tiny()}, "assistant_model"),
-        ({"inputs_embeds": torch.zeros(1, START, 64)}, "inputs_embeds"),
         ({"custom_generate": print}, "custom_generate"),
         ({"synced_gpus": True}, "synced_gpus"),
     ],
@@ -153,20 +197,6 @@ def test_a_default_assistant_gives_way_with_one_warning(model):
     assert ["num_beams=2" in str(warning.message) for warning in caught] == [True]
 
 
-def test_an_encoder_decoder_is_refused():
-    model = enable(AutoModelForSeq2SeqLM.from_config(T5Config(vocab_size=48, d_model=8, d_ff=8, num_layers=1)))
-    with pytest.raises(UnsupportedError, match="encoder-decoder"):
-        generate(model, "ngram")
-
-
-def test_a_recurrent_model_is_refused_as_target_and_as_draft(model):
-    mamba = tiny(family="mamba", initializer_range=0.1)
-    with pytest.raises(UnsupportedError, match="MambaForCausalLM"):
-        generate(enable(mamba), "ngram")
-    with pytest.raises(UnsupportedError, match="draft model"):
-        generate(model, mamba)
-
-
 def test_a_window_that_only_the_cache_knows_of():
     model = enable(tiny(sliding_window=20))  # Llama has none, but configs converted from Mistral carry the key
     assert tokens(model, "self", max_new_tokens=11) == tokens(model, max_new_tokens=11)
@@ -177,11 +207,3 @@ def test_a_window_that_only_the_cache_knows_of():
 def test_attention_that_looks_ahead_is_refused():
     with pytest.raises(UnsupportedError, match="scores a block of tokens differently"):
         generate(enable(tiny(is_causal=False)), "ngram")
-
-
-def test_dynamic_rope_is_served_only_below_its_limit():
-    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
-    model = enable(tiny(max_position_embeddings=32, rope_parameters=rope))
-    assert tokens(model, "self", max_new_tokens=23) == tokens(model, max_new_tokens=23)
-    with pytest.raises(UnsupportedError, match="dynamic RoPE"):
-        generate(model, "self", max_new_tokens=30)

@@ -15,15 +15,15 @@ NEW_TOKENS = 16
 _POLL_SECONDS = 0.005
 
 
-def peak_bytes(workload: Workload, method: Method, prompt: str) -> int:
+def peak_bytes(workload: Workload, method: Method, prompts: list[str]) -> int:
     """The most that is held from when the target has loaded: resident memory, or allocated memory on CUDA."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, workload, method, prompt).result()
+        return pool.submit(_measure, workload, method, prompts).result()
 
 
-def _measure(workload: Workload, method: Method, prompt: str) -> int:
+def _measure(workload: Workload, method: Method, prompts: list[str]) -> int:
     model, tokenizer = workload.load()
-    arguments = workload.arguments(model, tokenizer, prompt)
+    arguments = workload.arguments(model, tokenizer, prompts)
     arguments["max_new_tokens"] = min(arguments["max_new_tokens"], NEW_TOKENS)
     gc.collect()
     if model.device.type == "cuda":

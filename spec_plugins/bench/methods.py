@@ -35,9 +35,12 @@ class Method:
         return arguments
 
 
-def lineup(assistants: dict[str, AssistantConfig], baselines: Sequence[str]) -> list[Method]:
+def lineup(assistants: dict[str, AssistantConfig], baselines: Sequence[str], batched: bool) -> list[Method]:
     """Plain `generate` first, then the baselines, then ours."""
     methods = [Method(PLAIN)]
+    if batched and {"assistant_model", "prompt_lookup"} & set(baselines):
+        warnings.warn("transformers' own methods are left out: they do not take batches.", stacklevel=1)
+        baselines = [name for name in baselines if name == "no_drafter"]
     if "assistant_model" in baselines:
         drafts = (config.drafter_options.get("model") for config in assistants.values())
         if draft := next(filter(None, drafts), None):

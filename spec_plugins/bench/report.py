@@ -19,6 +19,8 @@ def render(results: Results) -> str:
         f"{len(plain)} runs of each method, {'sampled' if sampling else 'greedy'}, "
         f"up to {setting['generation']['max_new_tokens']} new tokens"
     )
+    if setting["batch_size"] > 1:
+        heading += f", batches of {setting['batch_size']}"
     rows = [_row(runs, plain, results.peak_bytes, sampling) for runs in by_method.values()]
     parts = [heading, _table(_COLUMNS, rows)]
     tasks = list(dict.fromkeys(run.task for run in plain))

@@ -12,14 +12,14 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Run:
-    """One method on one prompt."""
+    """One method on one prompt, or on one batch."""
 
     method: str
     task: str
-    line: int  # of the prompt, in its file
+    line: int  # of the first prompt, in its file
     repeat: int
     prompt_tokens: int
-    tokens: list[int]  # the new ones
+    tokens: list[int]  # the new ones, row after row, without padding
     seconds: float
     decode_tokens: int  # those after the first pass's
     decode_seconds: float

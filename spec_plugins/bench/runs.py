@@ -25,10 +25,10 @@ class _Clock:
     """A streamer that notes when each piece of output arrives. The first piece is the prompt."""
 
     def __init__(self) -> None:
-        self.pieces: list[tuple[float, int]] = []
+        self.pieces: list[tuple[float, torch.Size]] = []
 
     def put(self, tokens: Tensor) -> None:
-        self.pieces.append((time.perf_counter(), tokens.numel()))
+        self.pieces.append((time.perf_counter(), tokens.shape))
 
     def end(self) -> None:
         pass
@@ -38,7 +38,7 @@ class _Clock:
 class Bench:
     workload: Workload
     methods: list[Method]
-    prompts: list[Prompt]
+    batches: list[list[Prompt]]
     seed: int
     results: Results = field(default_factory=Results)
 
@@ -46,26 +46,28 @@ class Bench:
         """Fill in `results`. It only ever holds prompts that every method has finished."""
         if save_to:
             self.results.save(save_to)  # a path that cannot be written fails now
+        texts = [[prompt.text for prompt in batch] for batch in self.batches]
         if memory:  # first, while this process holds no model
-            longest = max((prompt.text for prompt in self.prompts), key=len)
+            longest = max(texts, key=lambda batch: max(map(len, batch)))
             for method in tqdm(self.methods, desc="memory", unit="method"):
                 self.results.peak_bytes[method.name] = peak_bytes(self.workload, method, longest)
         model, tokenizer = self.workload.load()
         self.results.setting = self._setting(model)
-        inputs = [self.workload.arguments(model, tokenizer, prompt.text) for prompt in self.prompts]
-        warm_up = self.workload.arguments(model, tokenizer, _WARM_UP_PROMPT) | {"max_new_tokens": _WARM_UP_TOKENS}
+        inputs = [self.workload.arguments(model, tokenizer, batch) for batch in texts]
+        warm_up = self.workload.arguments(model, tokenizer, [_WARM_UP_PROMPT]) | {"max_new_tokens": _WARM_UP_TOKENS}
         lineup = [
             (method.name, method.first_run(model, warm_up))
             for method in tqdm(self.methods, desc="warm-up", unit="method")
         ]
 
-        jobs = [(repeat, *job) for repeat in range(repeats) for job in zip(self.prompts, inputs, strict=True)]
+        jobs = [(repeat, *job) for repeat in range(repeats) for job in zip(self.batches, inputs, strict=True)]
         with tqdm(total=len(jobs) * len(lineup), desc="timing", unit="run", smoothing=0) as bar:
-            for index, (repeat, prompt, arguments) in enumerate(jobs):
+            for index, (repeat, batch, arguments) in enumerate(jobs):
                 runs, turn = {}, index % len(lineup)
+                task = "+".join(dict.fromkeys(prompt.task for prompt in batch))
                 for name, extra in lineup[turn:] + lineup[:turn]:  # each method takes its turn at going first
                     torch.manual_seed(self.seed + index)
-                    runs[name] = Run(name, prompt.task, prompt.line, repeat, **_time(model, arguments | extra))
+                    runs[name] = Run(name, task, batch[0].line, repeat, **_time(model, arguments | extra))
                     bar.update()
                 self.results.runs += [runs[name] for name, _ in lineup]
                 if save_to:
@@ -80,6 +82,7 @@ class Bench:
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({cpu})",
             "raw": self.workload.raw,
             "generation": self.workload.settings,
+            "batch_size": len(self.batches[0]),
             "seed": self.seed,
             "versions": {name: version(name) for name in ("spec-plugins", "torch", "transformers")},
         }
@@ -89,17 +92,23 @@ def _time(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     clock, passes = _Clock(), []
     with model.register_forward_pre_hook(lambda *_: passes.append(1)), record() as ours:
         start = time.perf_counter()
-        sequence = model.generate(**arguments, streamer=clock)[0].tolist()
+        sequences = model.generate(**arguments, streamer=clock).tolist()
         end = time.perf_counter()
-    prompt_tokens = arguments["input_ids"].shape[1]
-    first_time, first_count = clock.pieces[1]
+    (_, prompt_shape), (first_time, first_shape) = clock.pieces[:2]
+    eos = model.generation_config.eos_token_id
+    ends = eos if isinstance(eos, list) else [eos]
+    tokens = [token for row in sequences for token in _through_first(ends, row[prompt_shape[-1] :])]
     return {
-        "prompt_tokens": prompt_tokens,
-        "tokens": sequence[prompt_tokens:],
+        "prompt_tokens": int(arguments["attention_mask"].sum()),
+        "tokens": tokens,
         "seconds": end - start,
-        "decode_tokens": len(sequence) - prompt_tokens - first_count,
+        "decode_tokens": len(tokens) - first_shape.numel(),
         "decode_seconds": end - first_time,
         "target_passes": len(passes),
         "drafted": ours[0].drafted if ours else None,
         "accepted": ours[0].accepted if ours else None,
     }
+
+
+def _through_first(ends: list[int | None], row: list[int]) -> list[int]:
+    return row[: next((place + 1 for place, token in enumerate(row) if token in ends), len(row))]

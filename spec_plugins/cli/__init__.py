@@ -11,7 +11,7 @@ from spec_plugins.cli.arguments import parser
 from spec_plugins.cli.terminal import printable
 from spec_plugins.errors import SpecPluginsError
 
-_MODULES = {"generate": "generate", "bench": "bench", "list": "listing"}
+_MODULES = {"generate": "generate", "bench": "bench", "list": "listing", "check": "check"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            import_module(f"{__name__}.{_MODULES[args.command]}").run(args)
+            return import_module(f"{__name__}.{_MODULES[args.command]}").run(args) or 0
     except SpecPluginsError as error:
         print(printable(f"spec-plugins: {error}"), file=sys.stderr)
         return 2
@@ -31,7 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has had enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:

@@ -42,6 +42,9 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--prompts", metavar="FILE", help="text, a prompt a line, or JSON Lines (default: built in)")
     bench.add_argument("--limit", type=_number(int, 1), metavar="N", help="take N prompts of each task")
     bench.add_argument("--skip", type=_number(int, 0), default=0, metavar="N", help="skip N prompts of each task")
+    bench.add_argument(
+        "--batch-size", type=_number(int, 1), default=1, metavar="N", help="decode N prompts at once, in file order"
+    )
     bench.add_argument("--repeats", type=_number(int, 1), default=1, metavar="N", help="runs of each prompt")
     bench.add_argument(
         "--baselines",
@@ -56,6 +59,10 @@ def parser() -> argparse.ArgumentParser:
     _add_shared(bench, max_new_tokens=128)
 
     command("list", "show each installed drafter and verifier, with its options and package")
+
+    check = command("check", "run the conformance kit on a drafter or a verifier, with tiny models")
+    check.add_argument("name", nargs="?", help="an installed drafter or verifier")
+    check.add_argument("--config", metavar="FILE", help="check what this TOML file names, with its options")
     return root
 
 

@@ -16,7 +16,9 @@ def run(args: Namespace) -> None:
         assistants = {Path(args.config).name: settings.assistant_config(args, None, None)}
     else:
         assistants = {name: settings.assistant_config(args, name, None) for name in names}
-    bench = runs.Bench(settings.workload(args), methods.lineup(assistants, args.baselines), chosen, args.seed or 0)
+    batches = [chosen[start : start + args.batch_size] for start in range(0, len(chosen), args.batch_size)]
+    lineup = methods.lineup(assistants, args.baselines, batched=len(batches[0]) > 1)
+    bench = runs.Bench(settings.workload(args), lineup, batches, args.seed or 0)
     try:
         bench.run(args.repeats, memory=not args.no_memory, save_to=args.json)
     finally:  # a run that is interrupted still shows the prompts that it finished

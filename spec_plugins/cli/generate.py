@@ -32,14 +32,14 @@ def run(args: Namespace) -> None:
     assistant = _assistant(args, saved=getattr(model.generation_config, "assistant", None))
     enable(model, assistant)  # as a default it gives way to plain decoding, where one that was asked for is refused
     asked = assistant if args.assistant or args.config else None
-    arguments = workload.arguments(model, tokenizer, prompt)
+    arguments = workload.arguments(model, tokenizer, [prompt])
     if args.seed is not None:
         torch.manual_seed(args.seed)
     streamer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()
     with record() as runs:
         sequences = model.generate(**arguments, assistant=asked, streamer=streamer)
-    new_tokens = sequences.shape[1] - arguments["input_ids"].shape[1]
+    new_tokens = sequences.shape[1] - (1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1])
     print(_summary(new_tokens, time.perf_counter() - start, runs[0] if runs else None), file=sys.stderr)
 
 

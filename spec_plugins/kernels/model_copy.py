@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from spec_plugins import compat
+from spec_plugins import compat, traits
 from spec_plugins.errors import ConfigError, UnsupportedError, unknown
 from spec_plugins.kernels import quantized
 from spec_plugins.kernels.formats import FLOAT_FORMATS
@@ -19,7 +19,8 @@ def quantized_copy(
 ) -> Any:
     """A copy of `model` for inference, with 8-bit or 4-bit linear layers. `model` is left as it is.
 
-    A layer whose input width is no multiple of 32 stays as it is. With `dtype`, the copy computes in that
+    An encoder, and a layer whose input width is no multiple of 32, stay as they are.
+    With `dtype`, the copy computes in that
     type, and has its own copy of each tensor that had another.
     """
     if bits not in (8, 4):
@@ -34,7 +35,11 @@ def quantized_copy(
     if getattr(model, "is_quantized", False):
         raise UnsupportedError(f"Cannot make a quantized copy of a {name} that is quantized already.")
     build = quantized.builder(backend, bits, model.device)
-    weights = {module: _weight(module) for module in model.modules()}
+    floats = compat.kept_in_float(model)
+    spared = {module for path, module in model.named_modules() if path.rpartition(".")[2] in floats}
+    weights: dict[Any, Tensor | None] = {
+        module: _weight(module) for module in traits.stepped_modules(model) if module not in spared
+    }
     layers = {
         module: build(weight, module.bias, bits)
         for module, weight in weights.items()

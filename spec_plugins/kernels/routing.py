@@ -20,6 +20,7 @@ from spec_plugins.kernels.formats import FLOAT_FORMATS
 MIN_ELEMENTS = 1 << 18  # a smaller weight is multiplied sooner than it is routed
 _FEW_ROWS = 32  # up to here the time goes into reading weights, and past it into arithmetic
 _ONEDNN_MIN_ROWS = 2
+_NATIVE_FLAT_ROWS = {8: 11, 16: 16}  # for float32 weights, by the floats in a vector register
 
 
 def routed(model: nn.Module, kernels: Kernels) -> Callable[[], AbstractContextManager[Any]]:
@@ -33,8 +34,8 @@ def flat_rows(model: Any, kernels: Kernels) -> float:
     """Up to how many rows a CPU pass of `model` costs about as much as one."""
     single = model.dtype == torch.float32
     if kernels != "off" and 2 * sum(map(torch.numel, _routable_weights(model))) > model.num_parameters():
-        if kernels == "auto" and native.cpu():
-            return 11 if single else 5
+        if kernels == "auto" and (cpu := native.cpu()):
+            return _NATIVE_FLAT_ROWS[cpu.lanes] / (1 if single else 2.2)
         if single and _onednn_agrees():
             return 6
     return 2.5

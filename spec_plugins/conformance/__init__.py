@@ -1,0 +1,48 @@
+"""The conformance kit: checks for a drafter or a verifier, on tiny random models, with no network."""
+
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from spec_plugins.conformance.checks import CHECKS, Failure, NotApplicable
+from spec_plugins.conformance.subject import Subject
+from spec_plugins.errors import ConfigError, PluginError, unknown
+
+
+def check(plugin: Any, only: str | None = None) -> None:
+    """Raise `PluginError` unless `plugin` passes every check, or the `only` one.
+
+    `plugin` is a drafter's or a verifier's name, such an object, or an `assistant=` dict.
+    """
+    failed = [f"{name}: {detail}" for name, verdict, detail in run(plugin, only) if verdict == "FAILED"]
+    if failed:
+        raise PluginError("\n".join(["The plugin fails the conformance kit.", *failed]))
+
+
+def run(plugin: Any, only: str | None = None) -> Iterator[tuple[str, str, str]]:
+    """Each check's name, its verdict (passed, skipped or FAILED), and the reason."""
+    if only is not None and only not in CHECKS:
+        raise unknown("check", only, CHECKS)
+    subject = Subject(plugin)
+    for name in CHECKS if only is None else [only]:
+        try:
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                torch.default_generator.manual_seed(0)
+                CHECKS[name](subject)
+        except NotApplicable as reason:
+            yield name, "skipped", str(reason)
+        except Failure as failure:
+            yield name, "FAILED", str(failure)
+        except ConfigError:
+            raise
+        except Exception as error:
+            yield name, "FAILED", _described(error)
+        else:
+            yield name, "passed", ""
+
+
+def _described(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {place.filename}:{place.lineno}: {error}"

@@ -1,0 +1,66 @@
+"""Watch a drafter for breaches of the protocol. The loop survives each of them, so no output would show one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from spec_plugins.call import Call
+from spec_plugins.protocols import Draft, Drafter, DraftRequest, DraftState, Feedback
+
+
+class Spy(Drafter):
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+        self.breaches: list[str] = []
+
+    def start(self, call: Call) -> DraftState:
+        return _SpyState(self._drafter.start(call), call.target.config.vocab_size, self.breaches)
+
+
+class _SpySampler:
+    def __init__(self, sampler: Any) -> None:
+        self._sampler, self.wants_more = sampler, sampler.wants_more
+        self.drawn: list[int] = []
+
+    def draw(self, logits: Tensor) -> int:
+        self.drawn.append(self._sampler.draw(logits))
+        return self.drawn[-1]
+
+
+class _SpyState(DraftState):
+    def __init__(self, state: DraftState, vocab_size: int, breaches: list[str]) -> None:
+        self._state, self._vocab_size, self._breaches = state, vocab_size, breaches
+        self.cost, self.expected_acceptance = state.cost, state.expected_acceptance
+        self.supports_batches = state.supports_batches
+
+    def propose(self, request: DraftRequest) -> Sequence[int] | Draft:
+        return self.propose_batch([request])[0]
+
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> Sequence[Sequence[int] | Draft]:
+        samplers: list[Any] = [_SpySampler(request.sampler) for request in requests]
+        before = [list(request.tokens) for request in requests]
+        watched = [replace(request, sampler=sampler) for request, sampler in zip(requests, samplers, strict=True)]
+        proposals = self._state.propose_batch(watched)
+        for request, tokens, sampler, proposal in zip(requests, before, samplers, proposals, strict=True):
+            if list(request.tokens) != tokens:
+                self._breaches.append("it changed request.tokens")
+            self._breaches += self._faults(proposal if isinstance(proposal, Draft) else Draft(proposal), sampler.drawn)
+        return proposals
+
+    def observe(self, feedback: Feedback) -> None:
+        self._state.observe(feedback)
+
+    def _faults(self, draft: Draft, drawn: list[int]) -> Iterator[str]:
+        tokens = [int(token) for token in draft.tokens]
+        if tokens[: len(drawn)] != drawn:
+            yield (
+                f"it misreports its probabilities: it drew {drawn} from the logits that it gave the sampler, but "
+                f"proposed {tokens}. Return every draw, in order"
+            )
+        if not all(0 <= token < self._vocab_size for token in tokens):
+            yield f"it proposed {tokens}, and the target has {self._vocab_size} tokens"
+        stated = draft.confidence
+        if stated is not None and (len(stated) != len(tokens) or not all(0 <= chance <= 1 for chance in stated)):
+            yield f"it misreports its confidence: {list(stated)} is not one chance from 0 to 1 for each of {tokens}"

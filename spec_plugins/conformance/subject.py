@@ -1,0 +1,75 @@
+"""The plugin under test, and the tiny models that it is tried on."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from spec_plugins.call import Call
+from spec_plugins.config import AssistantConfig
+from spec_plugins.decoding import resolve
+from spec_plugins.errors import unknown
+from spec_plugins.hook import enable
+from spec_plugins.protocols import Drafter, DraftRequest, DraftState, Verifier
+from spec_plugins.registry import registry
+from spec_plugins.store import Store
+
+_NOISE = 0.2  # of a weight's spread: enough for a draft to be wrong often, and right often
+
+
+def tiny_model(vocab_size: int, noisy: bool = False) -> Any:
+    """Always the same model, or its `noisy` twin. Its weights are large, so its output is varied and far from ties."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=vocab_size, bos_token_id=None, eos_token_id=None, initializer_range=0.2, **sizes)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = LlamaForCausalLM(config).float().eval()
+        for weight in model.parameters() if noisy else ():
+            weight += _NOISE * weight.std() * torch.randn_like(weight)
+    return model
+
+
+class _TwinDrafter(Drafter):
+    """Gives a verifier something to verify."""
+
+    def start(self, call: Call) -> DraftState:
+        return _TwinState(call.cached("twin", lambda: tiny_model(call.target.config.vocab_size, noisy=True)))
+
+
+class _TwinState(DraftState):
+    def __init__(self, twin: Any) -> None:
+        self._twin = twin
+
+    def propose(self, request: DraftRequest) -> list[int]:
+        draft: list[int] = []
+        while request.sampler.wants_more():
+            draft.append(request.sampler.draw(self._twin(torch.tensor([[*request.tokens, *draft]])).logits[0, -1]))
+        return draft
+
+
+class Subject:
+    def __init__(self, plugin: Any) -> None:
+        drafters, verifiers = ({entry.name for entry in registry().entries(kind)} for kind in ("drafter", "verifier"))
+        if isinstance(plugin, str) and plugin not in drafters | verifiers:
+            raise unknown("drafter or verifier", plugin, drafters | verifiers, " ".join(registry().failures))
+        if isinstance(plugin, Verifier) or (isinstance(plugin, str) and plugin not in drafters):
+            plugin = {"drafter": _TwinDrafter(), "verifier": plugin}
+        self._config = AssistantConfig.parse(plugin)
+        self.samples = self._config.verifier is None or self._resolved(4)[1].supports_sampling
+
+    def prepare(self, vocab_size: int) -> tuple[Any, AssistantConfig]:
+        """An enabled target, and the plugin's config for it, in which the drafter is an object."""
+        drafter = self._resolved(vocab_size)[0]
+        return enable(tiny_model(vocab_size)), replace(self._config, drafter=drafter, drafter_options={})
+
+    def _resolved(self, vocab_size: int) -> tuple[Drafter, Verifier]:
+        """A drafter that requires the option `model` gets one that suits the target."""
+        config = self._config
+        if isinstance(config.drafter, str):
+            option = inspect.signature(registry().find("drafter", config.drafter).factory).parameters.get("model")
+            if option is not None and option.default is option.empty:
+                options = {"model": tiny_model(vocab_size, noisy=True), **config.drafter_options}
+                config = replace(config, drafter_options=options)
+        return resolve(config, False, Store())

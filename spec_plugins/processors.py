@@ -1,0 +1,57 @@
+"""Which logits processors may be called out of turn: for a draft, or for one row ahead of the others."""
+
+import copy
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_MARK = "_spec_plugins_stateless"
+
+# transformers' own that keep no state and treat each row by itself. A subclass of one may do otherwise.
+_BUILT_IN = {
+    "EpsilonLogitsWarper",
+    "EtaLogitsWarper",
+    "ExponentialDecayLengthPenalty",
+    "ForcedBOSTokenLogitsProcessor",
+    "ForcedEOSTokenLogitsProcessor",
+    "InfNanRemoveLogitsProcessor",
+    "LogitNormalization",
+    "MinLengthLogitsProcessor",
+    "MinNewTokensLengthLogitsProcessor",
+    "MinPLogitsWarper",
+    "NoBadWordsLogitsProcessor",
+    "NoRepeatNGramLogitsProcessor",
+    "RepetitionPenaltyLogitsProcessor",
+    "SequenceBiasLogitsProcessor",
+    "SuppressTokensAtBeginLogitsProcessor",
+    "SuppressTokensLogitsProcessor",
+    "TemperatureLogitsWarper",
+    "TopKLogitsWarper",
+    "TopPLogitsWarper",
+    "TypicalLogitsWarper",
+    "WhisperTimeStampLogitsProcessor",
+}
+
+
+def stateless(processor: T) -> T:
+    """Vouch that a logits processor, or every instance of exactly this class, needs only the row that it is given.
+
+    It may then shape drafts, which raises acceptance, and the rows of a batch need not wait for each other.
+    """
+    setattr(processor, _MARK, True)
+    return processor
+
+
+def is_stateless(processor: Any) -> bool:
+    kind = type(processor)
+    built_in = kind.__module__ == "transformers.generation.logits_process" and kind.__name__ in _BUILT_IN
+    return built_in or _MARK in vars(kind) or _MARK in getattr(processor, "__dict__", ())
+
+
+def for_row(processor: Any, row: int) -> Any:
+    """A stateless processor as it acts on one row. The repetition penalty may hold each row's length of padding."""
+    lengths: Any = getattr(processor, "prompt_ignore_length", None)
+    if getattr(lengths, "ndim", 0) == 1:
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = lengths[row : row + 1]
+    return processor

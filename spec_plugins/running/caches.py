@@ -1,0 +1,84 @@
+"""Which of transformers' caches can be rolled back, and by which of the two kinds that a runner works on."""
+
+import copy
+from typing import Any
+
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCache
+
+from spec_plugins import compat, traits
+from spec_plugins.running.columns import ColumnCache
+from spec_plugins.running.recording import RecordingCache
+
+WorkingCache = ColumnCache | RecordingCache
+
+_ATTENTION = {"DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "DummyLayer"}
+_RECURRENT = {
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
+
+
+def obstacle(model: Any, given: Any = None, static: bool = False) -> str | None:
+    """Why the cache that `model` would use cannot be rolled back, if it cannot."""
+    name = type(model).__name__
+    if not traits.keeps_its_state_in_the_cache(model):
+        return f"{name}, whose state transformers {compat.VERSION} cannot roll back"
+    cache = _default(model) if given is None else _own_part(given)
+    if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
+        return f"a cache of type {type(cache).__name__}, or an offloaded one"
+    if others := _kinds(cache) - _ATTENTION - _RECURRENT:
+        return f"{name}, which has cache layers of type {min(others)}"
+    if _kinds(cache) & _RECURRENT and (static or type(cache) is StaticCache):
+        return f"a static cache on {name}, which has recurrent or convolution layers"
+    return None
+
+
+def window(model: Any, given: Any = None) -> int | None:
+    """The shortest sliding window among the layers of the cache that `model` would use."""
+    layers = (_default(model) if given is None else _own_part(given)).layers
+    return min((layer.get_max_length() for layer in layers if compat.is_sliding(layer)), default=None)
+
+
+def is_recurrent(model: Any) -> bool:
+    return bool(_kinds(_default(model)) & _RECURRENT)
+
+
+def empty(model: Any, rows: int) -> tuple[WorkingCache, Any]:
+    """A cache for a draft model, and the whole of which it is part."""
+    working = RecordingCache(_default(model), [0] * rows) if is_recurrent(model) else ColumnCache.empty(rows)
+    if model.config.is_encoder_decoder:
+        return working, EncoderDecoderCache(working.cache, DynamicCache())
+    return working, working.cache
+
+
+def borrow(whole: Any, rows: int, length: int, returned: bool) -> WorkingCache | None:
+    """The target's cache, ready for rounds. None if it does not hold one position for each of `length` tokens."""
+    cache = _own_part(whole)
+    if cache is None or {int(layer.get_seq_length()) for layer in cache.layers if compat.holds_keys(layer)} - {length}:
+        return None
+    if _kinds(cache) & _RECURRENT:
+        return RecordingCache(cache, [length] * rows, guarded=returned)
+    return ColumnCache.borrow(cache, rows, length) if any(map(compat.holds_keys, cache.layers)) else None
+
+
+def within(whole: Any, working: WorkingCache) -> Any:
+    """What the model is given: `whole`, with `working` in the place of the part that grows."""
+    if not isinstance(whole, EncoderDecoderCache):
+        return working.cache
+    pair = copy.copy(whole)
+    pair.self_attention_cache = working.cache
+    return pair
+
+
+def _own_part(cache: Any) -> Any:
+    return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
+
+
+def _default(model: Any) -> Any:
+    return DynamicCache(config=traits.text_config(model))
+
+
+def _kinds(cache: Any) -> set[str]:
+    """By name, since not every version has every class."""
+    return {type(layer).__name__ for layer in cache.layers}

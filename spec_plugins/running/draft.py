@@ -1,0 +1,141 @@
+"""A draft model as a function from sequences to next-token logits, which reads only what is new to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spec_plugins import compat, traits
+from spec_plugins.config import Kernels
+from spec_plugins.errors import PluginError
+from spec_plugins.running import caches
+from spec_plugins.running.positions import Positions
+from spec_plugins.running.runner import Runner
+
+_RECENT = 64  # a sequence nearly always parts from the last one within this many tokens of its end
+_MAX_SPREAD = 16  # blocks that differ by more get their logits in a pass of their own
+
+
+@dataclass(frozen=True)
+class Source:
+    """What an encoder reads, with a row for each row of the output."""
+
+    inputs: Tensor
+    mask: Tensor | None
+
+
+class _Group:
+    """Rows that share a cache, with the tokens that each has read."""
+
+    def __init__(self, rows: Sequence[int], runner: Runner, held: list[list[int]]) -> None:
+        self.rows, self.runner, self.held = rows, runner, held
+
+    def cut_for(self, sequences: Mapping[int, list[int]]) -> bool:
+        """Forget where the rows part from `sequences`. False if the cache cannot go back so far."""
+        cache = self.runner.cache
+        kept = [
+            min(_shared_length(held, sequences[row]), len(sequences[row]) - 1) if row in sequences else len(held)
+            for row, held in zip(self.rows, self.held, strict=True)
+        ]
+        lengths = [length - len(held) + n for length, held, n in zip(cache.lengths, self.held, kept, strict=True)]
+        if min(lengths) < cache.shortest_cut:
+            return False
+        if lengths != cache.lengths:
+            cache.cut(lengths)
+            for held, count in zip(self.held, kept, strict=True):
+                del held[count:]
+        return True
+
+
+class DraftRunner:
+    """Keeps a cache for each row that it is asked about. Rows that it first meets together run as one batch."""
+
+    def __init__(self, model: Any, kernels: Kernels, source: Callable[[], Source]) -> None:
+        self._model, self._kernels, self._source = model, kernels, source
+        self._vocab_size, self._context = traits.text_config(model).vocab_size, traits.draft_context(model)
+        self._groups: list[_Group] = []
+
+    def next_logits(self, sequences: Mapping[int, Sequence[int]]) -> dict[int, Tensor]:
+        """For each row's sequence, the logits [vocab] of the token after it."""
+        windows = {row: self._window(tokens) for row, tokens in sequences.items()}
+        if new := [row for row in windows if not any(row in group.rows for group in self._groups)]:
+            batched = traits.takes_ragged_rows(self._model) and not caches.is_recurrent(self._model)
+            self._groups += [self._start(rows) for rows in ([new] if batched else [[row] for row in new])]
+        logits: dict[int, Tensor] = {}
+        for index, group in enumerate(self._groups):
+            if any(row in windows for row in group.rows):
+                if not group.cut_for(windows):
+                    self._groups[index] = group = self._start(group.rows)
+                logits |= self._read(group, windows)
+        return logits
+
+    def _window(self, tokens: Sequence[int]) -> list[int]:
+        """The end of `tokens` that fits the context. It slides by half a context, since each slide is read anew."""
+        if not tokens:
+            raise PluginError("A runner needs at least one token in each sequence.")
+        excess, stride = len(tokens) - self._context, max(1, self._context // 2)
+        return list(tokens[-(-excess // stride) * stride :] if excess > 0 else tokens)
+
+    def _read(self, group: _Group, sequences: Mapping[int, list[int]]) -> dict[int, Tensor]:
+        unread = [sequences.get(row, held)[len(held) :] for row, held in zip(group.rows, group.held, strict=True)]
+        # An id that this model cannot embed is read as another. That spoils the guess, and nothing else.
+        blocks = [[token if 0 <= token < self._vocab_size else 0 for token in tokens] for tokens in unread]
+        counts = [len(block) for block in blocks if block]
+        if max(counts) - min(counts) > _MAX_SPREAD:
+            group.runner.extend([block[:-1] for block in blocks], keep=0)
+            blocks = [block[-1:] for block in blocks]
+        logits = group.runner.extend(blocks, keep=1)
+        for held, tokens in zip(group.held, unread, strict=True):
+            held += tokens
+        return {row: found[0] for row, found in zip(group.rows, logits, strict=True) if len(found)}
+
+    def _start(self, rows: Sequence[int]) -> _Group:
+        working, whole = caches.empty(self._model, len(rows))
+        inputs = {compat.CACHE_KEY: whole, "use_cache": True}
+        if self._model.config.is_encoder_decoder:
+            inputs |= self._encode(list(rows))
+        positions = Positions(self._model, inputs, 0, counted=True)
+        return _Group(rows, Runner(self._model, self._kernels, working, inputs, positions), [[] for _ in rows])
+
+    def _encode(self, rows: list[int]) -> dict[str, Any]:
+        model, source = self._model, self._source()
+        inputs, given = source.inputs[rows].to(traits.input_device(model)), {}
+        if inputs.is_floating_point():
+            inputs = inputs.to(model.dtype)
+        else:
+            inputs = torch.where(inputs < self._vocab_size, inputs, 0)[:, : self._context]
+            if source.mask is not None:
+                given["attention_mask"] = source.mask[rows, : self._context].to(inputs.device)
+        return {"encoder_outputs": model.get_encoder()(inputs, **given, return_dict=True), **given}
+
+
+class ForkedRunner(DraftRunner):
+    """For a copy of the target, on the target's cache, which holds all but the last of each row's `texts`."""
+
+    def __init__(self, model: Any, runner: Runner, texts: Sequence[list[int]]) -> None:
+        self._model, self._vocab_size = model, traits.text_config(model).vocab_size
+        self._groups = [_Group(range(len(texts)), runner, [text[:-1] for text in texts])]
+        self._shared = [len(text) - 1 for text in texts]
+
+    def next_logits(self, sequences: Mapping[int, Sequence[int]]) -> dict[int, Tensor]:
+        (group,), lists = self._groups, {row: list(tokens) for row, tokens in sequences.items()}
+        for row, tokens in lists.items():  # or it would write over the target's own entries
+            if min(_shared_length(group.held[row], tokens), len(tokens) - 1) < self._shared[row]:
+                raise PluginError("A forked runner can only continue request.tokens.")
+        if not group.runner.cache.is_ragged:  # every row has to read as many tokens as the others
+            extra = max(len(tokens) - self._shared[row] for row, tokens in lists.items())
+            for row, held in enumerate(group.held):
+                lists.setdefault(row, (held + [0] * extra)[: self._shared[row] + extra])
+        if not group.cut_for(lists):
+            raise PluginError("A forked runner on a recurrent model cannot go back.")
+        return {row: logits for row, logits in self._read(group, lists).items() if row in sequences}
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    start = max(0, length - _RECENT)
+    return next(i for i in range(start if first[:start] == second[:start] else 0, length) if first[i] != second[i])

@@ -1,0 +1,56 @@
+"""One pass of a model over a block of tokens for each row. Target and draft use the same runner."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spec_plugins import compat, traits
+from spec_plugins.config import Kernels
+from spec_plugins.kernels.routing import routed
+from spec_plugins.running import caches
+from spec_plugins.running.positions import Positions
+
+
+class Runner:
+    """A model, its cache, and its other `inputs`, among which is the whole that the cache is part of."""
+
+    def __init__(
+        self, model: Any, kernels: Kernels, cache: caches.WorkingCache, inputs: dict[str, Any], positions: Positions
+    ) -> None:
+        self.cache = cache
+        self._model, self._kernels, self._inputs, self._positions = model, kernels, inputs, positions
+        self._routed = routed(model, kernels)
+        self._device = traits.input_device(model)
+        self._keeps_some_logits = compat.keeps_some_logits(model)
+        self._gaps_allowed_up_to = traits.ignores_gaps_up_to(model)
+
+    def extend(self, blocks: Sequence[Sequence[int]], keep: int) -> list[Tensor]:
+        """Read a block for each row, and return each row's logits after its last `keep` tokens: [keep, vocab]."""
+        lengths, counts = self.cache.lengths, [len(block) for block in blocks]
+        end, width = max(lengths), max(counts)
+        shifts = None
+        if min(lengths) < end and end + width > self._gaps_allowed_up_to:
+            shifts = end - torch.tensor(lengths, device=self._device)
+        inputs = self._inputs | self._positions.of_block(lengths, counts, shifts, self._device)
+        inputs[compat.CACHE_KEY] = caches.within(inputs[compat.CACHE_KEY], self.cache)
+        ids = torch.tensor([[*block, *[0] * (width - len(block))] for block in blocks], device=self._device)
+        with self.cache.reading(counts, max(keep, 1), shifts), self._routed():
+            prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=width, **inputs)
+            if self._keeps_some_logits:  # set last, since some models put in a number of their own
+                first_wanted = min(max(0, count - keep) for count in counts if count) if keep else width - 1
+                prepared["logits_to_keep"] = width - first_wanted
+            logits = self._model(**prepared, return_dict=True).logits
+        skipped = width - logits.shape[1]
+        return [
+            logits[row, max(0, count - keep) - skipped : count - skipped] if count and keep else logits[row, :0]
+            for row, count in enumerate(counts)
+        ]
+
+    def fork(self, model: Any) -> "Runner":
+        """A runner for `model`, a copy of this one's, that starts from all that this one has read."""
+        forked = copy.copy(self)
+        forked.cache, forked._model, forked._routed = self.cache.fork(), model, routed(model, self._kernels)
+        return forked

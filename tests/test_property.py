@@ -1,0 +1,67 @@
+"""Model family, drafter, draft length, batch shape and options, drawn at random and compared with plain `generate`."""
+
+import os
+import random
+
+import pytest
+import torch
+from families import DECODERS, RECURRENT, seq2seq, served
+from helpers import VOCAB, assert_same, batch, batch_oracle, tiny, tokenizer
+from spec_drafters.model import ModelDrafter
+
+from spec_plugins import enable
+
+CASES = int(os.environ.get("SPEC_PLUGINS_CASES", "100"))
+
+
+class Counting:
+    """A processor whose effect depends on how often it was called."""
+
+    calls = 0
+
+    def __call__(self, ids, scores):
+        self.calls += 1
+        return scores.index_fill(1, torch.tensor([self.calls % VOCAB]), -torch.inf)
+
+
+def options(rng, rows, static):
+    """Made anew for each call, since a processor has state."""
+    token, ends = rng.randrange(1, VOCAB), torch.tensor([rng.randrange(10, 40) for _ in range(rows)])
+    choices = [
+        {"eos_token_id": rng.sample(range(1, VOCAB), rng.randint(1, 5))},
+        {"eos_token_id": rng.sample(range(1, VOCAB), 12), "min_new_tokens": 3},
+        {"stopping_criteria": [lambda ids, _: (ids[:, -1] % 11 == token % 11) | (ids.shape[1] == ends)]},
+        {"stop_strings": rng.sample("abcdefgh", 2), "tokenizer": tokenizer()},
+        {"repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 2},
+        {"bad_words_ids": [[token], [3, 4]]},
+        {"prefix_allowed_tokens_fn": lambda row, ids: list(range(1 + (row + len(ids)) % 3, VOCAB, 3))},
+        {"logits_processor": [Counting()]},
+        {"output_scores": True, "output_logits": True},
+        {"do_sample": True, "top_k": 1, "num_return_sequences": 1},
+        {"cache_implementation": "static" if static else None},
+    ]
+    return {key: value for choice in rng.sample(choices, rng.randint(0, 4)) for key, value in choice.items()}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(CASES))
+def test_equals_plain_generate(seed):
+    rng = random.Random(seed)
+    family = rng.choice([*DECODERS, "t5", "bart"])
+    build = served if family in DECODERS else seq2seq
+    lengths = [rng.randint(1, 14) for _ in range(rng.choice([1, 2, 3, 5]))]
+    inputs = batch(*lengths, seed=seed) | {"max_new_tokens": rng.randint(3, 30)}
+    static = family not in (*RECURRENT, "phi3", "bloom")
+
+    def run(assistant, **more):
+        model = enable(build(family, seed))  # dynamic RoPE remembers its last call
+        settings = inputs | options(random.Random(seed), len(lengths), static) | more
+        return model.generate(settings.pop("prompt"), assistant=assistant, **settings)
+
+    plain, wrong = run(False, return_dict_in_generate=True), rng.choice([0, 0.1, 0.4])
+    oracle = batch_oracle(plain, max(lengths) if family in DECODERS else 1, lambda *_: rng.random() < wrong)
+    drafter = rng.choice([oracle, oracle, "ngram", "self", ModelDrafter(build(family, seed)), ModelDrafter(tiny(1))])
+    assistant = {"drafter": drafter, "draft_tokens": rng.choice([1, 2, 5, 12, "auto"])}
+    assert_same(run(assistant, return_dict_in_generate=True), plain)
+    assert run(assistant).tolist() == plain.sequences.tolist()
