@@ -9,6 +9,8 @@ from torch import Tensor
 
 from spec_plugins.output import Output, Row
 
+_NEVER = -1e9  # finite, because some processors fail on a row that allows nothing
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -50,8 +52,8 @@ class Sampler:
         """The draft's next token, from raw `logits` [vocab] under the call's sampling settings."""
         output = self._output
         logits = logits.detach().reshape(-1).to(output.device, torch.float32)
-        logits = F.pad(logits, (0, output.vocab_size - len(logits)), value=-torch.inf)  # cuts a longer one
-        logits = logits.nan_to_num(nan=-torch.inf, posinf=1e4, neginf=-torch.inf)
+        logits = F.pad(logits, (0, output.vocab_size - len(logits)), value=_NEVER)  # cuts a longer one
+        logits = logits.nan_to_num(nan=_NEVER).clamp_(_NEVER, -_NEVER)
         if self._barred:
             logits[self._barred] = -torch.inf
         probs = output.preview(self._row, [candidate.token for candidate in self._drawn], logits).softmax(-1)

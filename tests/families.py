@@ -70,6 +70,10 @@ def seq2seq(name, seed=0):
         return transformers.T5ForConditionalGeneration(config).eval()
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
     special |= {f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in sizes.items()}
+    if name == "whisper":
+        audio = {"num_mel_bins": 4, "max_source_positions": 8, "suppress_tokens": None, "begin_suppress_tokens": None}
+        config = transformers.WhisperConfig(init_std=0.5, **special | audio | {"eos_token_id": 2})
+        return transformers.WhisperForConditionalGeneration(config).eval()
     config = transformers.BartConfig(init_std=0.5, forced_eos_token_id=None, **special)
     return transformers.BartForConditionalGeneration(config).eval()
 

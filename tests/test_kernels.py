@@ -21,7 +21,7 @@ def wide():
 @pytest.mark.parametrize("shape", [(8, 3), (16, 6)], ids=["AVX2", "AVX-512"])  # LLVM splits vectors that are too wide
 @pytest.mark.parametrize("fmt", formats.WEIGHT_BITS)
 def test_the_native_kernel(fmt, shape):
-    kernel = native.Kernel(fmt, replace(native.cpu(), lanes=shape[0], block=shape[1]))
+    kernel = native.Kernel(fmt, replace(native.cpu(), lanes=shape[0], block=shape[1], is_amd=shape[0] == 8))
     torch.manual_seed(0)
     for outer, inner in ((4, 32), (5, 64), (35, 96), (130, 8192)):
         weight, bias = torch.randn(outer, inner) / inner**0.5, torch.randn(outer)

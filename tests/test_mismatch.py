@@ -8,6 +8,7 @@ from spec_drafters._bridge import Bridge
 from spec_plugins import ConfigError, enable
 
 LETTERS = [token for token, _ in sorted(tokenizer().get_vocab().items(), key=lambda item: item[1])][1:]
+NEO = {"family": "gpt_neo", "attention_types": [[["global", "local"], 1]], "window_size": 6, "num_layers": 2}
 
 
 def resized(model, vocab_size):
@@ -63,9 +64,10 @@ def test_a_token_votes_for_the_one_that_its_text_begins_with():
 
 
 @pytest.mark.parametrize("lengths", [(9,), (30, 5)])
-def test_a_draft_with_a_shorter_context_slides_its_window(model, lengths):
+@pytest.mark.parametrize("settings", [{"family": "gpt2"}, NEO], ids=["gpt2", "gpt_neo"])
+def test_a_draft_with_a_shorter_context_slides_its_window(model, lengths, settings):
     inputs = batch(*lengths) | {"max_new_tokens": 40}
-    ours = generate(model, fixed("model", 2, model=tiny(family="gpt2", max_position_embeddings=12)), **inputs)
+    ours = generate(model, fixed("model", 2, model=tiny(**settings, max_position_embeddings=12)), **inputs)
     assert_same(ours, generate(model, False, **inputs))
     assert ours.speculation.drafted > 50 * len(lengths)
 
@@ -87,4 +89,9 @@ def test_a_draft_model_whose_weights_are_nan(model):
     draft = tiny()
     draft.model.norm.weight.data.fill_(torch.nan)
     assert_same(generate(model, draft), generate(model, False))
-    assert generate(model, draft, do_sample=True).sequences.shape[1] == PROMPT.shape[1] + 24
+    assert generate(model, draft, do_sample=True, eta_cutoff=0.01).sequences.shape[1] == PROMPT.shape[1] + 24
+
+
+def test_a_draft_that_has_none_of_the_allowed_tokens(model):
+    settings = {"do_sample": True, "top_k": 1, "eta_cutoff": 0.01, "suppress_tokens": list(range(40))}
+    assert_same(generate(model, tiny(vocab_size=40), **settings), generate(model, False, **settings))

@@ -95,6 +95,16 @@ def test_an_encoder_decoder(family, lengths, static):
     assert generate(model, fixed("model", model=seq2seq(family)), **inputs).speculation.acceptance_rate == 1
 
 
+@pytest.mark.parametrize("start", [[[1, 4, 5, 6], [1, 9, 8, 7]], [[1, 4, 5, 6], [0, 0, 1, 7]]])
+def test_whisper_counts_positions_from_its_decoders_mask(start):
+    model, start = enable(seq2seq("whisper")), torch.tensor(start)
+    inputs = {"decoder_input_ids": start, "decoder_attention_mask": (start != 0).long(), "min_new_tokens": 12}
+    inputs |= {"prompt": torch.randn(2, 4, 16), "attention_mask": None, "max_new_tokens": 12, **SCORED}
+    plain = generate(model, False, **inputs)
+    for drafter in (batch_oracle(plain, 4), ModelDrafter(seq2seq("whisper", 1))):
+        assert_same(generate(model, fixed(drafter), **inputs), plain)
+
+
 def test_a_drafter_gets_the_encoders_text_for_each_returned_sequence():
     model, inputs, seen = enable(seq2seq("t5")), batch(3, 5), {}
     drafter = Scripted(lambda request: seen.update({request.row: request.source}) or [])

@@ -1,7 +1,7 @@
 """LLVM IR for `y = x @ w.T`, where `x` is a few float32 rows and `w` is far too large for the CPU's caches.
 
 The time goes into reading `w`, so the kernel reads it once: it takes `TILE` weight rows, widens them to
-float32 in registers, and multiplies them with every row of `x` while it prefetches the next tile. Each output is
+float32 in registers, and multiplies them with every row of `x` while it prefetches what is next. Each output is
 summed in one fixed order, so a row's result depends neither on the other rows nor on the number of threads.
 """
 
@@ -15,17 +15,19 @@ from spec_plugins.kernels.formats import GROUP, TILE, WEIGHT_BITS, Format
 
 CHUNK = 32  # weight rows that a thread claims at a time
 CACHE_LINE = 64
+NEAR = 512  # bytes
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 
 
-def build(fmt: Format, lanes: int, block: int) -> str:
+def build(fmt: Format, lanes: int, block: int, near: bool) -> str:
     """A module whose `worker(job)` every thread runs; `job` is the fields of `_Job` and a zero, as int64s.
 
     `lanes` floats fill a vector register, and `block` rows of `x` fit the registers beside one tile.
+    `near` prefetches a little ahead in each row of the tile, and otherwise the next tile is prefetched.
     """
-    return str(_Emitter(fmt, lanes, block).module)
+    return str(_Emitter(fmt, lanes, block, near).module)
 
 
 @dataclass
@@ -40,8 +42,8 @@ class _Job:
 
 
 class _Emitter:
-    def __init__(self, fmt: Format, lanes: int, block: int) -> None:
-        self.fmt, self.lanes, self.block = fmt, lanes, block
+    def __init__(self, fmt: Format, lanes: int, block: int, near: bool) -> None:
+        self.fmt, self.lanes, self.block, self.near = fmt, lanes, block, near
         self.step = GROUP if fmt == "int4" else lanes  # columns per turn of the inner loop
         self.vector = ir.VectorType(F32, lanes)
         self.module = ir.Module()
@@ -91,10 +93,13 @@ class _Emitter:
         sums = [[self._variable(self.vector(None)) for _ in x_rows] for _ in weight_rows]
         cursor = self._variable(ahead)
         with self._loop(I64(0), job.inner, self.step) as k:
-            for offset in range(0, self._tile_step_bytes, CACHE_LINE):
-                address = b.inttoptr(b.add(b.load(cursor), I64(offset)), I8.as_pointer())
-                b.call(self.prefetch, [address, I32(0), I32(2), I32(1)])  # for reading, into L2, data
-            b.store(b.add(b.load(cursor), pace), cursor)
+            if self.near:
+                for row in weight_rows:
+                    self._prefetch(b.add(job.weight, self._index(row, self.row_bytes, self._bytes(k))), NEAR, level=1)
+            else:
+                for offset in range(0, self._tile_step_bytes, CACHE_LINE):
+                    self._prefetch(b.load(cursor), offset, level=2)
+                b.store(b.add(b.load(cursor), pace), cursor)
             for part in range(0, self.step, self.lanes):
                 column = b.add(k, I64(part))
                 xs = [self._load(self.vector, job.x, self._index(row, job.inner, column), 4) for row in x_rows]
@@ -109,6 +114,10 @@ class _Emitter:
                     value = b.fmul(value, self._load(F32, job.scales, row, 4))
                 address = b.add(job.y, b.mul(self._index(x_row, job.outer, row), I64(4)))
                 b.store(value, b.inttoptr(address, F32.as_pointer()))
+
+    def _prefetch(self, base: ir.Value, offset: int, level: int) -> None:
+        address = self.b.inttoptr(self.b.add(base, I64(offset)), I8.as_pointer())
+        self.b.call(self.prefetch, [address, I32(0), I32(4 - level), I32(1)])  # for reading, the cache's level, data
 
     def _weights(self, row: ir.Value, k: ir.Value, part: int) -> ir.Value:
         """`w[row, k + part : k + part + lanes]` as float32."""

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins.kernels.formats import GROUP, TILE, Format
+from spec_plugins.kernels.formats import FLOAT_FORMATS, GROUP, TILE, Format
 
 _X_BYTES = 1 << 19  # of `x` in one run of the kernel: it has to stay in cache while the weights stream past
 _JobArray = ctypes.c_int64 * 8
@@ -28,6 +28,7 @@ class Cpu:
     lanes: int
     block: int
     has_16_bit_units: bool
+    is_amd: bool
     parallel: Any  # GOMP_parallel(function, data, threads, flags)
 
 
@@ -48,7 +49,9 @@ def cpu() -> Cpu | None:
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
     lanes, block = (16, 6) if features.get("avx512f") else (8, 3)
-    return Cpu(lanes, block, bool(features.get("avx512bf16")), parallel)
+    return Cpu(
+        lanes, block, bool(features.get("avx512bf16")), binding.get_host_cpu_name().startswith("znver"), parallel
+    )
 
 
 def fits(outer: int, inner: int) -> bool:
@@ -69,7 +72,8 @@ class Kernel:
         target = binding.Target.from_default_triple().create_target_machine(
             cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), opt=3, jit=True
         )
-        module = binding.parse_assembly(build(fmt, machine.lanes, machine.block))
+        near = fmt in FLOAT_FORMATS.values() and not machine.is_amd  # as measured on Ice Lake and on Zen 3
+        module = binding.parse_assembly(build(fmt, machine.lanes, machine.block, near))
         module.verify()
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False

@@ -48,6 +48,13 @@ class _Group:
                 del held[count:]
         return True
 
+    def unread(self, sequences: Mapping[int, list[int]]) -> list[list[int]]:
+        return [sequences.get(row, held)[len(held) :] for row, held in zip(self.rows, self.held, strict=True)]
+
+    def columns_for(self, sequences: Mapping[int, list[int]]) -> int:
+        """The width of the cache during the next pass, which writes every row's block after the longest row."""
+        return max(self.runner.cache.lengths) + max(map(len, self.unread(sequences)))
+
 
 class DraftRunner:
     """Keeps a cache for each row that it is asked about. Rows that it first meets together run as one batch."""
@@ -66,7 +73,7 @@ class DraftRunner:
         logits: dict[int, Tensor] = {}
         for index, group in enumerate(self._groups):
             if any(row in windows for row in group.rows):
-                if not group.cut_for(windows):
+                if not (group.cut_for(windows) and group.columns_for(windows) <= self._context):
                     self._groups[index] = group = self._start(group.rows)
                 logits |= self._read(group, windows)
         return logits
@@ -79,7 +86,7 @@ class DraftRunner:
         return list(tokens[-(-excess // stride) * stride :] if excess > 0 else tokens)
 
     def _read(self, group: _Group, sequences: Mapping[int, list[int]]) -> dict[int, Tensor]:
-        unread = [sequences.get(row, held)[len(held) :] for row, held in zip(group.rows, group.held, strict=True)]
+        unread = group.unread(sequences)
         # An id that this model cannot embed is read as another. That spoils the guess, and nothing else.
         blocks = [[token if 0 <= token < self._vocab_size else 0 for token in tokens] for tokens in unread]
         counts = [len(block) for block in blocks if block]

@@ -17,15 +17,17 @@ class Positions:
     """`inputs` are a model's, as they stand for a prompt of `columns` positions."""
 
     def __init__(self, model: Any, inputs: Mapping[str, Any], columns: int, counted: bool) -> None:
-        """`counted` makes up position ids where `inputs` has none and the model takes them."""
+        """`counted` makes up missing position ids, unless there is padding, which each model counts in its own way."""
         self._mask_key, self._key = traits.mask_key(model), traits.position_key(model)
         self._mask: Tensor | None = inputs.get(self._mask_key)
         self._types = {name: inputs[name][..., -1:] for name in _REPEATED + _ZEROED if inputs.get(name) is not None}
         self._offsets: Tensor | None = None  # [..., batch or 1, 1]: a new token's position, less its column
+        takes_them = traits.takes(model, self._key)
         if inputs.get(self._key) is not None:
             self._offsets = inputs[self._key][..., -1:] + 1 - columns
-        elif counted and traits.takes(model, self._key):
+        elif counted and takes_them and (self._mask is None or self._mask.all()):
             self._offsets = torch.zeros((1, 1), dtype=torch.long, device="cpu")
+        self.left_to_the_model = takes_them and self._offsets is None
 
     @property
     def lead(self) -> int:

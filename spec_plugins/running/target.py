@@ -45,6 +45,7 @@ class Target:
             self._runner is not None
             and self._runner.cache.is_ragged
             and traits.takes_ragged_rows(self._model)
+            and not self._positions.left_to_the_model
             and not any(self._prompt <= column < self._prompt + new_tokens for column in self._breaks.columns)
             and self._prompt + new_tokens <= self._breaks.single_steps_from
         )
