@@ -38,7 +38,7 @@ def vocab_size(model: Any) -> int:
     return model.config.get_text_config(decoder=True).vocab_size
 
 
-def cached_copy(call: Call, model: Any, bits: int, backend: Backend, dtype: torch.dtype | None = None) -> Any:
+def cached_copy(call: Call, model: Any, bits: int | None, backend: Backend, dtype: torch.dtype | None = None) -> Any:
     """A quantized copy of a model that the user owns, made again when its weights or adapters change."""
     version = [*map(_weight_version, model.parameters()), *map(_adapter_version, model.modules())]
     return call.cached(
@@ -48,7 +48,8 @@ def cached_copy(call: Call, model: Any, bits: int, backend: Backend, dtype: torc
 
 def _weight_version(weight: torch.Tensor) -> tuple[Any, ...]:
     """A write through `.data` does not count as a new version, so a few of the values are compared too."""
-    sample = None if weight.is_meta else weight.detach().flatten()[:: weight.numel() // 4 + 1].tolist()
+    local = not (weight.is_meta or hasattr(weight, "to_local"))  # reading a shard's values would wait for every rank
+    sample = weight.detach().flatten()[:: weight.numel() // 4 + 1].tolist() if local else None
     return weight.data_ptr(), weight.dtype, 0 if weight.is_inference() else weight._version, sample
 
 

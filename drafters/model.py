@@ -20,6 +20,7 @@ class ModelDrafter(Drafter):
 
     model: Any  # a hub id, a folder or a loaded model
     bits: Literal["auto", "none", 8, 4] = "auto"
+    device: str | None = None  # for a model that is given by name; by default the target's
     tokenizer: Any = None  # the draft's, if it is not where the model came from: a hub id, a folder or a loaded one
 
     def __post_init__(self) -> None:
@@ -27,19 +28,27 @@ class ModelDrafter(Drafter):
             raise ConfigError(
                 f"The option 'model' must be a hub id, a folder or a loaded model, not {type(self.model).__name__}."
             )
+        if self.device and not isinstance(self.model, str | os.PathLike):
+            raise ConfigError(
+                "The option 'device' is for a model that is given by name. A loaded one stays where it is."
+            )
 
     def start(self, call: Call) -> DraftState:
         if isinstance(self.model, str | os.PathLike):
-            key = ("model", os.fspath(self.model), self.bits, str(call.target.device))
-            draft = call.cached(key, lambda: self._load(call.target))
+            device = self.device or str(call.device)
+            draft = call.cached(("model", os.fspath(self.model), self.bits, device), lambda: self._load(device))
         else:
             draft = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
             if bits := self._bits(draft):
                 draft = cached_copy(call, draft, bits, "auto", _compute_dtype(draft))
         return ModelState(call, draft, find_bridge(call, draft, self.tokenizer))
 
-    def _load(self, target: Any) -> Any:
-        draft = load_model(self.model).to("cpu" if target.device.type == "meta" else target.device)
+    def _load(self, device: str) -> Any:
+        try:
+            torch.zeros(1, device=device).item()
+        except (AssertionError, ImportError, RuntimeError) as error:
+            raise ConfigError(f"The draft cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
+        draft = load_model(self.model).to(device)
         if bits := self._bits(draft):
             return quantized_copy(draft, bits, dtype=_compute_dtype(draft))  # and the float weights are freed
         return draft
@@ -47,7 +56,8 @@ class ModelDrafter(Drafter):
     def _bits(self, draft: Any) -> int | None:
         if self.bits != "auto":
             return None if self.bits == "none" else self.bits
-        floats_on_cpu = not getattr(draft, "is_quantized", False) and all(p.is_cpu for p in draft.parameters())
+        quantized = getattr(draft, "is_quantized", False) or hasattr(draft, "quantized_bits")
+        floats_on_cpu = not quantized and all(p.is_cpu for p in draft.parameters())
         return 8 if floats_on_cpu and draft.num_parameters() >= _MIN_PARAMETERS_TO_QUANTIZE else None
 
 

@@ -12,18 +12,19 @@ from ._shared import Backend, LanguageModelState, cached_copy
 class SelfDrafter(Drafter):
     """A quantized copy of the target, which shares its embeddings, its norms and its cache."""
 
-    bits: Literal[8, 4] = 8
+    bits: Literal["auto", 8, 4] = "auto"  # 8, or 4 for a target that has 8
     backend: Backend = "auto"
 
     def start(self, call: Call) -> DraftState:
-        return SelfState(call, cached_copy(call, call.target, self.bits, self.backend), self.bits)
+        copy = cached_copy(call, call.target, None if self.bits == "auto" else self.bits, self.backend)
+        return SelfState(call, copy)
 
 
 class SelfState(LanguageModelState):
     """Each round starts from the target's own cache, so the copy never reads the prompt and never drifts."""
 
-    def __init__(self, call: Call, copy: Any, bits: int) -> None:
-        self.expected_acceptance = 0.97 if bits == 8 else 0.85
+    def __init__(self, call: Call, copy: Any) -> None:
+        self.expected_acceptance = 0.97 if copy.quantized_bits == 8 else 0.85
         self.cost = call.cost(copy)
         self._call, self._copy = call, copy
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from spec_plugins.call import Call
     from spec_plugins.conformance import check
     from spec_plugins.hook import disable, enable
-    from spec_plugins.kernels.model_copy import quantized_copy
+    from spec_plugins.kernels.model_copy import quantize, quantized_copy
     from spec_plugins.loading import load_model
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "hookimpl",
     "load_config",
     "load_model",
+    "quantize",
     "quantized_copy",
     "record",
     "register_plugin",
@@ -53,6 +54,7 @@ _LAZY = {
     "disable": "hook",
     "enable": "hook",
     "load_model": "loading",
+    "quantize": "kernels.model_copy",
     "quantized_copy": "kernels.model_copy",
 }
 

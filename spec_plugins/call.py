@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from spec_plugins import costs
+from spec_plugins import compat, costs, traits
 from spec_plugins.config import Kernels
 from spec_plugins.errors import PluginError, UnsupportedError
 from spec_plugins.running import caches
@@ -20,6 +20,7 @@ class Call:
 
     def __init__(self, target: Any, tokenizer: Any, kernels: Kernels, store: Store, has_source: bool) -> None:
         self.target = target
+        self.device = traits.input_device(target)  # where it runs, even if its weights are offloaded
         self.tokenizer = tokenizer  # the one that `generate` was given, or None
         self._kernels, self._store, self._has_source = kernels, store, has_source
         self._begun: tuple[Target, Sequence[list[int]], Source] | None = None
@@ -30,6 +31,8 @@ class Call:
 
     def runner(self, model: Any) -> DraftRunner:
         """A runner for a draft model, with an empty cache of its own."""
+        if compat.is_sharded(model):
+            raise UnsupportedError("A draft model cannot be sharded over processes: rank 0 alone runs it.")
         if cause := caches.obstacle(model) or self._encoder_obstacle(model):
             raise UnsupportedError(f"A draft model cannot be run with {cause}.")
         return DraftRunner(model, self._kernels, lambda: self._decoding()[2])

@@ -81,6 +81,19 @@ def has_standard_cache(model: Any) -> bool:
     return model._supports_default_dynamic_cache() and not getattr(model, "_is_stateful", False)
 
 
+def is_sharded(model: Any) -> bool:
+    """Whether a pass of the model needs other processes."""
+    return (getattr(model, "_tp_size", None) or 1) > 1 or any(hasattr(p, "device_mesh") for p in model.parameters())
+
+
+def tensor_parallel_group(model: Any) -> Any:
+    """The process group of a model that is sharded by transformers' tensor-parallel plan and in no other way."""
+    mesh, size = getattr(model, "_device_mesh", None), getattr(model, "_tp_size", None) or 1
+    if mesh is None or size == 1 or mesh.size() != size:
+        return None
+    return mesh.get_group() if mesh.ndim == 1 else mesh.get_group("tp")
+
+
 def holds_keys(layer: Any) -> bool:
     return getattr(layer, "keys", None) is not None and layer.keys.numel() > 0
 

@@ -16,6 +16,7 @@ from spec_plugins.planner import Planner
 from spec_plugins.protocols import Drafter, DraftState, Verifier
 from spec_plugins.registry import Kind, registry
 from spec_plugins.running.draft import Source
+from spec_plugins.running.ranks import LeadingTarget, Ranks, follow
 from spec_plugins.running.target import Target
 from spec_plugins.stats import Speculation, timed
 from spec_plugins.store import Store
@@ -47,7 +48,16 @@ class Decoding:
         self._cache_is_given = any(arguments.get(key) is not None for key in compat.CACHE_KEYS)
         has_source = any(arguments.get(key) is not None for key in ("inputs", model.main_input_name))
         self._call = Call(model, arguments.get("tokenizer"), config.engine.kernels, store, has_source)
-        self._unused = [self._start()]
+        self._ranks = Ranks.of(model)
+        self._unused: list[DraftState] = []
+        if self._ranks is None:
+            self._unused.append(self._start())
+        else:
+            self._ranks.on_leader(lambda: self._unused.append(self._start()))
+
+    @property
+    def streams(self) -> bool:
+        return self._ranks is None or self._ranks.leads
 
     def __call__(
         self,
@@ -59,21 +69,37 @@ class Decoding:
         inputs_tensor: Tensor,
         **inputs: Any,
     ) -> Any:
-        config, stats, kernels = self._config, self.stats, self._config.engine.kernels
-        _, verifier = resolve(config, bool(generation_config.do_sample), self._plugins)
         returned = self._cache_is_given or bool(generation_config.return_dict_in_generate)
         output = Output(input_ids, generation_config, logits_processor, stopping_criteria, self._streamer, returned)
-        source = Source(
-            inputs_tensor.repeat_interleave(len(input_ids) // len(inputs_tensor), 0), inputs.get("attention_mask")
-        )
-        lanes = self._lanes(model, input_ids, inputs.get(traits.mask_key(model)), source)
-        target = Target(model, kernels, inputs, returned)
+        copies = len(input_ids) // len(inputs_tensor)
+        source = Source(inputs_tensor.repeat_interleave(copies, 0), inputs.get("attention_mask"))
+        mask = inputs.get(traits.mask_key(model))
+        shard = (model, self._config.engine.kernels, inputs, returned)
+        if self._ranks is None:
+            self._decode(target := Target(*shard), output, generation_config, mask, source)
+        elif self._ranks.leads:
+            with (target := LeadingTarget(self._ranks, *shard)).sharing_errors():
+                self._decode(target, output, generation_config, mask, source)
+        else:
+            follow(target := Target(*shard), self._ranks, input_ids, generation_config)
+        result = output.ids, output.scores, output.logits
+        if self._ranks is not None:
+            result, self.stats = self._ranks.share_tensors(result, output.device), self._ranks.share(self.stats)
+        if not generation_config.return_dict_in_generate:
+            return result[0]
+        return compat.generate_output(model, *result, target.cache)
+
+    def _decode(self, target: Target, output: Output, settings: Any, mask: Tensor | None, source: Source) -> None:
+        config, stats, model, prompt = self._config, self.stats, self._call.target, output.ids
         try:
             with timed(stats, "prompt"):
-                loop.first_token(target.read_prompt(input_ids, generation_config), verifier, output)
+                logits = target.read_prompt(prompt, settings)
+            _, verifier = resolve(config, output.sampling, self._plugins)
+            loop.first_token(logits, verifier, output)
             output.in_step = output.in_step or not target.allows_ragged_rows(output.limit)
+            lanes = self._lanes(model, prompt, mask, source)
             self._call._begun = target, [lane.tokens for lane in lanes], source
-            pass_cost = costs.pass_cost(model, kernels)
+            pass_cost = costs.pass_cost(model, config.engine.kernels)
             planner = Planner(config.draft_tokens, pass_cost, lanes[0].state, len(lanes), output.in_step)
             drafting = Drafting(_name(config.drafter), lanes, planner, output, traits.placeholders(model), stats)
             loop.speculate(target, drafting, verifier, output, stats)
@@ -83,9 +109,6 @@ class Decoding:
         output.end_stream()
         stats.new_tokens += output.new_tokens
         stats.target_passes += target.passes + output.settled * output.passes_per_token
-        if not generation_config.return_dict_in_generate:
-            return output.ids
-        return compat.generate_output(model, output.ids, output.scores, output.logits, target.cache)
 
     def _start(self) -> DraftState:
         with timed(self.stats, "setup"), torch.no_grad():

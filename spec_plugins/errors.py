@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class SpecPluginsError(Exception):
@@ -27,3 +28,9 @@ def unknown(kind: str, name: object, choices: Iterable[str], hint: str = "") -> 
     if close := get_close_matches(str(name), names, n=1):
         message += f" Did you mean {close[0]!r}?"
     return ConfigError(f"{message} {hint}".rstrip())
+
+
+def require(feature: str, *packages: str) -> None:
+    """Raise unless the optional `packages` are installed."""
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise ConfigError(f"{feature} needs {' and '.join(missing)}: pip install {' '.join(missing)}")

@@ -102,6 +102,8 @@ class Generate:
             return plain(*args, **kwargs)
 
         named.update(_stop_strings_as_criterion(settings, named), generation_config=given, custom_generate=decoding)
+        if not decoding.streams:
+            named.pop("streamer", None)
         result = plain(**named)
         if isinstance(result, ModelOutput):
             result.speculation = decoding.stats  # an attribute, not a field: callers iterate over the fields

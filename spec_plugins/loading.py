@@ -1,17 +1,41 @@
 """Load a model from a hub id or a folder, with an error that says what to do when there is none."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.utils import find_adapter_config_file
 
-from spec_plugins.errors import ConfigError
+from spec_plugins.errors import ConfigError, require
 
 
 def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
-    """`from_pretrained` for whichever kind of generating model is there. It never runs a repository's own code."""
+    """`from_pretrained` for any generating model, or a peft adapter. It never runs a repository's own code."""
+    with _explained(source) as name:
+        try:
+            kind = _auto_class(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+        except (OSError, ValueError):
+            if find_adapter_config_file(name) is None:
+                raise
+            require(f"The adapter {name!r}", "peft")
+            kind = transformers.AutoModelForCausalLM
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+
+
+def load_skeleton(source: str) -> Any:
+    """The model's modules, with no weights."""
+    with _explained(source) as name, torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return _auto_class(config).from_config(config)
+
+
+@contextmanager
+def _explained(source: str | os.PathLike[str]) -> Iterator[str]:
     name = os.path.expanduser(source)
     choices = "Give a hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or a folder written by save_pretrained."
     if name.endswith(".toml"):
@@ -20,8 +44,9 @@ def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
     if is_local and not Path(name).is_dir():
         raise ConfigError(f"Cannot find the model {name!r}: there is no such folder. {choices}")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return _auto_class(config).from_pretrained(name, trust_remote_code=False, **options)
+        yield name
+    except ConfigError:
+        raise
     except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"Cannot load the model {name!r}. {choices} The cause: {cause}") from error

@@ -29,7 +29,7 @@ def speculate(target: Target, drafting: Drafting, verifier: Verifier, output: Ou
             drafts = drafting.draft([row for group in groups for row in group], room=target.room - 1)
         with timed(stats, "score"):
             blocks = [[row.new[-1], *(c.token for c in drafts[row])] if row in drafts else [] for row in output.rows]
-            logits = target.score(blocks, output.ids)
+            logits = target.score(blocks)
         with timed(stats, "verify"):
             verdicts: Verdicts = {}
             for group in groups:

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.generation import GenerationMode
 
-from spec_plugins import compat, traits
+from spec_plugins import compat, coupling, traits
 from spec_plugins.errors import UnsupportedError
 from spec_plugins.running import caches
 
@@ -34,7 +33,7 @@ def check(model: Any, generate: Any, config: Any, arguments: dict[str, Any]) -> 
         _caches(model, config, arguments),
         _settings(config),
         _arguments(arguments),
-        _weights(model),
+        _weights(model, config),
     )
     if cause := next(causes, None):
         raise UnsupportedError(f"Speculative decoding does not serve {cause}.")
@@ -77,22 +76,14 @@ def _arguments(arguments: dict[str, Any]) -> Iterator[str]:
             yield f"the argument {name}"
 
 
-def _weights(model: Any) -> Iterator[str]:
-    """Where activations are scaled over a whole pass, a rejected token moves the logits of the tokens before it."""
-    quantization = getattr(model.config, "quantization_config", None)
-    method = getattr(quantization, "quant_method", None)
-    if quantization is not None and method != "bitsandbytes":
-        yield f"a target quantized with {getattr(method, 'value', 'this quantization_config')}"
-    for module in model.modules():
-        kind = type(module)
-        if kind.__name__ == "Linear8bitLt" and module.state.threshold > 0:
-            yield "load_in_8bit with llm_int8_threshold above 0, where draft tokens move the logits before them"
-        if kind.__module__.startswith("torch.ao.nn.quantized.dynamic"):
-            yield "dynamic quantization, where draft tokens move the logits before them"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        sharded = any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
-        if sharded or (getattr(model, "tp_size", None) or 1) > 1:
-            yield "a target that is sharded over several processes"
+def _weights(model: Any, config: Any) -> Iterator[str]:
+    if compat.is_sharded(model):
+        if compat.tensor_parallel_group(model) is None:
+            yield "a target that is sharded over processes by anything but transformers' tensor-parallel plan"
+        if config.guidance_scale not in (None, 1):
+            yield "guidance_scale on a sharded target, since only rank 0 runs processors"
+    if cause := coupling.obstacle(model):
+        yield cause
 
 
 def _caches(model: Any, config: Any, arguments: dict[str, Any]) -> Iterator[str]:

@@ -42,7 +42,22 @@ def position_key(model: Any) -> str:
 
 
 def input_device(model: Any) -> torch.device:
-    return torch.device("cpu") if model.device.type == "meta" else model.device
+    """Where the first layer runs. An offloaded one's weights are elsewhere."""
+    return model.device if model.device.type != "meta" else next(iter(devices(model)), torch.device("cpu"))
+
+
+def devices(model: Any) -> list[torch.device]:
+    """Those on which the model's layers run, in order."""
+    found = []
+    for module in model.modules():
+        runs_on = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+        for parameter in module.parameters(recurse=False):
+            found.append(torch.device(runs_on) if parameter.is_meta and runs_on is not None else parameter.device)
+    return [device for device in dict.fromkeys(found) if device.type != "meta"]
+
+
+def is_offloaded(model: Any) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
 
 
 def stepped_modules(model: Any) -> Iterator[nn.Module]:

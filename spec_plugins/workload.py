@@ -13,14 +13,13 @@ from torch.nn.utils.rnn import pad_sequence
 from spec_plugins import traits
 from spec_plugins.errors import ConfigError
 from spec_plugins.hook import enable
-from spec_plugins.loading import load_model
+from spec_plugins.placement import Placement
 
 
 @dataclass(frozen=True)
 class Workload:
     model: str
-    dtype: str
-    device: str | None
+    placement: Placement
     raw: bool  # no chat template
     settings: dict[str, Any]  # keywords of `generate`
 
@@ -28,12 +27,7 @@ class Workload:
         """The enabled model and its tokenizer."""
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            torch.zeros(1, device=device).item()
-        except (AssertionError, ImportError, RuntimeError) as error:
-            raise ConfigError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
-        model = load_model(self.model, dtype=self.dtype).to(device)
+        model = self.placement.load(self.model)
         if model.main_input_name != "input_ids":
             raise ConfigError(f"The command takes text, and {self.model} reads {model.main_input_name}.")
         try:
@@ -58,7 +52,8 @@ class Workload:
         side = "right" if model.config.is_encoder_decoder else "left"
         ids = pad_sequence(rows, batch_first=True, padding_value=pad or 0, padding_side=side)
         mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side)
-        return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device), **arguments}
+        device = traits.input_device(model)
+        return {"input_ids": ids.to(device), "attention_mask": mask.to(device), **arguments}
 
     def _encode(self, tokenizer: Any, prompt: str) -> torch.Tensor:
         try:

@@ -51,7 +51,6 @@ def test_the_reports_arithmetic():
         return Run(method, task, 1, 0, 5, tokens, seconds, len(tokens) - 1, seconds - 1, passes, drafted, accepted)
 
     setting = {"model": "m", "dtype": "d", "device": "c", "generation": {"do_sample": False, "max_new_tokens": 4}}
-    setting["batch_size"] = 1
     runs = [
         run("plain generate", "a", [1, 2, 3, 4], 5, 4),
         run("ours", "a", [1, 2, 3, 4], 2, 2, 2, 2),

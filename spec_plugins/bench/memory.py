@@ -22,7 +22,7 @@ def peak_bytes(workload: Workload, method: Method, prompts: list[str]) -> int:
 
 
 def _measure(workload: Workload, method: Method, prompts: list[str]) -> int:
-    model, tokenizer = workload.load()
+    model, tokenizer = method.adapted(workload).load()
     arguments = workload.arguments(model, tokenizer, prompts)
     arguments["max_new_tokens"] = min(arguments["max_new_tokens"], NEW_TOKENS)
     gc.collect()

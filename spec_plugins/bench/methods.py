@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import ConfigError
 from spec_plugins.loading import load_model
+from spec_plugins.workload import Workload
 
 PLAIN = "plain generate"
 LOOKUP_TOKENS = 10
@@ -19,12 +20,18 @@ class Method:
     assistant: AssistantConfig | None = None
     assistant_model: str | None = None
     lookup_tokens: int | None = None
+    unquantized: bool = False
+
+    def adapted(self, workload: Workload) -> Workload:
+        return replace(workload, placement=replace(workload.placement, quantize=None)) if self.unquantized else workload
 
     def first_run(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         """Generate once, which loads and compiles what the method needs. Returns its keywords for `generate`."""
         arguments: dict[str, Any] = {"assistant": self.assistant or False}
         if self.assistant_model:
-            arguments["assistant_model"] = load_model(self.assistant_model, dtype=model.dtype).to(model.device)
+            arguments["assistant_model"] = load_model(self.assistant_model, dtype=model.dtype).to(
+                inputs["input_ids"].device
+            )
         if self.lookup_tokens:
             arguments["prompt_lookup_num_tokens"] = self.lookup_tokens
         try:
@@ -40,7 +47,9 @@ def lineup(assistants: dict[str, AssistantConfig], baselines: Sequence[str], bat
     methods = [Method(PLAIN)]
     if batched and {"assistant_model", "prompt_lookup"} & set(baselines):
         warnings.warn("transformers' own methods are left out: they do not take batches.", stacklevel=1)
-        baselines = [name for name in baselines if name == "no_drafter"]
+        baselines = [name for name in baselines if name in ("no_drafter", "unquantized")]
+    if "unquantized" in baselines:
+        methods.append(Method("plain generate, unquantized", unquantized=True))
     if "assistant_model" in baselines:
         drafts = (config.drafter_options.get("model") for config in assistants.values())
         if draft := next(filter(None, drafts), None):

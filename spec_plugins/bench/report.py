@@ -6,6 +6,12 @@ from spec_plugins.bench.methods import PLAIN
 from spec_plugins.bench.results import Results, Run
 
 _COLUMNS = ("method", "tokens/s", "end to end", "decode only", "tokens/pass", "accepted", "peak MB", "identical")
+_UNUSUAL = {
+    "batch_size": (1, "batches of {}"),
+    "quantize": (None, "quantized with {}"),
+    "disk_layers": (0, "{} layers on disk"),
+    "processes": (1, "sharded over {} processes"),
+}
 
 
 def render(results: Results) -> str:
@@ -19,8 +25,9 @@ def render(results: Results) -> str:
         f"{len(plain)} runs of each method, {'sampled' if sampling else 'greedy'}, "
         f"up to {setting['generation']['max_new_tokens']} new tokens"
     )
-    if setting["batch_size"] > 1:
-        heading += f", batches of {setting['batch_size']}"
+    for key, (usual, wording) in _UNUSUAL.items():
+        if setting.get(key, usual) != usual:
+            heading += ", " + wording.format(setting[key])
     rows = [_row(runs, plain, results.peak_bytes, sampling) for runs in by_method.values()]
     parts = [heading, _table(_COLUMNS, rows)]
     tasks = list(dict.fromkeys(run.task for run in plain))

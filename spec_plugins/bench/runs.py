@@ -3,6 +3,7 @@
 import platform
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from spec_plugins import traits
 from spec_plugins.bench.memory import peak_bytes
 from spec_plugins.bench.methods import Method
 from spec_plugins.bench.prompts import Prompt
 from spec_plugins.bench.results import Results, Run
+from spec_plugins.placement import is_first_process, processes
 from spec_plugins.stats import record
 from spec_plugins.workload import Workload
 
@@ -46,40 +49,44 @@ class Bench:
         """Fill in `results`. It only ever holds prompts that every method has finished."""
         if save_to:
             self.results.save(save_to)  # a path that cannot be written fails now
+        progress = partial(tqdm, disable=not is_first_process())
         texts = [[prompt.text for prompt in batch] for batch in self.batches]
         if memory:  # first, while this process holds no model
             longest = max(texts, key=lambda batch: max(map(len, batch)))
-            for method in tqdm(self.methods, desc="memory", unit="method"):
+            for method in progress(self.methods, desc="memory", unit="method"):
                 self.results.peak_bytes[method.name] = peak_bytes(self.workload, method, longest)
         model, tokenizer = self.workload.load()
         self.results.setting = self._setting(model)
         inputs = [self.workload.arguments(model, tokenizer, batch) for batch in texts]
         warm_up = self.workload.arguments(model, tokenizer, [_WARM_UP_PROMPT]) | {"max_new_tokens": _WARM_UP_TOKENS}
-        lineup = [
-            (method.name, method.first_run(model, warm_up))
-            for method in tqdm(self.methods, desc="warm-up", unit="method")
-        ]
+        lineup = []
+        for method in progress(self.methods, desc="warm-up", unit="method"):
+            own = method.adapted(self.workload).load()[0] if method.unquantized else model
+            lineup.append((method.name, own, method.first_run(own, warm_up)))
 
         jobs = [(repeat, *job) for repeat in range(repeats) for job in zip(self.batches, inputs, strict=True)]
-        with tqdm(total=len(jobs) * len(lineup), desc="timing", unit="run", smoothing=0) as bar:
+        with progress(total=len(jobs) * len(lineup), desc="timing", unit="run", smoothing=0) as bar:
             for index, (repeat, batch, arguments) in enumerate(jobs):
                 runs, turn = {}, index % len(lineup)
                 task = "+".join(dict.fromkeys(prompt.task for prompt in batch))
-                for name, extra in lineup[turn:] + lineup[:turn]:  # each method takes its turn at going first
+                for name, own, extra in lineup[turn:] + lineup[:turn]:  # each method takes its turn at going first
                     torch.manual_seed(self.seed + index)
-                    runs[name] = Run(name, task, batch[0].line, repeat, **_time(model, arguments | extra))
+                    runs[name] = Run(name, task, batch[0].line, repeat, **_time(own, arguments | extra))
                     bar.update()
-                self.results.runs += [runs[name] for name, _ in lineup]
+                self.results.runs += [runs[name] for name, *_ in lineup]
                 if save_to:
                     self.results.save(save_to)
 
     def _setting(self, model: Any) -> dict[str, Any]:
-        device = model.device
+        device, placement = traits.input_device(model), self.workload.placement
         cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
         return {
             "model": self.workload.model,
             "dtype": str(model.dtype).removeprefix("torch."),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({cpu})",
+            "quantize": placement.quantize,
+            "disk_layers": placement.disk_layers,
+            "processes": processes(),
             "raw": self.workload.raw,
             "generation": self.workload.settings,
             "batch_size": len(self.batches[0]),

@@ -10,7 +10,7 @@ from spec_plugins.config import MAX_DRAFT_TOKENS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BASELINES = ("assistant_model", "prompt_lookup", "no_drafter")
+BASELINES = ("assistant_model", "prompt_lookup", "no_drafter", "unquantized")
 
 _ASSISTANT_HELP = "a drafter's name, or a draft model's hub id or folder"
 
@@ -51,8 +51,8 @@ def parser() -> argparse.ArgumentParser:
         nargs="*",
         choices=BASELINES,
         default=BASELINES,
-        help="what to time besides plain generate: transformers' two methods, and this package's kernels with "
-        "no drafter (default: all)",
+        help="what to time besides plain generate: transformers' two methods, this package's kernels with "
+        "no drafter, and with --quantize the float model (default: all)",
     )
     bench.add_argument("--no-memory", action="store_true", help="skip peak memory, which reloads the model")
     bench.add_argument("--json", metavar="FILE", help="save every run here, after each prompt")
@@ -70,7 +70,13 @@ def _add_shared(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = command.add_argument_group("model").add_argument
     add("--model", default=DEFAULT_MODEL, help="the target's hub id or folder (default: %(default)s)")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="default: as saved")
-    add("--device", help="such as cpu or cuda:0 (default: cuda if there is one, else cpu)")
+    add("--device", help="such as cpu or cuda:0, or auto to split it (default: cuda if there is one, else cpu)")
+    add(
+        "--quantize",
+        choices=("int8", "bnb-8bit", "bnb-4bit"),
+        help="round the target's weights: with this package's quantizer, which is fast on a CPU, or with bitsandbytes",
+    )
+    add("--disk-layers", type=_number(int, 0), default=0, metavar="N", help="leave its last N layers on disk")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
 
     add = command.add_argument_group("speculation").add_argument

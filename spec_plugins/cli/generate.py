@@ -14,6 +14,8 @@ from spec_plugins.cli.terminal import printable
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import ConfigError
 from spec_plugins.hook import enable
+from spec_plugins.placement import is_first_process, processes
+from spec_plugins.running.ranks import Ranks
 from spec_plugins.stats import Speculation, record
 
 
@@ -23,6 +25,8 @@ class _Printer(TextStreamer):
 
 
 def run(args: Namespace) -> None:
+    if args.prompt == "-" and processes() > 1:
+        raise ConfigError("Under torchrun, give the prompt as an argument: only one process would get standard input.")
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
     if not prompt.strip():
         raise ConfigError("The prompt is empty.")
@@ -33,14 +37,16 @@ def run(args: Namespace) -> None:
     enable(model, assistant)  # as a default it gives way to plain decoding, where one that was asked for is refused
     asked = assistant if args.assistant or args.config else None
     arguments = workload.arguments(model, tokenizer, [prompt])
-    if args.seed is not None:
-        torch.manual_seed(args.seed)
-    streamer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    seed = torch.seed() if args.seed is None else args.seed
+    ranks = Ranks.of(model)
+    torch.manual_seed(ranks.share(seed) if ranks else seed)  # plain decoding samples on every rank
+    streamer = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True) if is_first_process() else None
     start = time.perf_counter()
     with record() as runs:
         sequences = model.generate(**arguments, assistant=asked, streamer=streamer)
     new_tokens = sequences.shape[1] - (1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1])
-    print(_summary(new_tokens, time.perf_counter() - start, runs[0] if runs else None), file=sys.stderr)
+    if is_first_process():
+        print(_summary(new_tokens, time.perf_counter() - start, runs[0] if runs else None), file=sys.stderr)
 
 
 def _assistant(args: Namespace, saved: Any) -> AssistantConfig | Literal[False]:

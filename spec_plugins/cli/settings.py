@@ -6,6 +6,7 @@ from typing import Any
 
 from spec_plugins.config import AssistantConfig, load_config
 from spec_plugins.decoding import resolve
+from spec_plugins.placement import Placement
 from spec_plugins.store import Store
 from spec_plugins.workload import Workload
 
@@ -22,7 +23,7 @@ def workload(args: Namespace) -> Workload:
         settings.update(options)
     if args.repetition_penalty is not None:
         settings["repetition_penalty"] = args.repetition_penalty
-    return Workload(args.model, args.dtype, args.device, args.raw, settings)
+    return Workload(args.model, Placement(args.dtype, args.device, args.quantize, args.disk_layers), args.raw, settings)
 
 
 def assistant_config(args: Namespace, chosen: str | None, default: Any) -> AssistantConfig:

@@ -1,61 +1,90 @@
-"""A copy of a model with quantized linear layers, which shares every other tensor with the original."""
+"""Give a model quantized linear layers: in a copy that shares every other tensor with it, or in place."""
 
-from typing import Any, get_args
+from collections.abc import Iterator
+from typing import Any, TypeVar, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from spec_plugins import compat, traits
 from spec_plugins.errors import ConfigError, UnsupportedError, unknown
-from spec_plugins.kernels import quantized
-from spec_plugins.kernels.formats import FLOAT_FORMATS
+from spec_plugins.kernels import quantized, weights
+
+Model = TypeVar("Model", bound=nn.Module)
 
 _STRUCTURE = ("_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
 def quantized_copy(
-    model: Any, bits: int = 8, backend: quantized.Backend = "auto", dtype: torch.dtype | None = None
+    model: Any, bits: int | None = None, backend: quantized.Backend = "auto", dtype: torch.dtype | None = None
 ) -> Any:
     """A copy of `model` for inference, with 8-bit or 4-bit linear layers. `model` is left as it is.
 
-    An encoder, and a layer whose input width is no multiple of 32, stay as they are.
-    With `dtype`, the copy computes in that
-    type, and has its own copy of each tensor that had another.
+    `bits` is 8 by default, and 4 for a model that has 8. With `dtype`, the copy computes in that type, and has
+    its own copy of each tensor that had another. Its `quantized_bits` says what it has.
     """
-    if bits not in (8, 4):
-        raise ConfigError(f"bits must be 8 or 4, not {bits!r}.")
+    model = compat.uncompiled(model)
+    layers = dict(_quantized_layers(model, bits, backend))
+    twin = _rebuild(model, layers, dtype).eval()
+    if any(parameter.is_meta for parameter in twin.parameters()):
+        raise UnsupportedError(f"Cannot quantize a {type(model).__name__} whose offloaded weights cannot be read.")
+    vars(twin)["quantized_bits"] = _cheaper_bits(model, bits)
+    return twin
+
+
+def quantize(model: Model, bits: int = 8) -> Model:
+    """Round the weights of `model`'s linear layers to 8 or 4 bits, and free the float ones. Returns `model`.
+
+    This changes the model's output, and cannot be undone. Speculation is then exact for the model as it now is.
+    """
+    inner = compat.uncompiled(model)
+    if traits.is_offloaded(inner):
+        raise UnsupportedError("Cannot quantize an offloaded model in place. Use quantized_copy.")
+    places = [(parent, key) for parent in inner.modules() for key in parent._modules]
+    for old, new in _quantized_layers(inner, bits, "auto"):
+        for parent, key in places:
+            if parent._modules[key] is old:
+                setattr(parent, key, new)
+        vars(new)["saved_transposed"] = isinstance(old, Conv1D)
+        old._parameters.clear()  # frees a layer at a time
+    vars(inner)["quantized_bits"] = bits
+    return model
+
+
+def _quantized_layers(
+    model: Any, bits: int | None, backend: quantized.Backend
+) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """An encoder's layers, and those whose input width is no multiple of 32, are left out."""
     if backend not in get_args(quantized.Backend):
         raise unknown("back end", backend, get_args(quantized.Backend))
-    model = compat.uncompiled(model)
-    name = type(model).__name__
-    devices = {parameter.device for parameter in model.parameters()}
-    if len(devices) > 1 or model.device.type == "meta":
-        raise UnsupportedError(f"Cannot quantize a {name} that is offloaded or spread over several devices.")
-    if getattr(model, "is_quantized", False):
-        raise UnsupportedError(f"Cannot make a quantized copy of a {name} that is quantized already.")
-    build = quantized.builder(backend, bits, model.device)
+    bits, dtype = _cheaper_bits(model, bits), model.dtype
+    if compat.is_sharded(model) or len(traits.devices(model)) > 1:
+        raise UnsupportedError(f"Cannot quantize a {type(model).__name__} that runs on several devices or processes.")
+    build = quantized.builder(backend, bits, traits.input_device(model))
     floats = compat.kept_in_float(model)
     spared = {module for path, module in model.named_modules() if path.rpartition(".")[2] in floats}
-    weights: dict[Any, Tensor | None] = {
-        module: _weight(module) for module in traits.stepped_modules(model) if module not in spared
-    }
-    layers = {
-        module: build(weight, module.bias, bits)
-        for module, weight in weights.items()
-        if weight is not None and quantized.takes(build, weight)
-    }
-    return _rebuild(model, layers, dtype).eval()
+    modules: list[Any] = [module for module in traits.stepped_modules(model) if module not in spared]
+    for module in modules:
+        with weights.at_hand(module):
+            weight = weights.float_weight(module, dtype)
+            layer = build(weight, module.bias, bits) if weight is not None and quantized.takes(build, weight) else None
+        if layer is not None:
+            yield module, layer
 
 
-def _weight(module: nn.Module) -> Tensor | None:
-    """The weight of a plain linear layer, as [outer, inner]."""
-    if type(module) not in (nn.Linear, Conv1D):
-        return None
-    weight: Any = module.weight
-    if type(weight) is not nn.Parameter or weight.dtype not in FLOAT_FORMATS:
-        return None
-    return weight if type(module) is nn.Linear else weight.T
+def _cheaper_bits(model: Any, bits: int | None) -> int:
+    if bits not in (None, 8, 4):
+        raise ConfigError(f"bits must be 8 or 4, not {bits!r}.")
+    name, held = type(model).__name__, weights.quantized_bits(model)
+    instead = "Draft with 'ngram' or a smaller model instead."
+    if held is None and getattr(model, "is_quantized", False):
+        raise UnsupportedError(f"Cannot read the weights of a {name} from another quantizer. {instead}")
+    if held == 4:
+        raise UnsupportedError(f"No cheaper copy exists of a {name} that has 4-bit weights already. {instead}")
+    if held == bits == 8:
+        raise UnsupportedError(f"An 8-bit copy is no cheaper than a {name} that has 8-bit weights already. Use bits=4.")
+    return bits or (4 if held else 8)
 
 
 def _rebuild(module: nn.Module, done: dict[nn.Module, nn.Module], dtype: torch.dtype | None) -> nn.Module:
@@ -66,11 +95,13 @@ def _rebuild(module: nn.Module, done: dict[nn.Module, nn.Module], dtype: torch.d
     # An instance's own `forward` or `generate` is bound to the original, and so are its hooks.
     own = {key: value for key, value in vars(module).items() if not callable(getattr(type(module), key, None))}
     vars(twin).update(own, **vars(nn.Module()))
-    vars(twin).update({key: vars(module)[key].copy() for key in _STRUCTURE})
-    vars(twin).pop("_compiled_call_impl", None)
+    with weights.at_hand(module):
+        vars(twin).update({key: vars(module)[key].copy() for key in _STRUCTURE})
+    for key in ("_compiled_call_impl", "_hf_hook", "_old_forward", "hf_device_map"):
+        vars(twin).pop(key, None)
     for key, child in module._modules.items():
         twin._modules[key] = None if child is None else _rebuild(child, done, dtype)
-    for key, parameter in module.named_parameters(recurse=False):
+    for key, parameter in list(twin.named_parameters(recurse=False)):
         if dtype is not None and parameter.is_floating_point() and parameter.dtype != dtype:
             twin._parameters[key] = nn.Parameter(parameter.detach().to(dtype), requires_grad=False)
     return twin

@@ -5,13 +5,13 @@ Activations are not rounded to integers, so outliers among them cost no accuracy
 
 from collections.abc import Callable
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from spec_plugins.errors import ConfigError
+from spec_plugins.errors import ConfigError, require
 from spec_plugins.kernels import formats, native
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
@@ -26,6 +26,7 @@ class DequantizingLinear(nn.Module):
     codes: Tensor
     scales: Tensor
     bias: Tensor | None
+    saved_transposed = False  # as in GPT-2's Conv1D
 
     def __init__(self, weight: Tensor, bias: Tensor | None, bits: int) -> None:
         super().__init__()
@@ -40,6 +41,12 @@ class DequantizingLinear(nn.Module):
     def weight(self) -> Tensor:
         """For model code that reads a layer's weight itself."""
         return formats.dequantize(self.codes, self.scales).to(self._dtype)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """A checkpoint holds the rounded weights as floats, so that it loads into an ordinary model."""
+        destination[prefix + "weight"] = self.weight.T.contiguous() if self.saved_transposed else self.weight
+        if self.bias is not None:
+            destination[prefix + "bias"] = self.bias
 
     def forward(self, x: Tensor) -> Tensor:
         return self._finish(F.linear(x, self.weight.to(x.dtype)), x)
@@ -107,7 +114,9 @@ def builder(backend: Backend, bits: int, device: torch.device) -> Builder:
 
 def takes(build: Builder, weight: Tensor) -> bool:
     """Whether `build` takes a weight of this shape, [outer, inner]."""
-    return native.fits(*weight.shape) and (build is not TorchInt4Linear or len(weight) % 16 == 0)
+    # bitsandbytes repacks 4-bit weights in blocks of 32 rows on a CPU with bfloat16 units.
+    height = 16 if build is TorchInt4Linear else 32 if build is _bitsandbytes_linear else 1
+    return native.fits(*weight.shape) and len(weight) % height == 0
 
 
 @cache
@@ -122,10 +131,9 @@ def _agrees(kind: Builder, bits: int, device: torch.device) -> bool:
 
 
 def _bitsandbytes_linear(weight: Tensor, bias: Tensor | None, bits: int) -> nn.Module:
-    try:
-        from bitsandbytes import nn as bnb
-    except ImportError as error:
-        raise ConfigError("The back end 'bitsandbytes' needs that package: pip install bitsandbytes") from error
+    require("The back end 'bitsandbytes'", "bitsandbytes")
+    from bitsandbytes import nn as bnb
+
     outer, inner = weight.shape
     source = weight.detach().to("cpu", copy=True).contiguous()  # bitsandbytes quantizes on the way to the device
     if bits == 8:

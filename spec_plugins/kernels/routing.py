@@ -13,9 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from spec_plugins import traits
 from spec_plugins.config import Kernels
 from spec_plugins.kernels import native
 from spec_plugins.kernels.formats import FLOAT_FORMATS
+from spec_plugins.kernels.outliers import has_llm_int8
+from spec_plugins.kernels.quantized import NativeLinear
 
 MIN_ELEMENTS = 1 << 18  # a smaller weight is multiplied sooner than it is routed
 _FEW_ROWS = 32  # up to here the time goes into reading weights, and past it into arithmetic
@@ -24,8 +27,8 @@ _NATIVE_FLAT_ROWS = {8: 11, 16: 16}  # for float32 weights, by the floats in a v
 
 
 def routed(model: nn.Module, kernels: Kernels) -> Callable[[], AbstractContextManager[Any]]:
-    """A context for `model`'s passes. It acts on the current thread only."""
-    if kernels == "off" or not _routable_weights(model):
+    """A context for `model`'s passes. It acts on the current thread only. LLM.int8 keeps its own rounding."""
+    if kernels == "off" or not _large_layers(model) or has_llm_int8(model):
         return nullcontext
     return partial(_Router, native.cpu() if kernels == "auto" else None)
 
@@ -33,7 +36,11 @@ def routed(model: nn.Module, kernels: Kernels) -> Callable[[], AbstractContextMa
 def flat_rows(model: Any, kernels: Kernels) -> float:
     """Up to how many rows a CPU pass of `model` costs about as much as one."""
     single = model.dtype == torch.float32
-    if kernels != "off" and 2 * sum(map(torch.numel, _routable_weights(model))) > model.num_parameters():
+    if (cpu := native.cpu()) and (bits := {m.bits for m in model.modules() if isinstance(m, NativeLinear)}):
+        return _NATIVE_FLAT_ROWS[cpu.lanes] / (3 if bits == {8} else 7)
+    if has_llm_int8(model):
+        return 8
+    if kernels != "off" and 2 * sum(layer.weight.numel() for layer in _large_layers(model)) > model.num_parameters():
         if kernels == "auto" and (cpu := native.cpu()):
             return _NATIVE_FLAT_ROWS[cpu.lanes] / (1 if single else 2.2)
         if single and _onednn_agrees():
@@ -41,8 +48,11 @@ def flat_rows(model: Any, kernels: Kernels) -> float:
     return 2.5
 
 
-def _routable_weights(model: nn.Module) -> list[Tensor]:
-    return [m.weight for m in model.modules() if isinstance(m, nn.Linear) and _is_large_cpu_weight(m.weight)]
+def _large_layers(model: nn.Module) -> list[nn.Linear]:
+    """Those that may be routed. An offloaded or sharded weight is a plain one only during its layer's product."""
+    layers = [m for m in model.modules() if isinstance(m, nn.Linear) and m.weight.numel() >= MIN_ELEMENTS]
+    on_cpu = any(device.type == "cpu" for device in traits.devices(model)) if layers else False
+    return [layer for layer in layers if on_cpu and layer.weight.is_floating_point()]
 
 
 class _Router(TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from spec_plugins import compat, traits
 from spec_plugins.config import Kernels
+from spec_plugins.kernels.outliers import has_llm_int8
 from spec_plugins.kernels.routing import routed
+from spec_plugins.kernels.stepwise import Stepwise
 from spec_plugins.running import caches
 from spec_plugins.running.positions import Positions
 
@@ -18,9 +21,17 @@ class Runner:
     """A model, its cache, and its other `inputs`, among which is the whole that the cache is part of."""
 
     def __init__(
-        self, model: Any, kernels: Kernels, cache: caches.WorkingCache, inputs: dict[str, Any], positions: Positions
+        self,
+        model: Any,
+        kernels: Kernels,
+        cache: caches.WorkingCache,
+        inputs: dict[str, Any],
+        positions: Positions,
+        stepwise: bool = False,
     ) -> None:
+        """`stepwise` makes an LLM.int8 model's block equal its single steps, which only a target needs."""
         self.cache = cache
+        self._stepwise: Any = Stepwise if stepwise and has_llm_int8(model) else nullcontext
         self._model, self._kernels, self._inputs, self._positions = model, kernels, inputs, positions
         self._routed = routed(model, kernels)
         self._device = traits.input_device(model)
@@ -37,7 +48,7 @@ class Runner:
         inputs = self._inputs | self._positions.of_block(lengths, counts, shifts, self._device)
         inputs[compat.CACHE_KEY] = caches.within(inputs[compat.CACHE_KEY], self.cache)
         ids = torch.tensor([[*block, *[0] * (width - len(block))] for block in blocks], device=self._device)
-        with self.cache.reading(counts, max(keep, 1), shifts), self._routed():
+        with self.cache.reading(counts, max(keep, 1), shifts), self._routed(), self._stepwise():
             prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=width, **inputs)
             if self._keeps_some_logits:  # set last, since some models put in a number of their own
                 first_wanted = min(max(0, count - keep) for count in counts if count) if keep else width - 1
@@ -53,4 +64,5 @@ class Runner:
         """A runner for `model`, a copy of this one's, that starts from all that this one has read."""
         forked = copy.copy(self)
         forked.cache, forked._model, forked._routed = self.cache.fork(), model, routed(model, self._kernels)
+        forked._stepwise = nullcontext
         return forked

@@ -3,13 +3,16 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from spec_plugins import compat, traits
 from spec_plugins.config import Kernels
 from spec_plugins.errors import UnsupportedError
+from spec_plugins.kernels.outliers import SeparateOutliers, has_llm_int8
 from spec_plugins.kernels.routing import routed
 from spec_plugins.running import caches
 from spec_plugins.running.positions import Positions
@@ -21,9 +24,10 @@ class Target:
 
     def __init__(self, model: Any, kernels: Kernels, inputs: dict[str, Any], cache_is_returned: bool) -> None:
         self.passes = 0
+        self.read: list[list[int]] = []  # the new tokens that each row has read
+        self.floor = 0
         self._model, self._kernels, self._inputs, self._returned = model, kernels, inputs, cache_is_returned
         self._runner: Runner | None = None  # None while the cache is plain decoding's own
-        self._read = 0  # by every row, while there is no runner
 
     @property
     def cache(self) -> Any:
@@ -32,9 +36,10 @@ class Target:
 
     def read_prompt(self, ids: Tensor, config: Any) -> Tensor:
         """Plain decoding's own pass over the prompt. Returns the logits after it, [batch, 1, vocab]."""
-        with routed(self._model, self._kernels)():
+        with routed(self._model, self._kernels)(), self._separate_prompts(ids):
             outputs = compat.prefill(self._model, ids, config, self._inputs)
-        self._rows, self._prompt = len(ids), int(self.cache.get_seq_length())
+        self._ids, self._prompt = ids, int(self.cache.get_seq_length())
+        self.read = [[] for _ in ids]
         self._positions = Positions(self._model, self._inputs, self._prompt, counted=len(ids) > 1)
         self._breaks = traits.breaks(self._model, self._positions.lead)
         return self._adopt(outputs)
@@ -60,21 +65,24 @@ class Target:
             return 1
         return min((column - end for column in breaks.columns if column > end), default=sys.maxsize)
 
-    def score(self, blocks: Sequence[Sequence[int]], ids: Tensor) -> Sequence[Tensor]:
-        """For each row, the logits after each token of its block. `ids` is the output so far."""
-        if self._runner is not None and max(self._runner.cache.lengths) == self._breaks.rebuild < ids.shape[1]:
-            self._hand_back(self._breaks.rebuild - self._prompt)
+    def score(self, blocks: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+        """For each row, the logits after each token of its block."""
+        if self._runner is not None and max(self._runner.cache.lengths) == self._breaks.rebuild:
+            self._hand_back(len(self.read[0]))
+        for read, block in zip(self.read, blocks, strict=True):
+            read += block
         if self._runner is None:
-            return list(self._plain_step(ids))
+            return list(self._plain_step())
         self.passes += 1
         return self._runner.extend(blocks, keep=max(map(len, blocks)))
 
     def rewind(self, lengths: Sequence[int], floor: int) -> None:
         """Forget what each row has read past its length. No later rewind goes below `floor`."""
+        self.floor = floor
+        for read, length in zip(self.read, lengths, strict=True):
+            del read[length:]
         if self._runner is not None:
-            cache = self._runner.cache
-            kept = [min(held, self._prompt + length) for held, length in zip(cache.lengths, lengths, strict=True)]
-            cache.cut(kept, self._prompt + floor)
+            self._runner.cache.cut([self._prompt + len(read) for read in self.read], self._prompt + floor)
 
     def fork(self, model: Any) -> Runner:
         if self._runner is None:
@@ -89,13 +97,20 @@ class Target:
 
     def _hand_back(self, length: int) -> None:
         assert self._runner is not None
-        runner, self._runner, self._read = self._runner, None, length
+        runner, self._runner = self._runner, None
         runner.cache.hand_back(self._prompt + length)
 
-    def _plain_step(self, ids: Tensor) -> Tensor:
+    def _separate_prompts(self, ids: Tensor) -> AbstractContextManager[Any]:
+        """Plain LLM.int8 couples the rows of a batch. Here each gets what it would get alone."""
+        if len(ids) == 1 or self._model.config.is_encoder_decoder or not has_llm_int8(self._model):
+            return nullcontext()
+        mask = self._inputs.get("attention_mask")
+        return SeparateOutliers((torch.ones_like(ids) if mask is None else mask)[:, int(self.cache.get_seq_length()) :])
+
+    def _plain_step(self) -> Tensor:
         """One step exactly as plain decoding makes it, in which a model may start a new cache."""
-        self._read += 1
-        inputs = compat.continued(self._model, self._inputs, self._read)
+        ids = torch.cat([self._ids, self._ids.new_tensor(self.read)], dim=1)
+        inputs = compat.continued(self._model, self._inputs, len(self.read[0]))
         prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs)
         with routed(self._model, self._kernels)():
             return self._adopt(self._model(**prepared, return_dict=True))
@@ -104,10 +119,10 @@ class Target:
         """Take over the cache after one of plain decoding's own passes."""
         self.passes += 1
         self._inputs[compat.CACHE_KEY] = outputs.get(compat.CACHE_KEY, self.cache)
-        working = caches.borrow(self.cache, self._rows, self._prompt + self._read, self._returned)
+        working = caches.borrow(self.cache, len(self.read), self._prompt + len(self.read[0]), self._returned)
         if working is None:
             name = type(self._model).__name__
             warnings.warn(f"{name} does not cache one position for each token here. Decoding plainly.", stacklevel=1)
         else:
-            self._runner = Runner(self._model, self._kernels, working, self._inputs, self._positions)
+            self._runner = Runner(self._model, self._kernels, working, self._inputs, self._positions, stepwise=True)
         return outputs.logits[:, -1:]

@@ -1,0 +1,69 @@
+"""What each rank does in test_sharded.py: `sharded_job.py FOLDER CASE`. It writes what it saw to FOLDER/RANK.json."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from helpers import Scripted, assert_same, batch, fixed, generate, tiny
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+from spec_plugins import enable
+
+folder, case, rank = Path(sys.argv[1]), sys.argv[2], int(os.environ["RANK"])
+model = enable(AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2)))
+draft, seen = tiny(seed=1), {}
+
+
+class Streamer(list):
+    def put(self, tokens):
+        self.append(tokens.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def error_of(assistant, **settings):
+    try:
+        generate(model, assistant, **settings)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def agree():
+    whole = enable(tiny())
+    for inputs in (batch(9), batch(9, 4) | {"eos_token_id": [5, 6, 7]}):
+        for assistant in ("ngram", fixed("model", model=draft), fixed("model", model=str(folder))):
+            ours = generate(model, assistant, **inputs, output_scores=True)
+            unsharded = generate(whole, False, **inputs, output_scores=True)
+            assert ours.sequences.tolist() == unsharded.sequences.tolist()
+            assert_same(ours, generate(model, False, **inputs, output_scores=True))
+    torch.manual_seed(rank)
+    seen["streamed"] = Streamer()
+    with patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+        sampled = generate(model, fixed("model", model=tiny()), do_sample=True, streamer=seen["streamed"])
+    seen["sampled"], seen["passes"] = sampled.sequences[0].tolist(), sampled.speculation.target_passes
+    seen["broadcasts"] = broadcast.call_count
+    with patch.object(time, "time", side_effect=range(0, 10**9, 1 + 100 * rank)):  # rank 1's clock races
+        seen["timed"] = generate(model, "ngram", max_time=10.0).sequences[0].tolist()
+    seen["raised"] = error_of(Scripted(lambda request: 1 / 0))
+    seen["refused"] = [error_of("self"), error_of(model), error_of("ngram", guidance_scale=2.0), error_of("./missing")]
+    seen["afterwards"] = generate(model, "ngram").sequences[0].tolist()
+
+
+def die(victim):
+    passes = []
+    model.register_forward_pre_hook(
+        lambda *_: passes.append(1) or (os._exit(9) if rank == victim and len(passes) == 3 else None)
+    )
+    seen["raised"] = error_of("ngram")
+
+
+agree() if case == "agree" else die(int(case))
+(folder / f"{rank}.json").write_text(json.dumps(seen))
+os._exit(0)  # with a peer gone, there is no group to destroy
