@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from helpers import Scripted, assert_same, batch, fixed, generate, tiny
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TextStreamer
 from transformers.distributed import DistributedConfig
 
 from spec_plugins import enable
@@ -49,6 +49,13 @@ def agree():
         sampled = generate(model, fixed("model", model=tiny()), do_sample=True, streamer=seen["streamed"])
     seen["sampled"], seen["passes"] = sampled.sequences[0].tolist(), sampled.speculation.target_passes
     seen["broadcasts"] = broadcast.call_count
+    seen["plain"] = generate(model, False, do_sample=True).sequences.tolist()
+    torch.manual_seed(rank)
+    seen["fallback"] = generate(enable(model, "self"), None, do_sample=True).sequences.tolist()
+    seen["early"] = (
+        error_of("ngram", streamer=TextStreamer(None), **batch(9, 4)) if rank == 0 else error_of("ngram", **batch(9, 4))
+    )
+    seen["common"] = error_of("ngram", unheard_of=1)
     with patch.object(time, "time", side_effect=range(0, 10**9, 1 + 100 * rank)):  # rank 1's clock races
         seen["timed"] = generate(model, "ngram", max_time=10.0).sequences[0].tolist()
     seen["raised"] = error_of(Scripted(lambda request: 1 / 0))

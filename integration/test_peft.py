@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from spec_plugins import UnsupportedError, enable, quantize, record
 
 
-def lora():
-    return LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=16)
+def lora(**settings):
+    return LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=16, **settings)
 
 
 def adapted(model):
@@ -51,8 +51,27 @@ def test_qlora(tmp_path, settings):
     assert all(stats.accepted > 3 for stats in runs[1:])
 
 
-def test_an_adapter_on_this_packages_8_bit_target():
-    model = enable(quantize(adapted(tiny())))
+def test_quantize_needs_the_adapter_merged():
+    model = enable(adapted(tiny()))
+    with pytest.raises(UnsupportedError, match="merge_and_unload"):
+        quantize(model)
+    model = quantize(model.merge_and_unload())
+    assert run(model, fixed("self")) == run(model, fixed("ngram")) == run(model, False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [5, 9]},
+        {"modules_to_save": ["lm_head"]},
+        {"use_dora": True},
+    ],
+    ids=str,
+)
+def test_other_kinds_of_lora(settings):
+    model = enable(get_peft_model(tiny(), lora(**settings)).eval())
     assert run(model, fixed("self")) == run(model, fixed("ngram")) == run(model, False)
 
 

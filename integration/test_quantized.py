@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import Scripted, batch, fixed, generate, save_with_tokenizer, tiny, tokens
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
 
 from spec_plugins import UnsupportedError, enable
 from spec_plugins.cli import main
@@ -82,6 +82,17 @@ def test_useless_drafts_do_not_move_the_default_llm_int8(monkeypatch):
     assert all(layer.state.threshold == 6 for layer in model.modules() if hasattr(layer, "state"))
     monkeypatch.setattr(runner, "has_llm_int8", lambda model: False)
     assert moved([9000, 5, 5, 777, 31, 4, 8]) > 1e-2
+
+
+def test_llm_int8_equals_its_single_steps_or_is_refused(folder):
+    settings = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+    with pytest.raises(UnsupportedError, match="with eager attention"):
+        generate(enable(AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **settings)), "ngram")
+    model = enable(AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small", **settings))
+    if model.config._attn_implementation != "sdpa":
+        pytest.skip("this version's T5 has eager attention only")
+    ours, plain = (generate(model, each, max_new_tokens=8, output_logits=True) for each in (fixed("self"), False))
+    torch.testing.assert_close(torch.cat(ours.logits), torch.cat(plain.logits), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["bnb-8bit", "bnb-4bit"])

@@ -41,13 +41,14 @@ def folder(tmp_path):
 def test_the_ranks_agree(folder):
     torchrun(HERE / "sharded_job.py", folder, "agree")
     first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1))
-    for key in ("sampled", "passes", "timed", "refused", "afterwards"):
+    for key in ("sampled", "passes", "plain", "fallback", "common", "timed", "refused", "afterwards"):
         assert first[key] == second[key], key
     assert first["sampled"] != first["afterwards"] == tokens(enable(tiny()))
     assert 9 + 2 < len(first["timed"]) < 9 + 24
     assert first["broadcasts"] == first["passes"] < 24  # one before each pass but the prompt's, and one to close
     assert first["streamed"] == [[first["sampled"][:9]], *([token] for token in first["sampled"][9:]), "end"]
-    assert second["streamed"] == []
+    assert second["streamed"] == ["end"]
+    assert first["early"].startswith("ValueError") and "Rank 0 stopped with ValueError" in second["early"]
     assert first["raised"].startswith("ZeroDivisionError")
     assert "Rank 0 stopped with ZeroDivisionError" in second["raised"]
     causes = ["several devices or processes", "cannot be sharded", "guidance_scale", "no such folder"]

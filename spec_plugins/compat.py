@@ -53,9 +53,23 @@ def keeps_some_logits(model: Any) -> bool:
     return model._supports_logits_to_keep()
 
 
+def attention_backend(model: Any) -> str:
+    return model.config.get_text_config(decoder=True)._attn_implementation or model.config._attn_implementation
+
+
 def kept_in_float(model: Any) -> set[str]:
     """The names of modules that the model's own code expects to be unquantized."""
     return set(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
+def untie_head(model: Any) -> None:
+    """Forget that the output layer shares the embeddings' weight, now that it has its own."""
+    head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+    for ties in ("_tied_weights_keys", "all_tied_weights_keys"):
+        if pairs := getattr(model, ties, None):
+            setattr(model, ties, {key: to for key, to in pairs.items() if f"{head}.weight" not in (key, to)})
+    if not model._tied_weights_keys:  # an encoder-decoder's embeddings stay tied to each other
+        model.config.tie_word_embeddings = False
 
 
 def has_standard_loop(model: Any, generate: Any) -> bool:

@@ -26,7 +26,13 @@ def obstacle(model: Any) -> str | None:
     for name, layer in layers.items():
         weight = id(layer._parameters.get("weight"))
         if _passed.get(layer) != weight:
-            if not _is_causal(layer, model):
+            try:
+                causal = _is_causal(layer, model)
+            except (RuntimeError, TypeError, ValueError) as error:
+                return (
+                    f"the layer {name}, which could not be tried for activations that are scaled per tensor ({error})"
+                )
+            if not causal:
                 return f"activations that are scaled per tensor, as in {name}: a draft would move the logits before it"
             _passed[layer] = weight
     return None
@@ -34,7 +40,8 @@ def obstacle(model: Any) -> str | None:
 
 def _is_suspect(module: nn.Module, foreign: bool) -> bool:
     """A linear layer, not a wrapper around one, whose weight is no plain float tensor or is another quantizer's."""
-    if "in_features" not in vars(module) or any("in_features" in vars(child) for child in module.children()):
+    wraps = hasattr(module, "base_layer") or any("in_features" in vars(child) for child in module.children())
+    if wraps or not {"in_features", "out_features"} <= vars(module).keys():
         return False
     weight = module._parameters.get("weight")
     if any(type(each).__module__.startswith(_KNOWN) for each in (module, weight)):

@@ -1,6 +1,6 @@
 """Assemble one speculative call from its config, and run it as `generate`'s decoding method."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -55,9 +55,12 @@ class Decoding:
         else:
             self._ranks.on_leader(lambda: self._unused.append(self._start()))
 
-    @property
-    def streams(self) -> bool:
-        return self._ranks is None or self._ranks.leads
+    def run(self, generate: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """`generate`, with this as its decoding method."""
+        if self._ranks is None:
+            return generate(**arguments | {"custom_generate": self})
+        with self._ranks.meeting() as self._meet, self._ranks.streaming(arguments) as own:
+            return generate(**own | {"custom_generate": self})
 
     def __call__(
         self,
@@ -75,6 +78,8 @@ class Decoding:
         source = Source(inputs_tensor.repeat_interleave(copies, 0), inputs.get("attention_mask"))
         mask = inputs.get(traits.mask_key(model))
         shard = (model, self._config.engine.kernels, inputs, returned)
+        if self._ranks is not None:
+            self._meet()
         if self._ranks is None:
             self._decode(target := Target(*shard), output, generation_config, mask, source)
         elif self._ranks.leads:
@@ -85,6 +90,8 @@ class Decoding:
         result = output.ids, output.scores, output.logits
         if self._ranks is not None:
             result, self.stats = self._ranks.share_tensors(result, output.device), self._ranks.share(self.stats)
+            if output.sampling:
+                self._ranks.share_generators()
         if not generation_config.return_dict_in_generate:
             return result[0]
         return compat.generate_output(model, *result, target.cache)

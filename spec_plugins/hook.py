@@ -12,6 +12,7 @@ from spec_plugins import compat, support
 from spec_plugins.config import AssistantConfig
 from spec_plugins.decoding import Decoding, resolve
 from spec_plugins.errors import ConfigError, UnsupportedError
+from spec_plugins.running.ranks import Ranks
 from spec_plugins.stats import publish
 from spec_plugins.store import Store
 
@@ -99,12 +100,14 @@ class Generate:
             decoding = Decoding(self._model, config, named, self._plugins, self._store)
         except UnsupportedError as error:
             self._refuse(error, asked=assistant is not None)
-            return plain(*args, **kwargs)
+            if (ranks := Ranks.of(self._model)) is None:
+                return plain(*args, **kwargs)
+            ranks.share_generators()
+            with ranks.streaming(named | {"generation_config": given}) as keywords:
+                return plain(**keywords)
 
-        named.update(_stop_strings_as_criterion(settings, named), generation_config=given, custom_generate=decoding)
-        if not decoding.streams:
-            named.pop("streamer", None)
-        result = plain(**named)
+        named.update(_stop_strings_as_criterion(settings, named), generation_config=given)
+        result = decoding.run(plain, named)
         if isinstance(result, ModelOutput):
             result.speculation = decoding.stats  # an attribute, not a field: callers iterate over the fields
         publish(decoding.stats)

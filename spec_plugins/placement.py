@@ -1,6 +1,7 @@
 """Load the command's target as its flags say: quantized, split over devices, offloaded, or sharded by torchrun."""
 
 import atexit
+import logging
 import os
 import tempfile
 from dataclasses import dataclass
@@ -34,6 +35,11 @@ def is_first_process() -> bool:
     return processes() == 1 or os.environ["RANK"] == "0"
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """LLM.int8 says in every layer of every pass that it casts its input to float16."""
+    return "inputs will be cast" not in record.getMessage()
+
+
 @dataclass(frozen=True)
 class Placement:
     dtype: str
@@ -49,6 +55,7 @@ class Placement:
             require(f"--quantize {self.quantize}", "bitsandbytes", "accelerate")
             options["quantization_config"] = transformers.BitsAndBytesConfig(**_BITSANDBYTES[self.quantize])
             options["device_map"] = device
+            logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
         if self.disk_layers or device == "auto":
             require("--disk-layers" if self.disk_layers else "--device auto", "accelerate")
             if self.quantize == "int8" or (self.disk_layers and (self.quantize or device == "auto")):

@@ -5,10 +5,11 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor
-from transformers.generation import GenerationMode
+from transformers.generation import GenerationMode, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from spec_plugins import compat, coupling, traits
 from spec_plugins.errors import UnsupportedError
+from spec_plugins.kernels.outliers import has_llm_int8
 from spec_plugins.running import caches
 
 # These are not served when they are set to anything true.
@@ -23,6 +24,7 @@ _UNSERVED_SETTINGS = (
 _MODE_SETTINGS = ("num_beams", "num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids")
 _DEFAULT_NEW_TOKENS = 20  # what transformers generates when it is given no length
 _UNSERVED_ARGUMENTS = ("assistant_model", "custom_generate", "return_token_timestamps", "synced_gpus")
+_GUIDANCE = UnbatchedClassifierFreeGuidanceLogitsProcessor
 _STATIC = ("static", "sliding_window", "hybrid_chunked")  # values of cache_implementation
 
 
@@ -33,7 +35,7 @@ def check(model: Any, generate: Any, config: Any, arguments: dict[str, Any]) -> 
         _caches(model, config, arguments),
         _settings(config),
         _arguments(arguments),
-        _weights(model, config),
+        _weights(model, config, arguments),
     )
     if cause := next(causes, None):
         raise UnsupportedError(f"Speculative decoding does not serve {cause}.")
@@ -76,12 +78,16 @@ def _arguments(arguments: dict[str, Any]) -> Iterator[str]:
             yield f"the argument {name}"
 
 
-def _weights(model: Any, config: Any) -> Iterator[str]:
+def _weights(model: Any, config: Any, arguments: dict[str, Any]) -> Iterator[str]:
     if compat.is_sharded(model):
         if compat.tensor_parallel_group(model) is None:
             yield "a target that is sharded over processes by anything but transformers' tensor-parallel plan"
-        if config.guidance_scale not in (None, 1):
+        guides = any(isinstance(each, _GUIDANCE) for each in arguments.get("logits_processor") or ())
+        if guides or config.guidance_scale not in (None, 1):
             yield "guidance_scale on a sharded target, since only rank 0 runs processors"
+    attention = compat.attention_backend(model)
+    if attention != "sdpa" and has_llm_int8(model):
+        yield f"LLM.int8 with {attention} attention, whose rounding a draft would move (load it with 'sdpa')"
     if cause := coupling.obstacle(model):
         yield cause
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from spec_plugins import UnsupportedError, enable, quantize
 from spec_plugins.cli import main
+from spec_plugins.kernels.quantized import TorchInt8Linear
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -34,10 +35,18 @@ def test_the_float_weights_are_freed(model):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_saved_one_loads_as_an_ordinary_model(family, tmp_path):
     model = quantize(tiny(family=family))
+    model.tie_weights()
+    model.load_state_dict(model.state_dict())
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(tmp_path)(PROMPT).logits, model(PROMPT).logits, atol=1e-3, rtol=0
     )
+
+
+def test_pytorchs_operator_rounds_alike_for_few_rows_and_many():
+    torch.manual_seed(0)
+    layer, x = TorchInt8Linear(torch.randn(64, 64), None, 8), torch.randn(40, 64)
+    assert (layer(x) == torch.cat([layer(row) for row in x.split(1)])).float().mean() > 0.99
 
 
 def test_there_is_nothing_cheaper_than_4_bits(model):
@@ -52,7 +61,7 @@ class Scaled(torch.nn.Module):
 
     def __init__(self, layer, dims):
         super().__init__()
-        self.in_features, self.dims = layer.in_features, dims
+        self.in_features, self.out_features, self.dims = layer.in_features, layer.out_features, dims
         self.register_buffer("codes", layer.weight.detach())
 
     def forward(self, x):

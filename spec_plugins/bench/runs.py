@@ -62,6 +62,7 @@ class Bench:
         lineup = []
         for method in progress(self.methods, desc="warm-up", unit="method"):
             own = method.adapted(self.workload).load()[0] if method.unquantized else model
+            torch.manual_seed(self.seed)  # or a sharded target's ranks would sample apart
             lineup.append((method.name, own, method.first_run(own, warm_up)))
 
         jobs = [(repeat, *job) for repeat in range(repeats) for job in zip(self.batches, inputs, strict=True)]

@@ -41,6 +41,8 @@ def quantize(model: Model, bits: int = 8) -> Model:
     inner = compat.uncompiled(model)
     if traits.is_offloaded(inner):
         raise UnsupportedError("Cannot quantize an offloaded model in place. Use quantized_copy.")
+    if any(hasattr(module, "base_layer") for module in inner.modules()):
+        raise UnsupportedError("Cannot quantize a model with peft adapters in place. Call merge_and_unload() first.")
     places = [(parent, key) for parent in inner.modules() for key in parent._modules]
     for old, new in _quantized_layers(inner, bits, "auto"):
         for parent, key in places:
@@ -49,6 +51,8 @@ def quantize(model: Model, bits: int = 8) -> Model:
         vars(new)["saved_transposed"] = isinstance(old, Conv1D)
         old._parameters.clear()  # frees a layer at a time
     vars(inner)["quantized_bits"] = bits
+    if isinstance(inner.get_output_embeddings(), quantized.DequantizingLinear):
+        compat.untie_head(inner)
     return model
 
 

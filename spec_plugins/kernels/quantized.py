@@ -48,6 +48,12 @@ class DequantizingLinear(nn.Module):
         if self.bias is not None:
             destination[prefix + "bias"] = self.bias
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if (weight := state_dict.pop(prefix + "weight", None)) is not None:
+            rounded = type(self)((weight.T if self.saved_transposed else weight).to(self.codes.device), None, self.bits)
+            state_dict[prefix + "codes"], state_dict[prefix + "scales"] = rounded.codes, rounded.scales
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def forward(self, x: Tensor) -> Tensor:
         return self._finish(F.linear(x, self.weight.to(x.dtype)), x)
 
@@ -72,12 +78,11 @@ class TorchInt8Linear(DequantizingLinear):
     """On PyTorch's weight-only operator, which is quick for a few bfloat16 rows and slow otherwise."""
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features)
-        if len(rows) > _FEW_ROWS:
-            return super().forward(x)
-        return self._finish(
-            torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.codes, self.scales.bfloat16()), x
-        )
+        rows, scales = x.reshape(-1, self.in_features).bfloat16().contiguous(), self.scales.bfloat16()
+        if len(rows) <= _FEW_ROWS:
+            return self._finish(torch._weight_int8pack_mm(rows, self.codes, scales), x)
+        # It rounds where the operator does, so that a row's result does not depend on the length of a draft.
+        return self._finish((F.linear(rows.float(), self.codes.float()) * scales).bfloat16(), x)
 
 
 class TorchInt4Linear(DequantizingLinear):

@@ -31,22 +31,22 @@ class Stepwise(SeparateOutliers):
             return self._attend(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **rest: Any
-    ) -> Tensor:
-        if attn_mask is None or attn_mask.dtype != torch.bool or attn_mask.dim() != 4 or attn_mask.shape[1] != 1:
-            return F.scaled_dot_product_attention(query, key, value, attn_mask, **rest)
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **rest: Any) -> Tensor:
         batch, _, width, _ = query.shape
-        if attn_mask not in self._visible:
-            self._visible[attn_mask] = [list(map(_keys, row)) for row in attn_mask[:, 0].expand(batch, width, -1).cpu()]
-        rows = []
-        for q, k, v, visible in zip(
-            query.split(1), key.split(1), value.split(1), self._visible[attn_mask], strict=True
-        ):
-            steps = zip(q.split(1, dim=2), visible, strict=True)
-            outputs = [F.scaled_dot_product_attention(x, k[:, :, keys], v[:, :, keys], **rest) for x, keys in steps]
-            rows.append(torch.cat(outputs, dim=2))
-        return torch.cat(rows)
+        if batch * width == 1 or rest.get("is_causal"):
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, **rest)
+        mask = None if attn_mask is None else attn_mask.expand(batch, -1, width, -1)
+        if attn_mask not in self._visible and mask is not None:
+            seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
+            self._visible[attn_mask] = [list(map(_keys, row)) for row in seen.any(1).cpu()]
+
+        def step(row: int, place: int) -> Tensor:
+            keys = slice(None) if mask is None else self._visible[attn_mask][row][place]
+            bias = None if mask is None or mask.dtype == torch.bool else mask[row, None, :, place, None][..., keys]
+            one = query[row, None, :, place, None], key[row, None][:, :, keys], value[row, None][:, :, keys]
+            return F.scaled_dot_product_attention(*one, bias, **rest)
+
+        return torch.cat([torch.cat([step(row, place) for place in range(width)], dim=2) for row in range(batch)])
 
 
 def _keys(mask: Tensor) -> Keys:

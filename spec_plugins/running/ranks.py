@@ -48,6 +48,14 @@ class Ranks:
         """`share` for nested tuples of tensors. Pickled as they are, they would all arrive on rank 0's device."""
         return _moved(self.share(_moved(value, torch.device("cpu"))), device)
 
+    def share_generators(self) -> None:
+        """Give every rank rank 0's random state. Plain decoding samples on each rank, and trusts them to agree."""
+        backend = None if self.device.type == "cpu" else torch.get_device_module(self.device)
+        on_host, on_device = self.share((torch.get_rng_state(), backend and backend.get_rng_state(self.device)))
+        torch.set_rng_state(on_host)
+        if backend:
+            backend.set_rng_state(on_device, self.device)
+
     def on_leader(self, action: Callable[[], object]) -> None:
         """Run `action` on rank 0. If it fails there, it fails on every rank."""
         if not self.leads:
@@ -59,6 +67,34 @@ class Ranks:
             self.share_error(error)
             raise
         self.share(None)
+
+    @contextmanager
+    def meeting(self) -> Iterator[Callable[[], None]]:
+        """The ranks meet once: at the call of what it yields, or when they fail before that.
+
+        So an error that only rank 0 has on the way there, such as its streamer's, reaches the others.
+        """
+        met = False
+
+        def meet() -> None:
+            nonlocal met
+            met = True
+            self.on_leader(lambda: None)
+
+        try:
+            yield meet
+        except BaseException as error:
+            if not met:
+                self.share_error(error)
+            raise
+
+    @contextmanager
+    def streaming(self, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """This rank's keywords of `generate`. Only rank 0 streams, and the others' streamers just end."""
+        silenced = None if self.leads else arguments.get("streamer")
+        yield arguments if silenced is None else arguments | {"streamer": None}
+        if silenced is not None:
+            silenced.end()
 
     def share_error(self, error: BaseException) -> None:
         """This package's own errors keep their type, so that every rank gives way to plain decoding alike."""
