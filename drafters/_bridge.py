@@ -79,6 +79,9 @@ class BridgedRunner:
         logits = self._runner.next_logits({row: self._spell(row, tokens) or [0] for row, tokens in sequences.items()})
         return {row: self._bridge.to_target(found) for row, found in logits.items()}
 
+    def draw_on_device(self, requests: object) -> bool:
+        return False  # each token has to be spelt on the host
+
     def _spell(self, row: int, tokens: list[int]) -> list[int]:
         """Only the last tokens can be a draft's, and change, so the rest are spelt once."""
         start, spelt = self._known.get(row, ([], []))

@@ -18,16 +18,17 @@ class LanguageModelState(DraftState):
 
     @abstractmethod
     def runner(self) -> Any:
-        """For this round: something with a runner's `next_logits`."""
+        """For this round: something with a runner's methods."""
 
     def propose(self, request: DraftRequest) -> list[int]:
         return self.propose_batch([request])[0]
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         drafts: dict[int, list[int]] = {request.row: [] for request in requests}
-        runner = None
+        runner: Any = None
         while requests := [request for request in requests if request.sampler.wants_more()]:
-            runner = runner or self.runner()
+            if runner is None and (runner := self.runner()).draw_on_device(requests):
+                break  # every draw is verified, so there is no need to return it
             logits = runner.next_logits({request.row: [*request.tokens, *drafts[request.row]] for request in requests})
             for request in requests:
                 drafts[request.row].append(request.sampler.draw(logits[request.row]))
@@ -40,22 +41,5 @@ def vocab_size(model: Any) -> int:
 
 def cached_copy(call: Call, model: Any, bits: int | None, backend: Backend, dtype: torch.dtype | None = None) -> Any:
     """A quantized copy of a model that the user owns, made again when its weights or adapters change."""
-    version = [*map(_weight_version, model.parameters()), *map(_adapter_version, model.modules())]
-    return call.cached(
-        ("quantized", model, bits, backend, dtype), lambda: quantized_copy(model, bits, backend, dtype), version
-    )
-
-
-def _weight_version(weight: torch.Tensor) -> tuple[Any, ...]:
-    """A write through `.data` does not count as a new version, so a few of the values are compared too."""
-    local = not (weight.is_meta or hasattr(weight, "to_local"))  # reading a shard's values would wait for every rank
-    sample = weight.detach().flatten()[:: weight.numel() // 4 + 1].tolist() if local else None
-    return weight.data_ptr(), weight.dtype, 0 if weight.is_inference() else weight._version, sample
-
-
-def _adapter_version(module: Any) -> str | None:
-    """What decides the output of one of peft's layers, besides its weights."""
-    if not hasattr(type(module), "merged"):
-        return None
-    names = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
-    return repr([getattr(module, name, None) for name in names])
+    key = ("quantized", model, bits, backend, dtype)
+    return call.cached(key, lambda: quantized_copy(model, bits, backend, dtype), call.version(model))

@@ -66,9 +66,10 @@ def test_exact_or_refused(auto, family):
     except Exception as error:
         pytest.skip(f"plain decoding takes no batch: {error!r}")
     compare(model, batch_oracle(together, -16), batch(5, 2, 4), together)
+    compare(model, batch_oracle(together, -16), batch(5, 2, 4), together, static=True)
 
 
-def compare(model, drafter, inputs, plain):
-    ours = generate(model, fixed(drafter), **inputs, **SETTINGS)
+def compare(model, drafter, inputs, plain, **engine):
+    ours = generate(model, fixed(drafter, engine=engine), **inputs, **SETTINGS)
     assert ours.sequences.shape == plain.sequences.shape
     torch.testing.assert_close(torch.cat(ours.logits), torch.cat(plain.logits), atol=2e-3, rtol=1e-3)

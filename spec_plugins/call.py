@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from spec_plugins import compat, costs, traits
-from spec_plugins.config import Kernels
+from spec_plugins import compat, costs, traits, versions
 from spec_plugins.errors import PluginError, UnsupportedError
 from spec_plugins.running import caches
 from spec_plugins.running.draft import DraftRunner, ForkedRunner, Source
+from spec_plugins.running.static import Runners
 from spec_plugins.running.target import Target
 from spec_plugins.store import Store
 
@@ -18,16 +18,20 @@ T = TypeVar("T")
 class Call:
     """Handed to `Drafter.start`. `target` is the user's model: read it, and never change it."""
 
-    def __init__(self, target: Any, tokenizer: Any, kernels: Kernels, store: Store, has_source: bool) -> None:
+    def __init__(self, target: Any, tokenizer: Any, runners: Runners, store: Store, has_source: bool) -> None:
         self.target = target
         self.device = traits.input_device(target)  # where it runs, even if its weights are offloaded
         self.tokenizer = tokenizer  # the one that `generate` was given, or None
-        self._kernels, self._store, self._has_source = kernels, store, has_source
+        self._runners, self._store, self._has_source = runners, store, has_source
         self._begun: tuple[Target, Sequence[list[int]], Source] | None = None
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
         """`build()`, run once for this target and `key`, and again when `version` changes. `disable` frees it."""
         return self._store.get(key, build, version)
+
+    def version(self, model: Any) -> Any:
+        """For `cached`: a value that changes with the weights and the peft adapters of `model`."""
+        return versions.contents(model)
 
     def runner(self, model: Any) -> DraftRunner:
         """A runner for a draft model, with an empty cache of its own."""
@@ -35,7 +39,7 @@ class Call:
             raise UnsupportedError("A draft model cannot be sharded over processes: rank 0 alone runs it.")
         if cause := caches.obstacle(model) or self._encoder_obstacle(model):
             raise UnsupportedError(f"A draft model cannot be run with {cause}.")
-        return DraftRunner(model, self._kernels, lambda: self._decoding()[2])
+        return DraftRunner(model, self._runners, lambda: self._decoding()[2])
 
     def fork(self, model: Any) -> DraftRunner:
         """A runner for a copy of the target that has read all but the last token, with no pass or copy made.

@@ -57,6 +57,13 @@ def attention_backend(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation or model.config._attn_implementation
 
 
+def takes_static_shapes(model: Any) -> bool:
+    """Whether transformers compiles the model, and its inputs need no preparing beyond Phi-3's change of cache."""
+    preparer = type(model).prepare_inputs_for_generation
+    standard = preparer is GenerationMixin.prepare_inputs_for_generation or model.config.model_type == "phi3"
+    return standard and model._can_compile_fullgraph
+
+
 def kept_in_float(model: Any) -> set[str]:
     """The names of modules that the model's own code expects to be unquantized."""
     return set(getattr(model, "_keep_in_fp32_modules", None) or ())

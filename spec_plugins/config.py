@@ -28,6 +28,13 @@ class Engine:
     """Core settings that change the speed and never the output's distribution."""
 
     kernels: Kernels = "auto"
+    static: bool = False  # passes of a few fixed shapes, and verification on the device
+    graphs: bool = False  # those passes as CUDA graphs
+    compile: bool = False  # those passes through torch.compile
+
+    @property
+    def is_static(self) -> bool:
+        return self.static or self.graphs or self.compile
 
 
 @dataclass(frozen=True, kw_only=True)

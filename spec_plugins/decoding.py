@@ -11,14 +11,17 @@ from spec_plugins.call import Call
 from spec_plugins.config import AssistantConfig
 from spec_plugins.drafting import Drafting, Lane
 from spec_plugins.errors import ConfigError
+from spec_plugins.judging import ByBlock, ByPosition, Judge
 from spec_plugins.output import Output
 from spec_plugins.planner import Planner
 from spec_plugins.protocols import Drafter, DraftState, Verifier
 from spec_plugins.registry import Kind, registry
 from spec_plugins.running.draft import Source
 from spec_plugins.running.ranks import LeadingTarget, Ranks, follow
+from spec_plugins.running.static import Runners
 from spec_plugins.running.target import Target
-from spec_plugins.stats import Speculation, timed
+from spec_plugins.running.workspaces import Pool
+from spec_plugins.stats import Speculation, note_path, timed
 from spec_plugins.store import Store
 
 
@@ -47,7 +50,8 @@ class Decoding:
         self._streamer = arguments.get("streamer")  # transformers does not hand it on
         self._cache_is_given = any(arguments.get(key) is not None for key in compat.CACHE_KEYS)
         has_source = any(arguments.get(key) is not None for key in ("inputs", model.main_input_name))
-        self._call = Call(model, arguments.get("tokenizer"), config.engine.kernels, store, has_source)
+        self._runners = Runners(config.engine, lambda: plugins.get(Pool, Pool), self.stats)
+        self._call = Call(model, arguments.get("tokenizer"), self._runners, store, has_source)
         self._ranks = Ranks.of(model)
         self._unused: list[DraftState] = []
         if self._ranks is None:
@@ -77,7 +81,7 @@ class Decoding:
         copies = len(input_ids) // len(inputs_tensor)
         source = Source(inputs_tensor.repeat_interleave(copies, 0), inputs.get("attention_mask"))
         mask = inputs.get(traits.mask_key(model))
-        shard = (model, self._config.engine.kernels, inputs, returned)
+        shard = (model, self._runners, inputs, returned)
         if self._ranks is not None:
             self._meet()
         if self._ranks is None:
@@ -87,7 +91,7 @@ class Decoding:
                 self._decode(target, output, generation_config, mask, source)
         else:
             follow(target := Target(*shard), self._ranks, input_ids, generation_config)
-        result = output.ids, output.scores, output.logits
+        result = output.ids.to(output.device), output.scores, output.logits
         if self._ranks is not None:
             result, self.stats = self._ranks.share_tensors(result, output.device), self._ranks.share(self.stats)
             if output.sampling:
@@ -102,17 +106,24 @@ class Decoding:
             with timed(stats, "prompt"):
                 logits = target.read_prompt(prompt, settings)
             _, verifier = resolve(config, output.sampling, self._plugins)
-            loop.first_token(logits, verifier, output)
+            judge: Judge = ByPosition(verifier, output, logits)
+            loop.first_token(judge, output)
+            cause = ByBlock.obstacle(target, verifier, output)
+            note_path(stats, "verify", "host" if cause else "device", cause)
+            if not cause:
+                output.verify_on_device()
+                judge = ByBlock(verifier, output)
             output.in_step = output.in_step or not target.allows_ragged_rows(output.limit)
             lanes = self._lanes(model, prompt, mask, source)
             self._call._begun = target, [lane.tokens for lane in lanes], source
             pass_cost = costs.pass_cost(model, config.engine.kernels)
             planner = Planner(config.draft_tokens, pass_cost, lanes[0].state, len(lanes), output.in_step)
             drafting = Drafting(_name(config.drafter), lanes, planner, output, traits.placeholders(model), stats)
-            loop.speculate(target, drafting, verifier, output, stats)
+            loop.speculate(target, drafting, judge, output, stats)
         finally:  # the cache may be the caller's, so even an interrupt leaves no draft in it
             self._call._begun = None
             target.close(max(0, output.settled - 1))
+            self._runners.close()
         output.end_stream()
         stats.new_tokens += output.new_tokens
         stats.target_passes += target.passes + output.settled * output.passes_per_token

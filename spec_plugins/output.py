@@ -15,7 +15,10 @@ import transformers
 from torch import Tensor
 
 from spec_plugins import compat
-from spec_plugins.processors import for_row, is_stateless
+from spec_plugins.processors import for_row, is_blind, is_stateless
+from spec_plugins.running.runner import upload
+
+_HOST_CRITERIA = (transformers.EosTokenCriteria, transformers.MaxLengthCriteria, transformers.MaxTimeCriteria)
 
 
 @dataclass(eq=False)
@@ -47,7 +50,9 @@ class Output:
         self._processors, self._criteria, self._streamer = processors, criteria, streamer
         stateless = list(filter(is_stateless, processors))
         self._stateless = [[for_row(processor, row.index) for processor in stateless] for row in self.rows]
-        self.in_step = len(ids) == 1 or len(stateless) < len(processors)
+        self.stateful = [type(processor).__name__ for processor in processors if not is_stateless(processor)]
+        self.in_step = len(ids) == 1 or bool(self.stateful)
+        self.on_device = False  # whether rounds are verified there
         keep = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if keep and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if keep and config.output_logits else None
@@ -58,6 +63,12 @@ class Output:
         """Passes that the processors make through the target themselves, for classifier-free guidance."""
         guidance = transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor
         return sum(isinstance(processor, guidance) for processor in self._processors)
+
+    def verify_on_device(self) -> None:
+        """The ids then move to the host, unless a criterion may expect them where plain decoding has them."""
+        self.on_device = True
+        if all(type(criterion) in _HOST_CRITERIA for criterion in self._criteria):
+            self.ids = self.ids.cpu()
 
     def is_open(self, row: Row) -> bool:
         """Whether the target is to score more of `row`. One that has ended ahead of the others waits for them."""
@@ -79,20 +90,29 @@ class Output:
             scores = self._processors(self.ids, raw)
         else:
             scores = self.preview(group[0], (), raw[0])[None]
-        if self.scores is not None or self.logits is not None:
-            for row, *both in zip(group, scores, raw, strict=True):
-                row.unsettled.append((both[0], both[1]))
+        for row, *both in zip(group, scores, raw, strict=True):
+            self.keep_scores(row, *both)
         return scores
+
+    def keep_scores(self, row: Row, scores: Tensor, logits: Tensor) -> None:
+        """Those of the row's next token, if the call returns them."""
+        if self.scores is not None or self.logits is not None:
+            row.unsettled.append((scores, logits))
 
     def preview(self, row: Row, draft: Sequence[int], logits: Tensor) -> Tensor:
         """The scores for the token after `row` and `draft`, under the processors that keep no state."""
-        scores = logits[None]
-        if processors := self._stateless[row.index]:
-            ahead = self.ids.new_tensor([[*row.new[self.settled :], *draft]])
-            ids = torch.cat([self.ids[row.index, None], ahead], dim=1)
-            for processor in processors:
-                scores = processor(ids, scores)
-        return scores[0]
+        return self._shaped(row, self._text(row, draft), logits[None])[0] if self._stateless[0] else logits
+
+    def preview_block(self, rows: Sequence[Row], drafts: Tensor, logits: Tensor) -> Tensor:
+        """`preview` for `drafts` [rows, length] on the device. `logits` [rows, positions, vocab] end after them."""
+        if all(map(is_blind, self._stateless[0])):
+            return self._shaped(rows[0], drafts, logits.flatten(0, 1)).view_as(logits)
+        scores, positions = [], logits.shape[1]
+        for row, draft, row_logits in zip(rows, drafts, logits, strict=True):
+            ids = torch.cat([self._text(row, ()), draft[None]], dim=1)
+            for end, each in enumerate(row_logits.split(1), ids.shape[1] - positions + 1):
+                scores.append(self._shaped(row, ids[:, :end], each))
+        return torch.cat(scores).view_as(logits)
 
     def commit(self, group: Sequence[Row], tokens: Sequence[int]) -> None:
         for row, token in zip(group, tokens, strict=True):
@@ -111,6 +131,15 @@ class Output:
         if self._streamer is not None:
             self._streamer.end()
 
+    def _text(self, row: Row, draft: Sequence[int]) -> Tensor:
+        settled = self.ids[row.index, None].to(self.device, non_blocking=True)
+        return torch.cat([settled, upload([[*row.new[self.settled :], *draft]], self.device)], dim=1)
+
+    def _shaped(self, row: Row, ids: Tensor, scores: Tensor) -> Tensor:
+        for processor in self._stateless[row.index]:
+            scores = processor(ids, scores)
+        return scores
+
     @property
     def _scores_padding(self) -> bool:
         """Plain decoding runs a row that has stopped on pad tokens, which matters only where someone can tell."""
@@ -118,7 +147,7 @@ class Output:
 
     def _settle_column(self) -> None:
         tokens = [self.pad_token if row.padding else row.new[self.settled] for row in self.rows]
-        column = torch.tensor(tokens, device=self.device)
+        column = torch.tensor(tokens, device=self.ids.device)
         if self.rows[0].unsettled:
             scores, logits = map(torch.stack, zip(*(row.unsettled.popleft() for row in self.rows), strict=True))
             self.scores = None if self.scores is None else (*self.scores, scores)

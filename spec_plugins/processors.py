@@ -7,28 +7,31 @@ T = TypeVar("T")
 
 _MARK = "_spec_plugins_stateless"
 
-# transformers' own that keep no state and treat each row by itself. A subclass of one may do otherwise.
-_BUILT_IN = {
+# transformers' own that do not look at the tokens at all, so that one call serves every position of a block.
+_BLIND = {
     "EpsilonLogitsWarper",
     "EtaLogitsWarper",
-    "ExponentialDecayLengthPenalty",
-    "ForcedBOSTokenLogitsProcessor",
-    "ForcedEOSTokenLogitsProcessor",
     "InfNanRemoveLogitsProcessor",
     "LogitNormalization",
-    "MinLengthLogitsProcessor",
-    "MinNewTokensLengthLogitsProcessor",
     "MinPLogitsWarper",
-    "NoBadWordsLogitsProcessor",
-    "NoRepeatNGramLogitsProcessor",
-    "RepetitionPenaltyLogitsProcessor",
-    "SequenceBiasLogitsProcessor",
-    "SuppressTokensAtBeginLogitsProcessor",
     "SuppressTokensLogitsProcessor",
     "TemperatureLogitsWarper",
     "TopKLogitsWarper",
     "TopPLogitsWarper",
     "TypicalLogitsWarper",
+}
+# transformers' own that keep no state and treat each row by itself. A subclass of one may do otherwise.
+_BUILT_IN = _BLIND | {
+    "ExponentialDecayLengthPenalty",
+    "ForcedBOSTokenLogitsProcessor",
+    "ForcedEOSTokenLogitsProcessor",
+    "MinLengthLogitsProcessor",
+    "MinNewTokensLengthLogitsProcessor",
+    "NoBadWordsLogitsProcessor",
+    "NoRepeatNGramLogitsProcessor",
+    "RepetitionPenaltyLogitsProcessor",
+    "SequenceBiasLogitsProcessor",
+    "SuppressTokensAtBeginLogitsProcessor",
     "WhisperTimeStampLogitsProcessor",
 }
 
@@ -43,9 +46,17 @@ def stateless(processor: T) -> T:
 
 
 def is_stateless(processor: Any) -> bool:
-    kind = type(processor)
-    built_in = kind.__module__ == "transformers.generation.logits_process" and kind.__name__ in _BUILT_IN
-    return built_in or _MARK in vars(kind) or _MARK in getattr(processor, "__dict__", ())
+    return (
+        _is_among(_BUILT_IN, processor) or _MARK in vars(type(processor)) or _MARK in getattr(processor, "__dict__", ())
+    )
+
+
+def is_blind(processor: Any) -> bool:
+    return _is_among(_BLIND, processor)
+
+
+def _is_among(names: set[str], processor: Any) -> bool:
+    return type(processor).__module__ == "transformers.generation.logits_process" and type(processor).__name__ in names
 
 
 def for_row(processor: Any, row: int) -> Any:

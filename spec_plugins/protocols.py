@@ -101,6 +101,35 @@ class Position:
         return probs
 
 
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """Every position of a round's scored drafts, on the target's device. The fields are `Position`'s, stacked."""
+
+    target_scores: Tensor  # [rows, positions, vocab]
+    sampling: bool
+    draft_tokens: Tensor  # [rows, positions]; -1 after a row's draft
+    drawn_from: Sequence[Sequence[Tensor | None]]  # by row and position, as far as the row's draft goes
+
+    @cached_property
+    def target_probs(self) -> Tensor:
+        scores = self.target_scores
+        return scores.softmax(-1) if self.sampling else self._one_hot(scores.argmax(-1))
+
+    @cached_property
+    def draft_probs(self) -> Tensor:
+        """All zero after a row's draft."""
+        probs = self._one_hot(self.draft_tokens)
+        for row, draft in enumerate(self.drawn_from):
+            for place, drawn_from in enumerate(draft):
+                if drawn_from is not None:
+                    probs[row, place] = drawn_from
+        return probs
+
+    def _one_hot(self, tokens: Tensor) -> Tensor:
+        probs, tokens = self.target_scores.new_zeros(self.target_scores.shape), tokens[..., None]
+        return probs.scatter_(-1, tokens.clamp_min(0), (tokens >= 0).to(probs.dtype))
+
+
 class Verifier(ABC):
     """The rule that turns a draft into the target's own tokens. Calls and threads share one object."""
 
@@ -109,3 +138,7 @@ class Verifier(ABC):
     @abstractmethod
     def choose(self, position: Position) -> int:
         """The token to emit. Returning `position.draft_token` accepts it; any other token ends the round."""
+
+    def choose_block(self, block: Block) -> Tensor:
+        """Optional: `choose` for every position at once, as [rows, positions], without reading a tensor's values."""
+        raise NotImplementedError

@@ -28,6 +28,8 @@ class Speculation(Tally):
     by_position: list[Tally] = field(default_factory=list)  # by place in the draft
     by_drafter: dict[str, Tally] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # setup, prompt, draft, score, verify
+    paths: dict[str, str] = field(default_factory=dict)  # how the target, the draft and verification ran
+    reasons: dict[str, str] = field(default_factory=dict)  # for each of those, why no faster path did
 
     @property
     def tokens_per_pass(self) -> float:
@@ -42,6 +44,12 @@ def count_round(stats: Speculation, drafter: str, drafted: int, accepted: int) -
     for index, tally in enumerate(stats.by_position[:drafted]):
         tally.drafted += 1
         tally.accepted += index < accepted
+
+
+def note_path(stats: Speculation, part: str, path: str, reason: str | None) -> None:
+    stats.paths[part] = path
+    if reason:
+        stats.reasons[part] = reason
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import Scripted, fixed, generate, tiny, tokenizer
 from spec_drafters.model import ModelDrafter
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from spec_plugins import Verifier, enable, record
 from spec_plugins.conformance import distribution
@@ -51,6 +52,19 @@ def test_the_other_drafters(assistant):
     p, runs = p_value(assistant, temperature=1.3, top_k=3, top_p=0.95)
     assert p > SIGNIFICANCE
     assert 0 < sum(run.accepted for run in runs) < sum(run.drafted for run in runs)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 1.3, "top_k": 3, "top_p": 0.95}, {"processors": [RepetitionPenaltyLogitsProcessor(2.0)]}],
+    ids=["warpers", "penalty"],
+)
+@pytest.mark.parametrize("drafter", ["ngram", Cheap(small(1))], ids=["ngram", "model"])
+def test_rounds_on_the_device(drafter, settings):
+    p, runs = p_value(fixed(drafter, 2, engine={"static": True}), **settings)
+    assert p > SIGNIFICANCE
+    assert 0 < sum(run.accepted for run in runs) < sum(run.drafted for run in runs)
+    assert runs[0].paths["verify"] == "device"
 
 
 def test_a_users_processor_shapes_the_distribution():

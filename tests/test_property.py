@@ -63,5 +63,6 @@ def test_equals_plain_generate(seed):
     oracle = batch_oracle(plain, max(lengths) if family in DECODERS else 1, lambda *_: rng.random() < wrong)
     drafter = rng.choice([oracle, oracle, "ngram", "self", ModelDrafter(build(family, seed)), ModelDrafter(tiny(1))])
     assistant = {"drafter": drafter, "draft_tokens": rng.choice([1, 2, 5, 12, "auto"])}
+    assistant["engine"] = {"static": rng.random() < 0.5}
     assert_same(run(assistant, return_dict_in_generate=True), plain)
     assert run(assistant).tolist() == plain.sequences.tolist()

@@ -1,6 +1,8 @@
 """Verification without sampling."""
 
-from spec_plugins import Position, Verifier
+from torch import Tensor
+
+from spec_plugins import Block, Position, Verifier
 
 
 class GreedyVerifier(Verifier):
@@ -10,3 +12,6 @@ class GreedyVerifier(Verifier):
 
     def choose(self, position: Position) -> int:
         return int(position.target_scores.argmax())
+
+    def choose_block(self, block: Block) -> Tensor:
+        return block.target_scores.argmax(-1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spec_plugins import Position, Verifier
+from spec_plugins import Block, Position, Verifier
 
 
 class RejectionVerifier(Verifier):
@@ -17,6 +17,15 @@ class RejectionVerifier(Verifier):
             return token
         return int(torch.multinomial(residual(target_probs, draft_probs), 1))
 
+    def choose_block(self, block: Block) -> Tensor:
+        tokens, target_probs, draft_probs = block.draft_tokens, block.target_probs, block.draft_probs
+        target, draft = (
+            probs.gather(-1, tokens.clamp_min(0)[..., None])[..., 0] for probs in (target_probs, draft_probs)
+        )
+        kept = (torch.rand_like(draft) * draft < target) & (tokens >= 0)
+        recovered = torch.multinomial(residual(target_probs, draft_probs).flatten(0, 1), 1).view_as(tokens)
+        return torch.where(kept, tokens, recovered)
+
 
 def accepts(token: int, target_probs: Tensor, draft_probs: Tensor, uniform: float) -> bool:
     """`u < q(x) / p(x)`, with no division. It is strict, so a draw of 0 cannot keep a token that the target forbids."""
@@ -26,4 +35,4 @@ def accepts(token: int, target_probs: Tensor, draft_probs: Tensor, uniform: floa
 def residual(target_probs: Tensor, draft_probs: Tensor) -> Tensor:
     """`max(0, q - p)`, not normalised. Where rounding leaves nothing, p is q, and q is the right thing to draw from."""
     excess = (target_probs - draft_probs).clamp_min(0)
-    return torch.where(excess.sum() > 0, excess, target_probs)
+    return torch.where(excess.sum(-1, keepdim=True) > 0, excess, target_probs)

@@ -2,6 +2,7 @@
 
 import platform
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
@@ -98,7 +99,9 @@ class Bench:
 
 def _time(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     clock, passes = _Clock(), []
-    with model.register_forward_pre_hook(lambda *_: passes.append(1)), record() as ours:
+    # Ours counts its own passes, and a hook would keep it from capturing graphs.
+    counting = nullcontext() if arguments["assistant"] else model.register_forward_pre_hook(lambda *_: passes.append(1))
+    with counting, record() as ours:
         start = time.perf_counter()
         sequences = model.generate(**arguments, streamer=clock).tolist()
         end = time.perf_counter()
@@ -112,7 +115,7 @@ def _time(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         "seconds": end - start,
         "decode_tokens": len(tokens) - first_shape.numel(),
         "decode_seconds": end - first_time,
-        "target_passes": len(passes),
+        "target_passes": ours[0].target_passes if ours else len(passes),
         "drafted": ours[0].drafted if ours else None,
         "accepted": ours[0].accepted if ours else None,
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from spec_plugins.config import AssistantConfig
+from spec_plugins.config import AssistantConfig, Engine
 from spec_plugins.conformance import distribution as statistics
 from spec_plugins.conformance.spy import Spy
 from spec_plugins.conformance.subject import Subject
@@ -15,6 +15,7 @@ from spec_plugins.stats import record
 
 _VOCAB_SIZE = 16
 _PAD = 0
+_STATIC = Engine(static=True)  # where a verifier's choose_block runs
 _PROMPTS = [[5, 9, 14, 5, 9, 3, 7, 5, 9], [2, 11, 2, 11, 2], [8], [*range(1, 16), 4, 5]]
 
 
@@ -62,12 +63,13 @@ def distribution(subject: Subject) -> None:
     if not subject.samples:
         raise NotApplicable("the verifier does not sample")
     model, config = subject.prepare(statistics.VOCAB_SIZE)
-    cases: list[tuple[Any, int, int, dict[str, Any]]] = [
-        (2, 20, 100, {"temperature": 1.5}),
-        ("auto", 250, 4, {"temperature": 1.3, "top_k": 3, "top_p": 0.95}),
+    cases: list[tuple[dict[str, Any], int, int, dict[str, Any]]] = [
+        ({"draft_tokens": 2}, 20, 100, {"temperature": 1.5}),
+        ({"draft_tokens": 2, "engine": _STATIC}, 20, 100, {"temperature": 1.5}),
+        ({"draft_tokens": "auto"}, 250, 4, {"temperature": 1.3, "top_k": 3, "top_p": 0.95}),
     ]
-    for draft_tokens, calls, rows, settings in cases:
-        p = statistics.p_value(model, replace(config, draft_tokens=draft_tokens), calls, rows, **settings)
+    for keys, calls, rows, settings in cases:
+        p = statistics.p_value(model, replace(config, **keys), calls, rows, **settings)
         if p < statistics.SIGNIFICANCE:
             raise Failure(f"with {settings}, {calls * rows} samples do not have the target's distribution (p={p:.1g})")
 
@@ -89,6 +91,7 @@ def batches(subject: Subject) -> None:
         for processors in ([], [lambda _, scores: scores]):
             _compare(model, replace(config, draft_tokens=3), _PROMPTS, eos_token_id=eos, logits_processor=processors)
     _compare(model, config, _PROMPTS)
+    _compare(model, replace(config, draft_tokens=3, engine=_STATIC), _PROMPTS, eos_token_id=3)
 
 
 CHECKS: dict[str, Callable[[Subject], None]] = {

@@ -22,7 +22,7 @@ def p_value(
     """For `calls` calls of `rows` samples each. An impossible sequence gives 0."""
     warpers = [kind(settings[name]) for name, kind in _WARPERS.items() if name in settings]
     expected = _enumerated(model, LogitsProcessorList([*processors, *warpers]))
-    prompt = torch.tensor([_PROMPT])
+    prompt = torch.tensor([_PROMPT], device=model.device)
     settings = {"top_k": 0, "do_sample": True, "max_new_tokens": _LENGTH, "num_return_sequences": rows, **settings}
     seen: Counter[tuple[int, ...]] = Counter()
     for _ in range(calls):
@@ -49,7 +49,7 @@ def _enumerated(model: Any, processors: Any) -> dict[tuple[int, ...], float]:
     """The probability of every continuation, from uncached passes."""
     probs: dict[tuple[int, ...], float] = {(): 1.0}
     for _ in range(_LENGTH):
-        ids = torch.tensor([[*_PROMPT, *prefix] for prefix in probs])
+        ids = torch.tensor([[*_PROMPT, *prefix] for prefix in probs], device=model.device)
         rows = processors(ids, model(ids).logits[:, -1]).double().softmax(-1).tolist()
         probs = {
             (*prefix, token): so_far * p

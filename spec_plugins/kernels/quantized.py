@@ -86,23 +86,29 @@ class TorchInt8Linear(DequantizingLinear):
 
 
 class TorchInt4Linear(DequantizingLinear):
-    """On PyTorch's CPU operator, which has a layout of its own and computes `(code - 8) * scale + zero`."""
+    """On PyTorch's operators, which have layouts of their own and compute `(code - 8) * scale + zero`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, bits: int) -> None:
         super().__init__(weight, bias, bits)
         scale, low = self.scales.float().unbind(-1)
-        self.codes = torch._convert_weight_to_int4pack_for_cpu(formats.unpack_int4(self.codes).flatten(1).int(), 1)
+        codes = formats.unpack_int4(self.codes).flatten(1)
+        if codes.is_cpu:
+            self.codes = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+        else:
+            tiles = next(count for count in (8, 4, 2) if self.in_features % (16 * count) == 0)
+            self.codes = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), tiles)
         self.scales = torch.stack([scale.T, (low + 8 * scale).T], dim=-1).bfloat16().contiguous()
 
     @property
     def weight(self) -> Tensor:
-        return self._product(torch.eye(self.in_features, device="cpu")).T.to(self._dtype)
+        return self._product(torch.eye(self.in_features, device=self.codes.device)).T.to(self._dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._finish(self._product(x.reshape(-1, self.in_features)), x)
 
     def _product(self, rows: Tensor) -> Tensor:
-        return torch._weight_int4pack_mm_for_cpu(rows.bfloat16().contiguous(), self.codes, formats.GROUP, self.scales)
+        product = torch._weight_int4pack_mm_for_cpu if rows.is_cpu else torch._weight_int4pack_mm
+        return product(rows.bfloat16().contiguous(), self.codes, formats.GROUP, self.scales)
 
 
 def builder(backend: Backend, bits: int, device: torch.device) -> Builder:

@@ -155,6 +155,29 @@ class ColumnCache:
                     compat.count_dropped_columns(original, start - held)
                 layer.rooms, layer.keys, layer.values = (), original.keys, original.values  # frees a layer at a time
 
+    def layer_shapes(self) -> tuple[tuple[tuple[int, int, torch.dtype], ...], ...]:
+        """The heads, size and dtype of each layer's keys and values."""
+        rooms = (getattr(layer, "rooms", ()) for layer in self.cache.layers)
+        return tuple(tuple((room.shape[1], room.shape[3], room.dtype) for room in pair) for pair in rooms)
+
+    def move_to(self, rooms: Sequence[tuple[Tensor, ...]]) -> None:
+        """Keep the entries in these rooms from now on, which start at column 0."""
+        end = max(self.lengths)
+        for layer, pair in zip(self.cache.layers, rooms, strict=True):
+            if pair:
+                for room, held in zip(pair, layer.span(layer.first, end), strict=True):
+                    room[..., layer.first : end, :] = held
+                layer.rooms, layer.first, (layer.keys, layer.values) = pair, 0, pair
+
+    def lies_in(self, rooms: Sequence[tuple[Tensor, ...]]) -> bool:
+        """False once an eager pass has outgrown them."""
+        return all(layer.rooms is pair for layer, pair in zip(self.cache.layers, rooms, strict=True) if pair)
+
+    def void(self) -> None:
+        """Let go of the rooms, which another call may now use."""
+        for layer in self._layers():
+            layer.rooms = ()
+
     def _layers(self) -> list[GrowingLayer]:
         return [layer for layer in self.cache.layers if isinstance(layer, GrowingLayer)]
 

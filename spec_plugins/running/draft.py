@@ -1,5 +1,6 @@
 """A draft model as a function from sequences to next-token logits, which reads only what is new to it."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from spec_plugins import compat, traits
-from spec_plugins.config import Kernels
 from spec_plugins.errors import PluginError
+from spec_plugins.protocols import DraftRequest
 from spec_plugins.running import caches
 from spec_plugins.running.positions import Positions
-from spec_plugins.running.runner import Runner
+from spec_plugins.running.runner import Runner, upload
+from spec_plugins.running.static import Runners, StaticRunner
+from spec_plugins.sampler import Sampler, draw_unseen
 
 _RECENT = 64  # a sequence nearly always parts from the last one within this many tokens of its end
 _MAX_SPREAD = 16  # blocks that differ by more get their logits in a pass of their own
@@ -59,8 +62,8 @@ class _Group:
 class DraftRunner:
     """Keeps a cache for each row that it is asked about. Rows that it first meets together run as one batch."""
 
-    def __init__(self, model: Any, kernels: Kernels, source: Callable[[], Source]) -> None:
-        self._model, self._kernels, self._source = model, kernels, source
+    def __init__(self, model: Any, runners: Runners, source: Callable[[], Source]) -> None:
+        self._model, self._runners, self._source = model, runners, source
         self._vocab_size, self._context = traits.text_config(model).vocab_size, traits.draft_context(model)
         self._groups: list[_Group] = []
 
@@ -74,9 +77,38 @@ class DraftRunner:
         for index, group in enumerate(self._groups):
             if any(row in windows for row in group.rows):
                 if not (group.cut_for(windows) and group.columns_for(windows) <= self._context):
+                    group.runner.close()
                     self._groups[index] = group = self._start(group.rows)
                 logits |= self._read(group, windows)
         return logits
+
+    def draw_on_device(self, requests: Sequence[DraftRequest]) -> bool:
+        """Draw each request's whole draft with no wait for the device, or else draw nothing and return False."""
+        if not all(getattr(request.sampler, "on_device", False) for request in requests):
+            return False
+        if not all(isinstance(group.runner, StaticRunner) for group in self._groups):
+            return False
+        logits = self.next_logits({request.row: request.tokens for request in requests})
+        samplers = {request.row: request.sampler for request in requests}
+        for group in self._groups:
+            own = {place: samplers[row] for place, row in enumerate(group.rows) if row in samplers}
+            if own:
+                self._draw(group, own, torch.stack([logits[group.rows[place]] for place in own]))
+        return True
+
+    def _draw(self, group: _Group, samplers: dict[int, Sampler], logits: Tensor) -> None:
+        """The host does not know the tokens read here, so the cache forgets them. Those kept are read next round."""
+        runner, before = group.runner, group.runner.cache.lengths
+        while True:
+            tokens = draw_unseen(list(samplers.values()), logits).to(logits.device).clamp_max(self._vocab_size - 1)
+            ids = tokens.new_zeros(len(before)).index_copy_(0, upload(list(samplers), tokens.device), tokens)
+            samplers = {place: sampler for place, sampler in samplers.items() if sampler.wants_more()}
+            if not (samplers and max(runner.cache.lengths) < self._context and runner.prepare(1)):
+                break
+            logits = runner.read(ids[:, None], [place in samplers for place in range(len(before))])
+            logits = logits[upload(list(samplers), logits.device), 0]
+        if runner.cache.lengths != before:
+            runner.cache.cut(before)
 
     def _window(self, tokens: Sequence[int]) -> list[int]:
         """The end of `tokens` that fits the context. It slides by half a context, since each slide is read anew."""
@@ -104,7 +136,7 @@ class DraftRunner:
         if self._model.config.is_encoder_decoder:
             inputs |= self._encode(list(rows))
         positions = Positions(self._model, inputs, 0, counted=True)
-        return _Group(rows, Runner(self._model, self._kernels, working, inputs, positions), [[] for _ in rows])
+        return _Group(rows, self._runners.make("draft", self._model, working, inputs, positions), [[] for _ in rows])
 
     def _encode(self, rows: list[int]) -> dict[str, Any]:
         model, source = self._model, self._source()
@@ -124,6 +156,7 @@ class ForkedRunner(DraftRunner):
     def __init__(self, model: Any, runner: Runner, texts: Sequence[list[int]]) -> None:
         self._model, self._vocab_size = model, traits.text_config(model).vocab_size
         self._groups = [_Group(range(len(texts)), runner, [text[:-1] for text in texts])]
+        self._context = sys.maxsize  # the target's, which a draft's length keeps to
         self._shared = [len(text) - 1 for text in texts]
 
     def next_logits(self, sequences: Mapping[int, Sequence[int]]) -> dict[int, Tensor]:

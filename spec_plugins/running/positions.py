@@ -34,6 +34,15 @@ class Positions:
         """How far the highest position is ahead of its column. Left padding makes it negative."""
         return 0 if self._offsets is None else int(self._offsets.max())
 
+    @property
+    def mask(self) -> Tensor | None:
+        """Over the prompt."""
+        return self._mask
+
+    def offsets(self, rows: int) -> list[int]:
+        """For each row, a new token's position less its column."""
+        return [0] * rows if self._offsets is None else self._offsets.flatten().expand(rows).tolist()
+
     def of_block(
         self, lengths: Sequence[int], counts: Sequence[int], shifts: Tensor | None, device: torch.device
     ) -> dict[str, Any]:

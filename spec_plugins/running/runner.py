@@ -17,6 +17,11 @@ from spec_plugins.running import caches
 from spec_plugins.running.positions import Positions
 
 
+def upload(numbers: Sequence[Any], device: torch.device) -> Tensor:
+    """Ids on `device`. Made there at once, they would wait for all that is queued on it."""
+    return torch.tensor(numbers, dtype=torch.long, device="cpu").to(device, non_blocking=True)
+
+
 class Runner:
     """A model, its cache, and its other `inputs`, among which is the whole that the cache is part of."""
 
@@ -59,6 +64,17 @@ class Runner:
             logits[row, max(0, count - keep) - skipped : count - skipped] if count and keep else logits[row, :0]
             for row, count in enumerate(counts)
         ]
+
+    def prepare(self, width: int) -> bool:
+        """Get ready to `read` a block of this width with static shapes. False if that cannot be done."""
+        return False
+
+    def read(self, ids: Tensor, counts: Sequence[int]) -> Tensor:
+        """`extend` for ids that are on the device, after `prepare`."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Give up what other calls can use."""
 
     def fork(self, model: Any) -> "Runner":
         """A runner for `model`, a copy of this one's, that starts from all that this one has read."""

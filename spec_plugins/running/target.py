@@ -10,23 +10,24 @@ import torch
 from torch import Tensor
 
 from spec_plugins import compat, traits
-from spec_plugins.config import Kernels
 from spec_plugins.errors import UnsupportedError
 from spec_plugins.kernels.outliers import SeparateOutliers, has_llm_int8
 from spec_plugins.kernels.routing import routed
 from spec_plugins.running import caches
 from spec_plugins.running.positions import Positions
 from spec_plugins.running.runner import Runner
+from spec_plugins.running.static import Runners, StaticRunner
 
 
 class Target:
     """Lengths here count the new tokens that a row has read, without the prompt."""
 
-    def __init__(self, model: Any, kernels: Kernels, inputs: dict[str, Any], cache_is_returned: bool) -> None:
+    def __init__(self, model: Any, runners: Runners, inputs: dict[str, Any], cache_is_returned: bool) -> None:
         self.passes = 0
         self.read: list[list[int]] = []  # the new tokens that each row has read
         self.floor = 0
-        self._model, self._kernels, self._inputs, self._returned = model, kernels, inputs, cache_is_returned
+        self._model, self._runners, self._inputs, self._returned = model, runners, inputs, cache_is_returned
+        self._kernels = runners.engine.kernels
         self._runner: Runner | None = None  # None while the cache is plain decoding's own
 
     @property
@@ -76,6 +77,19 @@ class Target:
         self.passes += 1
         return self._runner.extend(blocks, keep=max(map(len, blocks)))
 
+    @property
+    def is_static(self) -> bool:
+        return isinstance(self._runner, StaticRunner)
+
+    def score_on_device(self, ids: Tensor, counts: Sequence[int]) -> Tensor:
+        """`score` as [rows, width, vocab], with no wait. It needs a static target that `allows_ragged_rows`."""
+        assert self._runner is not None
+        self._runner.prepare(ids.shape[1])
+        self.passes += 1
+        for read, count in zip(self.read, counts, strict=True):
+            read += [-1] * count  # only a break would need the tokens themselves
+        return self._runner.read(ids, counts)
+
     def rewind(self, lengths: Sequence[int], floor: int) -> None:
         """Forget what each row has read past its length. No later rewind goes below `floor`."""
         self.floor = floor
@@ -124,5 +138,5 @@ class Target:
             name = type(self._model).__name__
             warnings.warn(f"{name} does not cache one position for each token here. Decoding plainly.", stacklevel=1)
         else:
-            self._runner = Runner(self._model, self._kernels, working, self._inputs, self._positions, stepwise=True)
+            self._runner = self._runners.make("target", self._model, working, self._inputs, self._positions)
         return outputs.logits[:, -1:]

@@ -1,0 +1,88 @@
+"""Record a pass as a CUDA graph, and find out beforehand whether it can be."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Pass = Callable[[], Tensor]  # it reads fixed buffers, and running it twice does no harm
+
+# One capture runs at a time, and PyTorch lets no other thread draw random numbers on that device meanwhile.
+CAPTURING = threading.RLock()
+
+
+def obstacle(model: Any) -> str | None:
+    """Why passes of `model` are not to be captured, as far as that shows without running one."""
+    if not Recorder.runs_on(model.device):
+        return f"it runs on {model.device.type}, which has no CUDA graphs"
+    if torch.is_autocast_enabled(model.device.type):
+        return "autocast is on"
+    watchers = [hook for module in model.modules() for hook in _hooks(module)]
+    if watchers or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "it has forward hooks, which a graph would not call"
+    return None
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    """Not transformers' own, which collect hidden states only when asked to."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
+
+
+def needs_the_host(run: Pass) -> str | None:
+    """Run a pass, and name the first of its operators that waits for the host or makes the host wait."""
+    with _Watch() as watch:
+        run()
+    return watch.found
+
+
+class _Watch(TorchDispatchMode):
+    found: str | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.found is None and _crosses(func, args, result):
+            self.found = str(func)
+        return result
+
+
+def _crosses(func: Any, args: Any, result: Any) -> bool:
+    aten = torch.ops.aten
+    if func in (aten.index.Tensor, aten.index_put_.default):
+        return any(i is not None and (i.dtype == torch.bool or i.device != args[0].device) for i in args[1])
+    if func is aten.lift_fresh.default:  # a tensor made from Python's numbers
+        return not result.is_cpu
+    if func in (aten._to_copy.default, aten.copy_.default):
+        return any(isinstance(arg, Tensor) and arg.device != result.device for arg in args)
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+class Recorder:
+    """Captures passes that never run at the same time, so that they can share their memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    @staticmethod
+    def runs_on(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def capture(self, run: Pass) -> Pass:
+        """The result holds no reference to `run`, and so none to its model."""
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
+        with CAPTURING, torch.cuda.device(self._device):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):  # it also restores the stream when a capture fails
+                run()  # what initialises itself at first use must do so outside the graph
+                with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                    output = run()
+            torch.cuda.current_stream().wait_stream(stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output.clone()  # the next replay writes over it
+
+        return replay
