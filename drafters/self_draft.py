@@ -12,7 +12,7 @@ from ._shared import Backend, LanguageModelState, cached_copy
 class SelfDrafter(Drafter):
     """A quantized copy of the target, which shares its embeddings, its norms and its cache."""
 
-    bits: Literal["auto", 8, 4] = "auto"  # 8, or 4 for a target that has 8
+    bits: Literal["auto", 8, 4] = "auto"  # 8, or 4 on CUDA or for a target that has 8
     backend: Backend = "auto"
 
     def start(self, call: Call) -> DraftState:

@@ -98,6 +98,21 @@ def test_threads():
         assert list(pool.map(output, range(12))) == [output(seed, False) for seed in range(12)]
 
 
+def test_threads_sample_while_others_capture():
+    model, assistant = new(), fixed("model", model=new(), engine=GRAPHS)
+    with ThreadPoolExecutor(4) as pool:
+        outputs = pool.map(lambda rows: run(model, assistant, **batch(*[9] * rows), do_sample=True), range(1, 9))
+        assert [out.speculation.reasons for out in outputs] == [{}] * 8
+
+
+def test_sampling_survives_a_failed_capture(monkeypatch):
+    model = new(max_position_embeddings=64, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    monkeypatch.setattr("spec_plugins.running.graphs.needs_the_host", lambda run: None)
+    out = run(model, fixed("ngram", engine=GRAPHS), do_sample=True, top_k=1)
+    assert "the capture failed" in out.speculation.reasons["target"]
+    assert out.sequences.tolist() == run(model, False, do_sample=True, top_k=1).sequences.tolist()
+
+
 def test_the_4_bit_operator_is_used():
     assert quantized.builder("auto", 4, torch.device(DEVICE)) is quantized.TorchInt4Linear
 

@@ -48,7 +48,8 @@ class ByPosition:
                 draft_token=candidate.token if candidate else None,
                 drawn_from=candidate.drawn_from if candidate else None,
             )
-            tokens.append(output.pad_token if row.padding else int(self._verifier.choose(position)))
+            with graphs.CAPTURING:
+                tokens.append(output.pad_token if row.padding else int(self._verifier.choose(position)))
         return tokens
 
 

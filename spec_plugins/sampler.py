@@ -59,7 +59,8 @@ class Sampler:
         if not probs.sum() > 0:  # nothing is allowed, so any fixed token will do
             candidate = Candidate(0, 0.0)
         else:
-            token = int(torch.multinomial(probs, 1) if output.sampling else probs.argmax())
+            with graphs.CAPTURING:
+                token = int(torch.multinomial(probs, 1) if output.sampling else probs.argmax())
             candidate = Candidate(token, float(probs[token]), probs if output.sampling else None)
         self._drawn.append(candidate)
         self.on_device = False

@@ -22,7 +22,6 @@ _NO_BLOCKS = {
 _NO_ROLLBACK = {"recurrent_gemma", "zamba", "zaya"}  # they do not record their states, or keep them on the model
 _RELATIVE = {"bloom", "mt5", "t5", "umt5"}  # they take no position ids, and left padding moves nothing in them
 _COUNTS_COLUMNS = {"llama4", "llama4_text"}  # they take position ids, but scale attention by the cache's length
-_OWN_MASKS: set[str] = set()
 _MODALITIES = ("image", "video", "audio")
 
 
@@ -102,7 +101,7 @@ def takes_a_ready_mask(model: Any) -> bool:
     text = text_config(model)
     biased = getattr(text, "alibi", False) or getattr(text, "attention_chunk_size", None)
     placed = takes_ragged_rows(model) and takes(model, "position_ids")
-    return placed and not biased and compat.takes_static_shapes(model) and not _types(model) & _OWN_MASKS
+    return placed and not biased and compat.takes_static_shapes(model)
 
 
 def ignores_gaps_up_to(model: Any) -> int:

@@ -123,11 +123,12 @@ def test_the_stats_say_which_path_ran_and_why(model, keys, settings, part, path,
 def test_what_cannot_be_captured_runs_without_a_graph(tape):
     hooked, calls = tiny(), []
     hooked.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
-    cases = [(decoder("dynamic"), "needs the host"), (seq2seq("t5"), "an encoder"), (hooked, "forward hooks")]
-    for model, reason in cases:
+    cases = [(decoder("dynamic"), "needs the host"), (decoder("mixtral"), "needs the host")]
+    for model, reason in [*cases, (seq2seq("t5"), "an encoder"), (hooked, "forward hooks")]:
         plain = tokens(enable(model), max_new_tokens=8)
         calls.clear()
-        out = generate(model, fixed("ngram", engine=GRAPHS), max_new_tokens=8)
+        with torch.inference_mode():
+            out = generate(model, fixed("ngram", engine=GRAPHS), max_new_tokens=8)
         assert out.sequences[0].tolist() == plain
         assert reason in out.speculation.reasons["target"]
     assert (len(calls), Tape.captured) == (out.speculation.target_passes, 0)

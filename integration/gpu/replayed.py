@@ -29,7 +29,7 @@ class Replay(spec_plugins.Verifier):
     """Keeps a draft token wherever the real draft's was the real target's. It serves one call."""
 
     def __init__(self, rows: Sequence[dict[str, Any]]) -> None:
-        self._ahead = [(row["agrees"] * NEW_TOKENS)[1:] for row in rows]  # the first token has no draft
+        self._ahead = [(row["agrees"] * NEW_TOKENS)[1:] + "0" for row in rows]  # the first token has no draft
 
     def choose(self, position: spec_plugins.Position) -> int:
         assert position.draft_token is None, "the round is not on the device"

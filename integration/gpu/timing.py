@@ -30,10 +30,10 @@ def seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(methods: Mapping[str, Callable[[], object]], repeats: int = 3) -> dict[str, float]:
-    """Each method's median time, after a run that captures and compiles."""
+def interleaved(methods: Mapping[str, Callable[[], object]], repeats: int = 2) -> dict[str, float]:
+    """Each method's least time, after a run that captures and compiles."""
     rounds = [{name: seconds(run) for name, run in methods.items()} for _ in range(1 + (repeats if ON_GPU else 1))][1:]
-    return {name: sorted(each[name] for each in rounds)[len(rounds) // 2] for name in methods}
+    return {name: min(each[name] for each in rounds) for name in methods}
 
 
 def baselines(run: Callable[..., object]) -> dict[str, Callable[[], object]]:

@@ -21,8 +21,8 @@ def quantized_copy(
 ) -> Any:
     """A copy of `model` for inference, with 8-bit or 4-bit linear layers. `model` is left as it is.
 
-    `bits` is 8 by default, and 4 for a model that has 8. With `dtype`, the copy computes in that type, and has
-    its own copy of each tensor that had another. Its `quantized_bits` says what it has.
+    `bits` is 8 by default, and 4 on CUDA or for a model that has 8. With `dtype`, the copy computes in that type,
+    and has its own copy of each tensor that had another. Its `quantized_bits` says what it has.
     """
     model = compat.uncompiled(model)
     layers = dict(_quantized_layers(model, bits, backend))
@@ -88,7 +88,7 @@ def _cheaper_bits(model: Any, bits: int | None) -> int:
         raise UnsupportedError(f"No cheaper copy exists of a {name} that has 4-bit weights already. {instead}")
     if held == bits == 8:
         raise UnsupportedError(f"An 8-bit copy is no cheaper than a {name} that has 8-bit weights already. Use bits=4.")
-    return bits or (4 if held else 8)
+    return bits or (4 if held or traits.input_device(model).type == "cuda" else 8)
 
 
 def _rebuild(module: nn.Module, done: dict[nn.Module, nn.Module], dtype: torch.dtype | None) -> nn.Module:

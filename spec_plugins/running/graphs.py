@@ -1,7 +1,9 @@
 """Record a pass as a CUDA graph, and find out beforehand whether it can be."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,7 +36,7 @@ def _hooks(module: nn.Module) -> list[Any]:
 
 def needs_the_host(run: Pass) -> str | None:
     """Run a pass, and name the first of its operators that waits for the host or makes the host wait."""
-    with _Watch() as watch:
+    with _outside_inference_mode(), _Watch() as watch:
         run()
     return watch.found
 
@@ -53,6 +55,8 @@ def _crosses(func: Any, args: Any, result: Any) -> bool:
     aten = torch.ops.aten
     if func in (aten.index.Tensor, aten.index_put_.default):
         return any(i is not None and (i.dtype == torch.bool or i.device != args[0].device) for i in args[1])
+    if "grouped_mm" in str(func):  # expert routing, which reads its offsets on the host in all but one kernel
+        return func.namespace != "aten" or result.dtype != torch.bfloat16
     if func is aten.lift_fresh.default:  # a tensor made from Python's numbers
         return not result.is_cpu
     if func in (aten._to_copy.default, aten.copy_.default):
@@ -73,11 +77,11 @@ class Recorder:
     def capture(self, run: Pass) -> Pass:
         """The result holds no reference to `run`, and so none to its model."""
         graph, stream = torch.cuda.CUDAGraph(), self._stream
-        with CAPTURING, torch.cuda.device(self._device):
+        with CAPTURING, torch.cuda.device(self._device), _outside_inference_mode():
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # it also restores the stream when a capture fails
                 run()  # what initialises itself at first use must do so outside the graph
-                with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                with self._guarded(), torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                     output = run()
             torch.cuda.current_stream().wait_stream(stream)
 
@@ -86,3 +90,27 @@ class Recorder:
             return output.clone()  # the next replay writes over it
 
         return replay
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        collects = gc.isenabled()
+        gc.disable()  # freeing an old graph would spoil the capture
+        torch._C._cuda_clearCublasWorkspaces()  # so that cuBLAS takes its scratch memory from the graph's own pool
+        try:
+            yield
+        except BaseException:
+            # A failed capture leaves the random generator refusing to draw, until another one ends.
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), None, torch.cuda.Stream(), capture_error_mode="thread_local"):
+                torch.zeros(1, device=self._device)
+            raise
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
+            if collects:
+                gc.enable()
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """In it, operators are not decomposed, and what a capture allocates could not be used outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

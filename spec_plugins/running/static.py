@@ -146,4 +146,6 @@ def _bucket(width: int) -> int:
 
 @cache
 def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(static_pass.forward)
+    """One function serves every model and shape, so it may need more variants than PyTorch allows by default."""
+    compiled = torch.compile(static_pass.forward)
+    return torch._dynamo.config.patch(recompile_limit=128)(lambda *arguments: compiled(*arguments))
