@@ -1,6 +1,6 @@
 """Each text model of the installed transformers, shrunk, gets plain decoding's logits or is refused.
 
-Run this before widening the range of transformers versions in pyproject.toml.
+Run this, with `-m long`, before widening the range of transformers versions in pyproject.toml.
 """
 
 import pytest
@@ -44,6 +44,7 @@ def shrunk(kind):
     return kind(**settings, **{name: shrunk(type(part)) for name, part in parts.items() if part is not None})
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("auto", "family"), FAMILIES, ids=lambda value: getattr(value, "__name__", value))
 def test_exact_or_refused(auto, family):

@@ -124,6 +124,7 @@ def test_the_toggle_survives_on_smollm2(tmp_path):
     assert len(stats.by_position) == 3
 
 
+@pytest.mark.long
 def test_a_seed_gives_the_same_sample_in_a_new_process():
     flags = ["--model", DRAFT, "--assistant", "self", "--temperature", "1", "--seed", "3", "--max-new-tokens", "24"]
     first, second = (command("generate", "Tell me a story.", *flags).stdout for _ in range(2))

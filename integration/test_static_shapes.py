@@ -25,6 +25,7 @@ def test_a_real_model():
     assert ours.speculation.acceptance_rate > 0.7
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_passes():
     model = enable(tiny(num_hidden_layers=1))
@@ -33,6 +34,7 @@ def test_compiled_passes():
     assert ours.speculation.paths["target"] == "compiled static"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("script", "line"), [("one_row", "torch, 4 bits"), ("replayed", "K=auto"), ("trained", "ours")]
 )

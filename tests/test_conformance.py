@@ -10,11 +10,22 @@ from test_distribution import NoResidual
 
 from spec_plugins import ConfigError, Draft, PluginError, Verifier, check
 from spec_plugins.cli import main
+from spec_plugins.conformance import run
 
 UNSEEDED = random.Random(0)  # by torch
+WITH_A_MODEL = ["model", "self"]  # test_distribution.py samples with these too
 
 
-@pytest.mark.parametrize("name", ["auto", "model", "ngram", "self", "greedy", "rejection"])
+@pytest.mark.parametrize("only", ["protocol", "greedy", "stops", "batches"])
+@pytest.mark.parametrize("name", WITH_A_MODEL)
+def test_the_model_drafters_pass_the_quick_checks(name, only):
+    assert list(run(name, only)) == [(only, "passed", "")]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["ngram", "greedy", "rejection", *(pytest.param(name, marks=pytest.mark.long) for name in ["auto", *WITH_A_MODEL])],
+)
 def test_every_built_in_passes(name, capsys):
     assert main(["check", name]) == 0
     verdicts = [line.split()[1] for line in capsys.readouterr().out.splitlines()]

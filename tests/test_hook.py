@@ -154,6 +154,7 @@ def test_a_default_drafter_that_cannot_serve_gives_way(model):
         assert tokens(model, None) == tokens(model)
 
 
+@pytest.mark.long
 def test_compiled_models(model):
     reference = tokens(model, max_new_tokens=4)
     draft = torch.compile(tiny(), backend="eager")

@@ -48,7 +48,7 @@ def test_plugins_load_even_with_the_same_entry_point_name(install, model, capsys
     assert main(["list"]) == 0
     listing = capsys.readouterr().out
     assert "two (second 1.0)" in listing
-    assert "option bits: 8 or 4 (default 8)" in listing
+    assert "option bits: 'auto' or 8 or 4 (default 'auto')" in listing
     assert "rejection (spec-plugins " in listing
 
 

@@ -1,10 +1,13 @@
 """The plugin under test, and the tiny models that it is tried on."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from spec_plugins.call import Call
@@ -31,21 +34,27 @@ def tiny_model(vocab_size: int, noisy: bool = False) -> Any:
     return model
 
 
+def _twin(vocab_size: int) -> Callable[[tuple[int, ...]], Tensor]:
+    """The noisy twin's next logits. Thousands of samples share a few dozen contexts, so it remembers them."""
+    model = tiny_model(vocab_size, noisy=True)
+    return functools.cache(lambda tokens: model(torch.tensor([tokens])).logits[0, -1])
+
+
 class _TwinDrafter(Drafter):
     """Gives a verifier something to verify."""
 
     def start(self, call: Call) -> DraftState:
-        return _TwinState(call.cached("twin", lambda: tiny_model(call.target.config.vocab_size, noisy=True)))
+        return _TwinState(call.cached("twin", lambda: _twin(call.target.config.vocab_size)))
 
 
 class _TwinState(DraftState):
-    def __init__(self, twin: Any) -> None:
+    def __init__(self, twin: Callable[[tuple[int, ...]], Tensor]) -> None:
         self._twin = twin
 
     def propose(self, request: DraftRequest) -> list[int]:
         draft: list[int] = []
         while request.sampler.wants_more():
-            draft.append(request.sampler.draw(self._twin(torch.tensor([[*request.tokens, *draft]])).logits[0, -1]))
+            draft.append(request.sampler.draw(self._twin((*request.tokens, *draft)).clone()))
         return draft
 
 
