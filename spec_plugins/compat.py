@@ -69,16 +69,6 @@ def kept_in_float(model: Any) -> set[str]:
     return set(getattr(model, "_keep_in_fp32_modules", None) or ())
 
 
-def untie_head(model: Any) -> None:
-    """Forget that the output layer shares the embeddings' weight, now that it has its own."""
-    head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-    for ties in ("_tied_weights_keys", "all_tied_weights_keys"):
-        if pairs := getattr(model, ties, None):
-            setattr(model, ties, {key: to for key, to in pairs.items() if f"{head}.weight" not in (key, to)})
-    if not model._tied_weights_keys:  # an encoder-decoder's embeddings stay tied to each other
-        model.config.tie_word_embeddings = False
-
-
 def has_standard_loop(model: Any, generate: Any) -> bool:
     """Whether `generate`, the model's plain one, runs the loop that ours reproduces."""
     innermost = inspect.unwrap(generate)  # through decorators and functools.wraps

@@ -25,10 +25,11 @@ def test_speculation_is_exact_for_the_quantized_model(family):
 def test_the_float_weights_are_freed(model):
     generate(model, "self")
     weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
-    before = model.get_memory_footprint()
+    before, head = model.get_memory_footprint(), model.lm_head.weight
     assert quantize(model) is model
     assert weight() is None
-    assert model.get_memory_footprint() < 0.35 * before
+    assert model.lm_head.weight is head
+    assert model.get_memory_footprint() < 0.4 * before
     assert tokens(copy.deepcopy(model), "self") == tokens(model, "self") == tokens(model)
 
 

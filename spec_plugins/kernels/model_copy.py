@@ -37,6 +37,7 @@ def quantize(model: Model, bits: int = 8) -> Model:
     """Round the weights of `model`'s linear layers to 8 or 4 bits, and free the float ones. Returns `model`.
 
     This changes the model's output, and cannot be undone. Speculation is then exact for the model as it now is.
+    The output layer stays as it is, since rounding it alone moves as many choices as rounding all the others.
     """
     inner = compat.uncompiled(model)
     if traits.is_offloaded(inner):
@@ -44,20 +45,18 @@ def quantize(model: Model, bits: int = 8) -> Model:
     if any(hasattr(module, "base_layer") for module in inner.modules()):
         raise UnsupportedError("Cannot quantize a model with peft adapters in place. Call merge_and_unload() first.")
     places = [(parent, key) for parent in inner.modules() for key in parent._modules]
-    for old, new in _quantized_layers(inner, bits, "auto"):
+    for old, new in _quantized_layers(inner, bits, "auto", spare=inner.get_output_embeddings()):
         for parent, key in places:
             if parent._modules[key] is old:
                 setattr(parent, key, new)
         vars(new)["saved_transposed"] = isinstance(old, Conv1D)
         old._parameters.clear()  # frees a layer at a time
     vars(inner)["quantized_bits"] = bits
-    if isinstance(inner.get_output_embeddings(), quantized.DequantizingLinear):
-        compat.untie_head(inner)
     return model
 
 
 def _quantized_layers(
-    model: Any, bits: int | None, backend: quantized.Backend
+    model: Any, bits: int | None, backend: quantized.Backend, spare: nn.Module | None = None
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
     """An encoder's layers, and those whose input width is no multiple of 32, are left out."""
     if backend not in get_args(quantized.Backend):
@@ -67,7 +66,7 @@ def _quantized_layers(
         raise UnsupportedError(f"Cannot quantize a {type(model).__name__} that runs on several devices or processes.")
     build = quantized.builder(backend, bits, traits.input_device(model))
     floats = compat.kept_in_float(model)
-    spared = {module for path, module in model.named_modules() if path.rpartition(".")[2] in floats}
+    spared = {spare, *(module for path, module in model.named_modules() if path.rpartition(".")[2] in floats)}
     modules: list[Any] = [module for module in traits.stepped_modules(model) if module not in spared]
     for module in modules:
         with weights.at_hand(module):
