@@ -37,7 +37,7 @@ def quantize(model: Model, bits: int = 8) -> Model:
     """Round the weights of `model`'s linear layers to 8 or 4 bits, and free the float ones. Returns `model`.
 
     This changes the model's output, and cannot be undone. Speculation is then exact for the model as it now is.
-    The output layer stays as it is, since rounding it alone moves as many choices as rounding all the others.
+    The output layer stays as it is, since its rounding errors fall straight on the logits.
     """
     inner = compat.uncompiled(model)
     if traits.is_offloaded(inner):
