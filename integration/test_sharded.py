@@ -75,3 +75,14 @@ def test_the_command(folder, capsys):
     assert main([*job, "--assistant", "none"]) == 0
     assert done.stdout == capsys.readouterr().out
     assert done.stderr.count("tokens per target pass") == 1
+
+
+def test_the_benchmark(folder):
+    (folder / "prompts.txt").write_text("abc abc\nbca bca\n")
+    files = ["--model", folder, "--prompts", folder / "prompts.txt", "--json", folder / "results.json"]
+    done = torchrun("-m", "spec_plugins", "bench", *files, "--max-new-tokens", "8", "--baselines", "no_drafter")
+    assert done.stdout.count("plain generate") == 1
+    assert done.stdout.count("2/2") == 3
+    results = json.loads((folder / "results.json").read_text())
+    assert results["setting"]["processes"] == 2
+    assert len(results["runs"]) == 6

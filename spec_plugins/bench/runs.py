@@ -73,9 +73,12 @@ class Bench:
                 task = "+".join(dict.fromkeys(prompt.task for prompt in batch))
                 for name, own, extra in lineup[turn:] + lineup[:turn]:  # each method takes its turn at going first
                     torch.manual_seed(self.seed + index)
-                    runs[name] = Run(name, task, batch[0].line, repeat, **_time(own, arguments | extra))
+                    if is_first_process():
+                        runs[name] = Run(name, task, batch[0].line, repeat, **_time(own, arguments | extra))
+                    else:  # it takes part in the passes, and streams nothing that could be timed
+                        own.generate(**arguments | extra)
                     bar.update()
-                self.results.runs += [runs[name] for name, *_ in lineup]
+                self.results.runs += [runs[name] for name, *_ in lineup if name in runs]
                 if save_to:
                     self.results.save(save_to)
 

@@ -28,5 +28,5 @@ def run(args: Namespace) -> None:
             save_to=args.json if is_first_process() else None,
         )
     finally:  # a run that is interrupted still shows the prompts that it finished
-        if bench.results.runs and is_first_process():
+        if bench.results.runs:
             print(printable(report.render(bench.results)))
