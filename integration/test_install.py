@@ -57,6 +57,7 @@ def test_from_a_wheel_with_the_example_plugin(tmp_path, source, bin_dir):
     assert " of 0 drafts" not in ours.stderr
 
 
+@pytest.mark.long
 def test_from_a_git_url(tmp_path, source, bin_dir):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "."], ["commit", "-m", "source"]):

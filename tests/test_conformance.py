@@ -24,7 +24,7 @@ def test_the_model_drafters_pass_the_quick_checks(name, only):
 
 @pytest.mark.parametrize(
     "name",
-    ["ngram", "greedy", "rejection", *(pytest.param(name, marks=pytest.mark.long) for name in ["auto", *WITH_A_MODEL])],
+    ["ngram", "greedy", *(pytest.param(name, marks=pytest.mark.long) for name in ["rejection", "auto", *WITH_A_MODEL])],
 )
 def test_every_built_in_passes(name, capsys):
     assert main(["check", name]) == 0

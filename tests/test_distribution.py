@@ -37,8 +37,18 @@ class Cheap(ModelDrafter):
         return state
 
 
-@pytest.mark.parametrize("draft_tokens", [2, "auto"])
-@pytest.mark.parametrize("settings", [{"temperature": 1.5}, {"top_k": 3}, {"top_p": 0.85}], ids=str)
+WARPERS = [{"temperature": 1.5}, {"top_k": 3}, {"top_p": 0.85}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "draft_tokens"),
+    [
+        *((settings, 2) for settings in WARPERS),
+        ({"temperature": 1.5, "top_k": 3, "top_p": 0.85}, "auto"),
+        *(pytest.param(settings, "auto", marks=pytest.mark.long) for settings in WARPERS),
+    ],
+    ids=str,
+)
 def test_a_draft_model(settings, draft_tokens):
     p, runs = p_value(fixed(Cheap(small(1)), draft_tokens), rows=50 if draft_tokens == 2 else 1, **settings)
     assert p > SIGNIFICANCE
