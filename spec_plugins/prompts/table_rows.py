@@ -1,0 +1,170 @@
+"""The rows of a CSV or TSV file, as people type it or a spreadsheet exports it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+
+from spec_plugins.errors import ConfigError
+from spec_plugins.prompts.layouts import COLUMNS, PROMPT_COLUMNS, Row
+from spec_plugins.prompts.quoting import excerpt, listing
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # ASCII's unit separator, which no prompt holds
+_TOP = 30  # rows, among which the header must be
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)  # Excel's way to declare the delimiter
+_LABEL = re.compile(r"[^\W\d][\w./()-]*(?: [\w./()-]+){0,2}(?<!\.)")  # a few words that are no sentence
+
+
+@dataclass(frozen=True)
+class _Record:
+    cells: list[str]
+    line: int  # the first that it spans
+    last_line: int
+    delimiter: str
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip().casefold() for cell in self.cells]
+
+    @property
+    def has_prompt_column(self) -> bool:
+        return any(name in PROMPT_COLUMNS for name in self.names)
+
+    @property
+    def is_labels(self) -> bool:
+        return len(self.filled) > 1 and all(map(_LABEL.fullmatch, self.filled))
+
+
+def is_table(text: str) -> bool:
+    """Whether the text is evidently a table, whatever the file's name."""
+    return bool(_SEP_LINE.match(text)) or any(_is_grid(top, text) for top in _tops(text))
+
+
+def is_prose(text: str) -> bool:
+    """Whether the text is evidently a sentence on each line, with no header, columns or quoted cells."""
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    has_sentences = all(
+        not _LABEL.fullmatch(line) and not re.search(r"\t|[,;|](?! |\d{3})", line) for line in lines[:3]
+    )
+    has_header = any(_header(top) or top[0].is_labels for top in _tops(text) if top)
+    return has_sentences and not has_header and not any(line.startswith('"') for line in lines)
+
+
+def read(text: str, path: str | Path) -> list[Row]:
+    try:
+        header = _chosen_header(_tops(text))
+        records = [each for each in _body(text, header) if each.filled and each.names != header.names]
+        _check_widths(records, header)
+    except ConfigError as error:
+        raise ConfigError(f"{path}, {error}") from error
+    return [Row(dict(zip(header.names, map(str.strip, each.cells), strict=False)), each.line) for each in records]
+
+
+def _tops(text: str) -> list[list[_Record]]:
+    """The first rows, as each delimiter splits them."""
+    declared = _SEP_LINE.match(text)
+    with _any_cell_size(text):
+        return [
+            list(islice(_records(text, delimiter, skip=1 if declared else 0, strict=False), _TOP))
+            for delimiter in (declared[1] if declared else _DELIMITERS)
+        ]
+
+
+def _is_grid(top: list[_Record], text: str) -> bool:
+    rows = [each for each in top if each.filled]
+    if len(rows) < 2:
+        return False
+    header = _header(top)
+    if header and len(header.cells) == 1:
+        return header is rows[0]
+    if header:
+        fits = [len(each.cells) == len(header.cells) for each in rows if each.line > header.line]
+        return header.is_labels and 2 * sum(fits) > len(fits)
+    # Without a known name, take a space after the delimiter for a sentence's comma.
+    is_tight = rows[0].delimiter.join(rows[0].filled) in text[:4096]
+    return rows[0].is_labels and is_tight and len({len(each.cells) for each in rows}) == 1
+
+
+def _header(top: list[_Record]) -> _Record | None:
+    """The first row that names a prompt column, past any titles."""
+    for above, row in pairwise([None, *top]):
+        if above and row and above.is_labels and len(above.filled) == len(row.filled) and not _is_certain(row):
+            return None  # `above` is the header, so a cell that reads "question" below it is data
+        if row and row.has_prompt_column:
+            return row
+    return None
+
+
+def _is_certain(row: _Record) -> bool:
+    return row.is_labels and ("prompt" in row.names or "category" in row.names)
+
+
+def _chosen_header(tops: list[list[_Record]]) -> _Record:
+    headers = [header for top in tops if (header := _header(top))]
+    if not headers:
+        raise _no_prompt_column([row for top in tops for row in top])
+    header = min(headers, key=lambda each: (each.line, -len(each.cells)))
+    if twice := [name for name in COLUMNS if header.names.count(name) > 1]:
+        raise ConfigError(f"line {header.line}: Two columns are named {excerpt(twice[0])}. Rename one.")
+    return header
+
+
+def _no_prompt_column(rows: list[_Record]) -> ConfigError:
+    found = min(rows, key=lambda row: (not row.is_labels, not row.filled, row.line, -len(row.filled)), default=None)
+    line, columns = (found.line, found.filled) if found else (1, [])
+    return ConfigError(
+        f"line {line}: No column holds the prompts. Found {listing(columns) or 'none'}. "
+        f"In a header row, name that column one of {listing(PROMPT_COLUMNS)}."
+    )
+
+
+def _body(text: str, header: _Record) -> list[_Record]:
+    """Read a lone column without a delimiter, so that a prompt keeps its unquoted commas."""
+    delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
+    with _any_cell_size(text):
+        return list(_records(text, delimiter, skip=header.last_line, strict=True))
+
+
+def _check_widths(records: list[_Record], header: _Record) -> None:
+    """Refuse a row that an unquoted delimiter has split. Allow for a delimiter at the end of every row."""
+    named = max(place for place, name in enumerate(header.names, 1) if name)
+    width = max(len(header.cells), min((len(each.cells) for each in records), default=0))
+    for record in records:
+        if len(record.cells) > width or any(record.names[named:]):
+            raise ConfigError(
+                f"line {record.line}: The row has more cells than the header names. "
+                f"Put double quotes around a cell that holds {header.delimiter!r}, or name every column."
+            )
+
+
+def _records(text: str, delimiter: str, skip: int, strict: bool) -> Iterator[_Record]:
+    lines = islice(io.StringIO(text), skip, None)
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), skip + 1
+    try:
+        for cells in reader:
+            yield _Record(cells, line, skip + reader.line_num, delimiter)
+            line = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise ConfigError(
+            f"line {line}: A cell opens with a quote that is not closed at its end. "
+            'Put double quotes around the whole cell, and write each quote inside it as "".'
+        ) from error
+
+
+@contextmanager
+def _any_cell_size(text: str) -> Iterator[None]:
+    """Lift the limit of `csv`, which is the whole process's, and put it back."""
+    limit = csv.field_size_limit(len(text) + 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)
