@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import spec_plugins
-from spec_plugins.bench import prompts
+from spec_plugins import prompts
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
 
 NEW_TOKENS = 64

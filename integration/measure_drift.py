@@ -6,7 +6,8 @@ import torch
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
 import spec_plugins
-from spec_plugins.bench import prompts
+from spec_plugins import prompts
+from spec_plugins.bench.plan import BUILT_IN_PROMPTS
 
 MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 USELESS = ([1, 17, 40000, 3], [9000, 5, 5, 777, 31, 4, 8])
@@ -39,7 +40,7 @@ def distances(model: Any, inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    chats = [[{"role": "user", "content": prompt.text}] for prompt in prompts.read(prompts.BUILT_IN)]
+    chats = [[{"role": "user", "content": prompt.text}] for prompt in prompts.read(BUILT_IN_PROMPTS)]
     inputs = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt") for chat in chats]
     llm_int8 = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
     targets = {

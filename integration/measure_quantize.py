@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 import spec_plugins
-from spec_plugins.bench import prompts
+from spec_plugins import prompts
 
 MODEL, PROMPTS, MAX_TOKENS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 3, 384
 

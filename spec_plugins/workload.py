@@ -1,10 +1,12 @@
 """A target model and generation settings, as the command line describes them."""
 
 import sys
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jinja2
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
@@ -14,6 +16,8 @@ from spec_plugins.errors import ConfigError
 from spec_plugins.hook import enable
 from spec_plugins.loading import load_tokenizer
 from spec_plugins.placement import Placement
+from spec_plugins.prompts import Content, Message, Prompt, joined
+from spec_plugins.prompts.quoting import excerpt
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Workload:
             raise ConfigError(f"The command takes text, and {self.model} reads {model.main_input_name}.")
         return enable(model), load_tokenizer(self.model)
 
-    def arguments(self, model: Any, tokenizer: Any, prompts: Sequence[str]) -> dict[str, Any]:
+    def arguments(self, model: Any, tokenizer: Any, prompts: Sequence[Content]) -> dict[str, Any]:
         """The keywords of `generate` for a batch of `prompts`, with the length cut to what the context holds."""
         rows = [self._encode(tokenizer, prompt) for prompt in prompts]
         length, context = max(map(len, rows)), traits.context_length(model)
@@ -51,21 +55,40 @@ class Workload:
         device = traits.input_device(model)
         return {"input_ids": ids.to(device), "attention_mask": mask.to(device), **arguments}
 
-    def _encode(self, tokenizer: Any, prompt: str) -> torch.Tensor:
+    def batch_arguments(self, model: Any, tokenizer: Any, batch: Sequence[Prompt]) -> dict[str, Any]:
+        """`arguments` for prompts from a file. Each is tried alone first, so that an error names the one at fault."""
+        for prompt in batch:
+            try:
+                self.arguments(model, tokenizer, [prompt.content])
+            except ConfigError as error:
+                raise ConfigError(f"Line {prompt.line}: {error} The prompt begins {excerpt(prompt.text)}.") from error
+        return self.arguments(model, tokenizer, [prompt.content for prompt in batch])
+
+    def _encode(self, tokenizer: Any, prompt: Content) -> torch.Tensor:
+        text = joined(prompt)
         try:
-            prompt.encode()
+            text.encode()
         except UnicodeEncodeError as error:
             raise ConfigError(f"The prompt is not valid UTF-8 at character {error.start + 1}.") from error
         if self.raw or not tokenizer.chat_template:
-            encoded = tokenizer(prompt, return_tensors="pt", verbose=False)
+            encoded = tokenizer(text, return_tensors="pt", verbose=False)
         else:
-            encoded = tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}],
+            encoded = self._apply_template(tokenizer, [Message("user", prompt)] if isinstance(prompt, str) else prompt)
+        if not encoded["input_ids"].numel():
+            raise ConfigError(f"The prompt has no tokens. Is the tokenizer of {self.model!r} complete?")
+        return encoded["input_ids"][0]
+
+    def _apply_template(self, tokenizer: Any, messages: Sequence[Message]) -> Any:
+        try:
+            return tokenizer.apply_chat_template(
+                [message._asdict() for message in messages],
                 add_generation_prompt=True,
                 return_dict=True,
                 return_tensors="pt",
                 tokenizer_kwargs={"verbose": False},
             )
-        if not encoded["input_ids"].numel():
-            raise ConfigError(f"The prompt has no tokens. Is the tokenizer of {self.model!r} complete?")
-        return encoded["input_ids"][0]
+        except (jinja2.TemplateError, TypeError) as error:
+            cause = textwrap.shorten(str(error), 200).rstrip(".")
+            raise ConfigError(
+                f"The chat template of {self.model} refuses the prompt: {cause}. --raw leaves the template out."
+            ) from error

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import pytest
@@ -6,49 +5,11 @@ import torch
 from families import seq2seq
 from helpers import VOCAB, save_with_tokenizer, tiny, tokenizer
 
-from spec_plugins import ConfigError
-from spec_plugins.bench import methods, prompts
+from spec_plugins.bench import methods
 from spec_plugins.bench.results import Results
 from spec_plugins.bench.timing import Job
 from spec_plugins.cli import main
 from spec_plugins.config import AssistantConfig
-
-ROWS = [
-    {"prompt": "def café():\n    pass\u2028"},
-    {"category": "writing", "turns": ["first", "second"]},
-    {"category": "qa", "turns": ["who?"]},
-    {"category": "math", "turns": ["sum"]},
-]
-JSON_LINES = "\n\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
-    def read(name, text):
-        (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
-        return [(prompt.text, prompt.task) for prompt in prompts.read(tmp_path / name)]
-
-    expected = [(ROWS[0]["prompt"], "all"), ("first", "chat"), ("who?", "qa"), ("sum", "chat")]
-    assert read("a.jsonl", JSON_LINES) == read("renamed.txt", JSON_LINES) == expected
-    assert read("a.txt", "\nmañana \n\n{braces} too\n") == [("mañana", "all"), ("{braces} too", "all")]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [("\n", "no prompts"), ('{"prompt": "a"}\n{"prompt": ', "line 2"), ('{"text": "a"}', "line 1.*'prompt'")],
-)
-def test_a_bad_prompt_file(tmp_path, text, message):
-    (tmp_path / "a.jsonl").write_text(text)
-    with pytest.raises(ConfigError, match=message):
-        prompts.read(tmp_path / "a.jsonl")
-
-
-def test_skip_and_limit_count_within_each_task():
-    rows = [prompts.Prompt("", task, line) for line, task in enumerate("aaabab")]
-    assert [prompt.line for prompt in prompts.select(rows, 1, 2)] == [1, 2, 5]
-    with pytest.raises(ConfigError, match="leaves no prompts"):
-        prompts.select(rows, 4, None)
 
 
 @pytest.fixture
@@ -169,6 +130,18 @@ def test_a_static_engine_is_timed_only_once_it_has_its_shapes(bench, interrupt):
 def test_a_prompt_that_is_too_long_is_named(bench, tmp_path):
     (tmp_path / "a.txt").write_text("abc\n" + "a" * 9000)
     assert "Line 2: The prompt has 9000 tokens" in bench("--prompts", "a.txt", status=2)[0].err
+
+
+def test_a_conversation_is_timed_with_its_roles(bench, tmp_path):
+    words = tokenizer()
+    words.chat_template = "{% for each in messages %}{{ each.role }}:{{ each.content }}.{% endfor %}"
+    tiny().save_pretrained(tmp_path / "m")
+    words.save_pretrained(tmp_path / "m")
+    rows = '[{"system": "be", "instruction": "abc", "input": "d"}, "e"]'
+    (tmp_path / "a.json").write_text(rows)
+    _, (results,) = bench("--model", "m", "--prompts", "a.json", "--assistant", "ngram", "--baselines", page=True)
+    runs = [(run.line, run.prompt_tokens, run.samples[0].prompt) for run in results.experiments[0].of("plain generate")]
+    assert runs == [(1, len("system:be.user:abc\n\nd."), "be\n\nabc\n\nd"), (1, len("user:e."), "e")]
 
 
 def test_a_report_whose_page_cannot_be_written(bench, tmp_path):

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 import spec_plugins
-from spec_plugins.bench import prompts
+from spec_plugins import prompts
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -9,21 +9,22 @@ import psutil
 import torch
 
 from spec_plugins.bench.methods import Method
+from spec_plugins.prompts import Prompt
 from spec_plugins.workload import Workload
 
 NEW_TOKENS = 16
 _POLL_SECONDS = 0.005
 
 
-def peak_bytes(workload: Workload, method: Method, prompts: list[str]) -> int:
+def peak_bytes(workload: Workload, method: Method, prompts: list[Prompt]) -> int:
     """The most that is held from when the target has loaded: resident memory, or allocated memory on CUDA."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measure, workload, method, prompts).result()
 
 
-def _measure(workload: Workload, method: Method, prompts: list[str]) -> int:
+def _measure(workload: Workload, method: Method, prompts: list[Prompt]) -> int:
     model, tokenizer = method.adapted(workload).load()
-    arguments = workload.arguments(model, tokenizer, prompts)
+    arguments = workload.batch_arguments(model, tokenizer, prompts)
     arguments["max_new_tokens"] = min(arguments["max_new_tokens"], NEW_TOKENS)
     gc.collect()
     if model.device.type == "cuda":

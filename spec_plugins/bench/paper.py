@@ -6,8 +6,8 @@ from typing import Any
 
 from spec_plugins.bench.methods import Method, lineup
 from spec_plugins.bench.plan import Trial
-from spec_plugins.bench.prompts import Prompt
 from spec_plugins.config import AssistantConfig
+from spec_plugins.prompts import Prompt
 from spec_plugins.workload import Workload
 
 LENGTH = 4  # the draft length of Table 1

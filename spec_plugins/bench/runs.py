@@ -50,12 +50,7 @@ class Bench:
                     self._time(trial, experiment, list(enumerate(its_jobs))[first:], model, bar)
 
     def _jobs(self, trial: Trial, model: Any, tokenizer: Any) -> list[Job]:
-        inputs = []
-        for batch in trial.batches:
-            try:
-                inputs.append(trial.workload.arguments(model, tokenizer, [each.text for each in batch]))
-            except ConfigError as error:
-                raise ConfigError(f"Line {', '.join(str(each.line) for each in batch)}: {error}") from error
+        inputs = [trial.workload.batch_arguments(model, tokenizer, batch) for batch in trial.batches]
         return [
             Job(batch, arguments, tokenizer, index // len(inputs), self.plan.seed + index)
             for index, (batch, arguments) in enumerate([*zip(trial.batches, inputs, strict=True)] * self.plan.repeats)
@@ -85,7 +80,7 @@ class Bench:
                 self.results.save(self.path)
 
     def _measure_memory(self, trial: Trial) -> None:
-        longest = max(([each.text for each in batch] for batch in trial.batches), key=lambda b: max(map(len, b)))
+        longest = max(trial.batches, key=lambda batch: max(len(each.text) for each in batch))
         if methods := [each for each in trial.methods if each.name not in self.results.peak_bytes]:
             for method in _progress(methods, desc="memory", unit="method"):
                 with method.explaining_memory():

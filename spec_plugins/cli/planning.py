@@ -3,8 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-from spec_plugins.bench import methods, paper, prompts
-from spec_plugins.bench.plan import Plan, Trial
+from spec_plugins import prompts
+from spec_plugins.bench import methods, paper
+from spec_plugins.bench.plan import BUILT_IN_PROMPTS, Plan, Trial
 from spec_plugins.cli import settings
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL, PAPER_PROMPTS, parser
 from spec_plugins.config import AssistantConfig
@@ -24,7 +25,7 @@ def plan(args: Namespace) -> Plan:
 
 
 def _users(args: Namespace, baselines: list[str]) -> Trial:
-    chosen = prompts.select(prompts.read(args.prompts or prompts.BUILT_IN), args.skip, args.limit)
+    chosen = prompts.select(prompts.read(args.prompts or BUILT_IN_PROMPTS), args.skip, args.limit)
     if args.config and not args.assistant:
         assistants = {Path(args.config).name: settings.assistant_config(args, None, None)}
     else:

@@ -45,6 +45,9 @@ _TEXT = (
         ".html .htm .xhtml .xml",
         r"(?i)\s*(?:(?:<\?xml [^>]*>|<!doctype [^>]*>|<html[^>]*>)\s*<|<\w+[^<>\n]*>\n\s*<\w)",
     ),
+    _Format("a Markdown code block", "", r"\s*```(?:csv|tsv|jsonl?|ndjson|ya?ml|text)?\n", "Remove the ``` lines."),
+    _Format("a Markdown table", "", r"(?:.*\n){0,5}.*\|.*\n[ |:]*-{3}[ :-]*\|[ |:-]*\n"),
+    _Format("JSON with comments", "", r'\s*(?:(?://|#|/\*).*\n\s*)+(?:\[\s*)?(?:\{\s*|\[\s*)"', "Remove the comments."),
     _Format("Python's notation", "", r"\[?\s*\{\s*'(?:prompt|instruction|messages|conversations|role)':"),
     _Format("a Git LFS pointer", "", r"version https://git-lfs\S+\noid ", "Fetch the file with `git lfs pull`."),
 )
@@ -60,7 +63,8 @@ def refuse_text(text: str, path: str | Path) -> None:
     if found := _by_suffix(_TEXT, path) or _by_signature((*_BINARY, *_TEXT), text[:_HEAD]):
         raise found.refusal(path)
     if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes, so it is binary and not UTF-8 text. {_CONVERT}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ConfigError(f"{path} has a NUL byte on line {line}, so it is binary and not UTF-8 text. {_CONVERT}")
 
 
 def _by_suffix(formats: tuple[_Format, ...], path: str | Path) -> _Format | None:

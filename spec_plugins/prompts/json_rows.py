@@ -13,7 +13,7 @@ from spec_plugins.prompts.layouts import Row
 _decode = json.JSONDecoder().raw_decode
 _TOKEN = re.compile(r"[^\s\ufeff]")  # files joined with `cat` keep their byte-order marks
 _ITEM = re.compile(r"[^\s,]")
-_OPENING = re.compile(r'(?:\[\s*)+(?:\{\s*)?"|\{\s*"')
+_OPENING = re.compile(r'(?:\[\s*)+(?:\{\s*)?"|\{\s*"|\[{8}')
 
 
 class _Value(NamedTuple):
@@ -31,7 +31,8 @@ def is_json(text: str) -> bool:
     try:
         _, end = _decode(text)
     except json.JSONDecodeError as error:
-        return error.lineno > 1 or text.partition("\n")[0].rstrip().endswith(("]", "}")) or "\n" not in text.rstrip()
+        first, _, others = text.rstrip().partition("\n")
+        return error.lineno > 1 or not others or first.rstrip().endswith(("]", "}"))
     except (RecursionError, ValueError):
         return True
     rest = text[end:].lstrip()

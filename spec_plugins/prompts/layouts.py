@@ -7,12 +7,12 @@ from spec_plugins.prompts import conversations
 from spec_plugins.prompts.prompt import Conversation, Message, Prompt, joined
 from spec_plugins.prompts.quoting import excerpt, listing
 
-_TASK_KEYS = ("instruction", "question")
+_INSTRUCTION_KEYS = ("instruction", "question")
 _INPUT_KEYS = ("input", "context")
 _CONVERSATION_KEYS = ("prompt", "messages", "conversations", "conversation")
-_KEYS = tuple(dict.fromkeys((*_CONVERSATION_KEYS, "turns", *_TASK_KEYS)))
+_KEYS = tuple(dict.fromkeys((*_CONVERSATION_KEYS, "turns", *_INSTRUCTION_KEYS)))
 
-PROMPT_COLUMNS = ("prompt", *_TASK_KEYS)
+PROMPT_COLUMNS = ("prompt", *_INSTRUCTION_KEYS)
 COLUMNS = (*PROMPT_COLUMNS, *_INPUT_KEYS, "system", "category")
 
 # Spec-Bench keeps MT-Bench's eight categories in its file, and reports them as one task.
@@ -74,7 +74,7 @@ def _listed_turns(fields: dict[str, Any]) -> list[Any]:
 
 def _alpaca_turns(fields: dict[str, Any]) -> list[dict[str, Any]]:
     """The instruction with its input, after any `history` of questions and answers."""
-    instruction = next(filter(None, (_text(fields, key) for key in _TASK_KEYS)), "")
+    instruction = next(filter(None, (_text(fields, key) for key in _INSTRUCTION_KEYS)), "")
     if not instruction:
         return []
     inputs = filter(None, (_text(fields, key) for key in _INPUT_KEYS))

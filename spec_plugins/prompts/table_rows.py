@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from spec_plugins.errors import ConfigError
@@ -16,7 +16,8 @@ from spec_plugins.prompts.quoting import excerpt, listing
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # ASCII's unit separator, which no prompt holds
 _TOP = 30  # rows, among which the header must be
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)  # Excel's way to declare the delimiter
+_SEP_LINE = re.compile(r'"?sep=([,;:|\t])"?[,;\t ]*\n', re.IGNORECASE)  # Excel's way to declare the delimiter
+_CELL_BREAK = re.compile(r"\t|[,;|](?! |\d{3}\b|$)")  # a delimiter that no sentence or number explains
 _LABEL = re.compile(r"[^\W\d][\w./()-]*(?: [\w./()-]+){0,2}(?<!\.)")  # a few words that are no sentence
 
 
@@ -52,11 +53,10 @@ def is_table(text: str) -> bool:
 def is_prose(text: str) -> bool:
     """Whether the text is evidently a sentence on each line, with no header, columns or quoted cells."""
     lines = [line.strip() for line in text.split("\n") if line.strip()]
-    has_sentences = all(
-        not _LABEL.fullmatch(line) and not re.search(r"\t|[,;|](?! |\d{3})", line) for line in lines[:3]
-    )
+    if any(_LABEL.fullmatch(line.removesuffix(":")) or _CELL_BREAK.search(line) for line in lines[:3]):
+        return False
     has_header = any(_header(top) or top[0].is_labels for top in _tops(text) if top)
-    return has_sentences and not has_header and not any(line.startswith('"') for line in lines)
+    return not has_header and not any(line.startswith('"') for line in lines)
 
 
 def read(text: str, path: str | Path) -> list[Row]:
@@ -66,7 +66,8 @@ def read(text: str, path: str | Path) -> list[Row]:
         _check_widths(records, header)
     except ConfigError as error:
         raise ConfigError(f"{path}, {error}") from error
-    return [Row(dict(zip(header.names, map(str.strip, each.cells), strict=False)), each.line) for each in records]
+    names = header.names
+    return [Row(dict(zip_longest(names, map(str.strip, each.cells), fillvalue="")), each.line) for each in records]
 
 
 def _tops(text: str) -> list[list[_Record]]:
@@ -80,32 +81,33 @@ def _tops(text: str) -> list[list[_Record]]:
 
 
 def _is_grid(top: list[_Record], text: str) -> bool:
+    """A header with a known name and rows that fit it, or with unknown names and rows that all do."""
     rows = [each for each in top if each.filled]
-    if len(rows) < 2:
+    if not rows:
         return False
-    header = _header(top)
-    if header and len(header.cells) == 1:
-        return header is rows[0]
-    if header:
-        fits = [len(each.cells) == len(header.cells) for each in rows if each.line > header.line]
-        return header.is_labels and 2 * sum(fits) > len(fits)
-    # Without a known name, take a space after the delimiter for a sentence's comma.
-    is_tight = rows[0].delimiter.join(rows[0].filled) in text[:4096]
-    return rows[0].is_labels and is_tight and len({len(each.cells) for each in rows}) == 1
+    first, header = rows[0], _header(top)
+    has_sentence_comma = f"{first.delimiter} " in text.split("\n", first.line)[first.line - 1]
+    if header is None:
+        is_even = len(rows) > 1 and all(len(each.cells) == len(first.cells) for each in rows)
+        return first.is_labels and not has_sentence_comma and is_even
+    fits = [len(each.cells) == len(header.cells) for each in rows if each.line > header.line]
+    return (header is first and not has_sentence_comma) or (header.is_labels and 2 * sum(fits) > len(fits))
 
 
 def _header(top: list[_Record]) -> _Record | None:
     """The first row that names a prompt column, past any titles."""
-    for above, row in pairwise([None, *top]):
-        if above and row and above.is_labels and len(above.filled) == len(row.filled) and not _is_certain(row):
-            return None  # `above` is the header, so a cell that reads "question" below it is data
-        if row and row.has_prompt_column:
+    for place, row in enumerate(top):
+        if place and _is_under_header(row, top[place - 1]):
+            return None  # a cell further down that reads "question" is data
+        if row.has_prompt_column:
             return row
     return None
 
 
-def _is_certain(row: _Record) -> bool:
-    return row.is_labels and ("prompt" in row.names or "category" in row.names)
+def _is_under_header(row: _Record, above: _Record) -> bool:
+    """Whether `above` is a header with unknown names, and not a note such as "Author,Ada" over the real one."""
+    is_header_itself = row.is_labels and "prompt" in row.names
+    return above.is_labels and len(above.filled) == len(row.filled) and not is_header_itself
 
 
 def _chosen_header(tops: list[list[_Record]]) -> _Record:
@@ -123,7 +125,8 @@ def _no_prompt_column(rows: list[_Record]) -> ConfigError:
     line, columns = (found.line, found.filled) if found else (1, [])
     return ConfigError(
         f"line {line}: No column holds the prompts. Found {listing(columns) or 'none'}. "
-        f"In a header row, name that column one of {listing(PROMPT_COLUMNS)}."
+        f"In a header row, name that column one of {listing(PROMPT_COLUMNS)}. "
+        "Text with a prompt on each line and no header goes in a .txt file."
     )
 
 
