@@ -18,6 +18,7 @@ else:
     import tomli as tomllib
 
 MAX_DRAFT_TOKENS = 128
+MAX_NESTING = 40  # levels of lists and dicts in one setting
 OWN_KEYS = ("drafter", "verifier", "draft_tokens", "engine")
 
 Kernels = Literal["auto", "torch", "off"]
@@ -71,6 +72,7 @@ class AssistantConfig:
         """The config for any form of `assistant=` that turns speculation on."""
         if isinstance(value, cls):
             return value
+        _check_nesting(value)
         table = value if isinstance(value, Mapping) else _expand(value)
         options = {key: item for key, item in table.items() if key not in OWN_KEYS}
         own = {key: item for key, item in table.items() if key in OWN_KEYS and item is not None}
@@ -84,6 +86,23 @@ class AssistantConfig:
         if not isinstance(engine, Mapping):
             raise ConfigError(f"engine must be a dict, such as {{'kernels': 'auto'}}, not {engine!r}.")
         return cls(drafter_options=options, engine=construct(Engine, engine, "engine"), **own)
+
+
+def _check_nesting(value: Any) -> None:
+    """Refuse what would overflow the stack when it is copied, compared or printed. Walks a level at a time."""
+    containers = (Mapping, list, tuple)
+    level = [value] if isinstance(value, containers) else []
+    for _ in range(MAX_NESTING):
+        contents = (each.values() if isinstance(each, Mapping) else each for each in level)
+        nested = (items for items in contents if set(map(type, items)) != {int})  # skips a document's token ids
+        level = list({id(item): item for items in nested for item in items if isinstance(item, containers)}.values())
+        if not level:
+            return
+    raise too_deep("The assistant setting holds itself, or")
+
+
+def too_deep(subject: str) -> ConfigError:
+    return ConfigError(f"{subject} is nested more than {MAX_NESTING} levels deep.")
 
 
 def _expand(value: Any) -> dict[str, Any]:
@@ -109,5 +128,7 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from error
+    except RecursionError:
+        raise too_deep(str(path)) from None
     AssistantConfig.parse(table)  # a drafter's own options are checked when it is made
     return table

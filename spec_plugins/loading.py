@@ -13,17 +13,26 @@ from transformers.utils import find_adapter_config_file
 
 from spec_plugins.errors import ConfigError, require
 
+# The options of `from_pretrained` that say where a repository's files are, and so apply to its config too.
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
 
 def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
     """`from_pretrained` for any generating model, or a peft adapter. It never runs a repository's own code."""
+    if options.pop("trust_remote_code", False):
+        raise ConfigError("load_model runs no remote code. Load such a model with from_pretrained, and pass it on.")
+    hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
     with _explained(source) as name:
         try:
-            kind = _auto_class(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+            kind = _auto_class(_config(name, hub, options))
         except (OSError, ValueError):
-            if find_adapter_config_file(name) is None:
+            if find_adapter_config_file(name, **hub) is None:
                 raise
             require(f"The adapter {name!r}", "peft")
             kind = transformers.AutoModelForCausalLM
+            # These locate the adapter. Its base model is another repository, which its own config names.
+            options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+            options["adapter_kwargs"] = hub | (options.get("adapter_kwargs") or {})
         return kind.from_pretrained(name, trust_remote_code=False, **options)
 
 
@@ -39,6 +48,14 @@ def load_skeleton(source: str) -> Any:
     with _explained(source) as name, torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         return _auto_class(config).from_config(config)
+
+
+def _config(name: str, hub: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Return the config that `from_pretrained(name, **options)` will use."""
+    if isinstance(options.get("config"), transformers.PreTrainedConfig):
+        return options["config"]
+    gguf = {"gguf_file": options["gguf_file"]} if options.get("gguf_file") else {}
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **hub, **gguf)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Every form of `assistant=`, and the errors for wrong ones."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from helpers import generate, oracle, tiny, tokens
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from spec_plugins import ConfigError, enable, load_config, record
+from spec_plugins.cli import main
 
 TOML = """\
 # Réglages
@@ -136,3 +138,35 @@ def test_enable_checks_its_default_and_changes_nothing_when_it_is_wrong():
     with pytest.raises(ConfigError, match="Unknown drafter"):
         enable(model, "ngrma")
     assert "generate" not in vars(model)
+
+
+def nested(depth, wrap):
+    return functools.reduce(lambda inner, _: wrap(inner), range(depth), "ngram")
+
+
+def test_a_setting_that_holds_itself_or_is_nested_too_deep(model):
+    team, table = ["ngram"], {}
+    team.append(team)
+    table["drafters"] = [table]
+    deep = [nested(2000, wrap) for wrap in (lambda x: [x], lambda x: {"drafters": [x]}, lambda x: {"engine": x})]
+    for assistant in (team, table, {"documents": team}, {"verifier": {"name": "greedy", "x": team}}, *deep):
+        for use in (generate, enable):
+            with pytest.raises(ConfigError, match="holds itself, or is nested more than 40 levels deep"):
+                use(model, assistant)
+    assert used(model, assistant=nested(15, lambda x: {"drafters": [x]})) == "ngram"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["drafters = " + "[" * 2000 + "]" * 2000, "a = " + "{a = " * 2000 + "1" + "}" * 2000, "a." * 900 + "a = 1"],
+    ids=["arrays", "tables", "dotted keys"],
+)
+def test_a_file_that_is_nested_too_deep(tmp_path, text):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(ConfigError, match="nested more than 40 levels deep"):
+        load_config(tmp_path / "a.toml")
+
+
+def test_a_flag_that_is_nested_too_deep(capsys):
+    assert main(["generate", "abc", "--assistant", "[" * 50_000 + "]" * 50_000]) == 2
+    assert "nested more than 40 levels deep" in capsys.readouterr().err

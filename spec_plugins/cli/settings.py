@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from spec_plugins.config import AssistantConfig, load_config
+from spec_plugins.config import AssistantConfig, load_config, too_deep
 from spec_plugins.decoding import resolve
 from spec_plugins.errors import ConfigError
 from spec_plugins.placement import Placement
@@ -52,3 +52,5 @@ def _from_json(text: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise ConfigError(f"--assistant is not valid JSON: {error}") from error
+    except RecursionError:
+        raise too_deep("--assistant") from None
