@@ -118,7 +118,7 @@ def test_the_page_is_self_contained_and_text_stays_text():
 
 
 def test_format_1_opens_whole(tmp_path):
-    saved = Path(__file__).with_name("results-format-1.json")
+    saved = Path(__file__).with_name("released") / "93f394f" / "results-format-1.json"
     loaded = Results.load(saved)
     assert "2.46x" in report.render(loaded)
     assert "a 0.0556M target" in " ".join(report.render(loaded).split())
