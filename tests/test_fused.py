@@ -7,7 +7,7 @@ import torch
 from helpers import Scripted, assert_same, batch, fixed, generate, tiny
 
 from spec_plugins import enable, quantized_copy
-from spec_plugins.kernels import decoder, native
+from spec_plugins.kernels import layer_calls, native
 
 pytestmark = pytest.mark.skipif(native.cpu() is None, reason="the native kernel does not run on this machine")
 
@@ -71,7 +71,7 @@ def test_with_narrow_registers(monkeypatch):
     narrow = replace(native.cpu(), lanes=8)
     monkeypatch.setattr(native, "cpu", lambda: narrow)
     monkeypatch.setattr(native, "_kernels", {})
-    monkeypatch.setattr(decoder, "_layer_ops", decoder._layer_ops.__wrapped__)
+    monkeypatch.setattr(layer_calls, "_compiled", layer_calls._compiled.__wrapped__)
     copy = quantized_copy(wide())
     assert compare(copy, copy, **batch(21)) == "fused"
 

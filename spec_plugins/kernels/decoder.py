@@ -1,14 +1,16 @@
 """A whole pass of a quantized Llama-style model as one native program, with no Python between its layers."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spec_plugins.kernels import native
 from spec_plugins.kernels.formats import GROUP, MAX_ROWS
+from spec_plugins.kernels.layer_calls import LayerCalls, Slots
+from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.kernels.quantized import NativeLinear
 
 _FAMILIES = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
@@ -18,103 +20,143 @@ Rooms = Sequence[tuple[Tensor, ...]]  # each layer's keys and values, [rows, hea
 
 
 def takes(model: Any) -> bool:
-    """Whether `Decoder` computes what `model` does. The code trusts its addresses, so this checks every tensor."""
+    """Whether `Decoder` computes what `model` does. Its operators check the tensors' layouts themselves."""
     kind, config = type(model), model.config
     if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.") or native.cpu() is None:
         return False
-    if type(model.lm_head) is not NativeLinear or config.hidden_act != "silu" or _head_size(model) % GROUP:
+    if not all(type(module).__module__.startswith(("transformers.", "torch.")) for module in _containers(model)):
         return False
     linears = [module for module in model.modules() if hasattr(module, "in_features")]
-    if len(linears) != _PROJECTIONS * len(model.model.layers) + 1:
+    if len(linears) != _PROJECTIONS * len(model.model.layers) + 1 or type(model.lm_head) is not NativeLinear:
         return False
-    if not all(type(each) is NativeLinear and each.is_intact and each.bits == model.lm_head.bits for each in linears):
+    if not all(type(each) is NativeLinear and each.bits == model.lm_head.bits for each in linears):
         return False
-    floats = [*model.parameters(), *(each.bias for each in linears if each.bias is not None)]
-    plain = all(each.dtype == torch.float32 and each.is_cpu and each.is_contiguous() for each in floats)
-    return plain and 2 * len(model.model.rotary_emb.inv_freq) == _head_size(model) and model.lm_head.bias is None
+    floats = all(each.dtype == torch.float32 and each.is_cpu for each in model.parameters())
+    return floats and config.hidden_act == "silu" and bool(model.model.layers) and _head_size(model) % GROUP == 0
+
+
+class _Linear(NamedTuple):
+    codes: Operand
+    scales: Operand
+    bias: Operand | None
 
 
 class Decoder:
-    """For one thread at a time, since it owns the buffers of a pass of up to `MAX_ROWS` tokens."""
+    """For one thread at a time, since it owns the buffers of a pass of up to `MAX_ROWS` tokens.
+
+    It raises `LayoutError`, before any native code runs, if the tensors of the model or the cache do not fit together.
+    """
 
     def __init__(self, model: Any) -> None:
-        self._model, self._size, config = model, _head_size(model), model.config
+        self._inner, self._size = model.model, _head_size(model)
         self._kernel = native.kernel(model.lm_head.format)
-        self._module = _layer_ops(self._size, config.rms_norm_eps)  # held, since the cache may keep another thread's
-        self._ops = self._module.operators
-        widest = max(config.hidden_size, config.intermediate_size, config.num_attention_heads * self._size)
+        self._calls = LayerCalls(self._size, model.config.rms_norm_eps)
+        self._layers = [_weights(layer) for layer in self._inner.layers]
+        self._norm, self._head = Operand(self._inner.norm.weight), _linear(model.lm_head)
+        self._width = self._inner.embed_tokens.weight.shape[1]
+        linears = (each for layer in self._layers for each in layer.values() if isinstance(each, _Linear))
+        widest = max(self._width, *(each.codes.shape[0] for each in linears))
         self._buffers = torch.empty((8, MAX_ROWS * widest), dtype=torch.float32, device="cpu")
-        self._places = torch.empty((MAX_ROWS, 3), dtype=torch.long, device="cpu")
-        self._programs: dict[int, native.Program] = {}  # by the number of tokens
-        self._layout: list[tuple[int, int]] = []
+        self._hidden, self._cos, self._sin, self._normed, self._packed, *self._results = map(Operand, self._buffers)
+        self._programs: dict[int, tuple[native.Program, Slots]] = {}  # by the number of tokens
+        self._rooms: list[Tensor] = []  # those that the programs were built for
 
     def __call__(self, ids: Tensor, positions: Tensor, places: Tensor, rooms: Rooms, keep: int) -> Tensor:
-        """The logits [keep, vocab] after the last `keep` of `ids`. `places` are as in `layer_ops`."""
-        inner, count = self._model.model, len(ids)
-        hidden = inner.embed_tokens.weight[ids]
-        for buffer, source in zip(self._buffers, (hidden, *inner.rotary_emb(hidden, positions[None])), strict=False):
+        """The logits [keep, vocab] after the last `keep` of `ids`. `places` are as in `Slots`."""
+        program, slots = self._program(len(ids), rooms)
+        hidden = self._inner.embed_tokens.weight[ids]
+        cos, sin = self._inner.rotary_emb(hidden, positions[None])
+        require(cos.shape[-1] == sin.shape[-1] == self._size, "rotary embeddings over the whole head")
+        for buffer, source in zip(self._buffers, (hidden, cos, sin), strict=False):
             buffer[: source.numel()] = source.flatten()
-        self._places[:count] = places
-        layout = [(room.data_ptr(), room.shape[2]) for pair in rooms for room in pair]
-        if layout != self._layout:
-            self._layout, self._programs = layout, {}
-        if count not in self._programs:
-            layers = zip(inner.layers, rooms, strict=True)
-            self._programs[count] = native.Program(call for pair in layers for call in self._layer(*pair, count))
-        self._programs[count].run()
-        logits = hidden.new_empty((keep, self._model.lm_head.out_features))
+        slots.assign(places)
+        program.run()
+        logits = hidden.new_empty((keep, self._head.codes.shape[0]))
         if keep:
-            last = self._buffers.data_ptr() + 4 * (count - keep) * hidden.shape[1]
-            native.Program(self._normed(last, inner.norm, keep, {self._model.lm_head: logits.data_ptr()})).run()
+            last = self._hidden.view(keep, self._width, start=(len(ids) - keep) * self._width)
+            native.Program(self._normed_products(last, self._norm, [self._head], [Operand(logits)])).run()
         return logits
 
-    def _layer(self, layer: Any, rooms: tuple[Tensor, ...], tokens: int) -> Iterator[native.Call]:
-        ops, attention, mlp, size = self._ops, layer.self_attn, layer.mlp, self._size
-        x, cos, sin, first, second, third, *_ = (buffer.data_ptr() for buffer in self._buffers)
-        places, width = self._places.data_ptr(), mlp.down_proj.out_features
-        heads, (_, key_heads, capacity, _) = attention.q_proj.out_features // size, rooms[0].shape
-        keys, values = (room.data_ptr() for room in rooms)
+    def _program(self, tokens: int, rooms: Rooms) -> tuple[native.Program, Slots]:
+        if list(map(id, chain(*rooms))) != list(map(id, self._rooms)):
+            self._rooms, self._programs = list(chain(*rooms)), {}
+        if tokens not in self._programs:
+            require(len(rooms) == len(self._layers), "keys and values for each layer")
+            cache = [list(map(Operand, pair)) for pair in rooms]
+            rows, _, capacity, _ = cache[0][0].sizes(4)
+            slots = Slots(tokens, rows, capacity)
+            layers = (self._layer(weights, pair, slots) for weights, pair in zip(self._layers, cache, strict=True))
+            self._programs[tokens] = native.Program(chain.from_iterable(layers)), slots
+        return self._programs[tokens]
 
-        outputs = {attention.q_proj: first, attention.k_proj: second, attention.v_proj: third}
-        yield from self._normed(x, layer.input_layernorm, tokens, outputs)
-        for name, buffer, count in (("q_norm", first, heads), ("k_norm", second, key_heads)):
-            if hasattr(attention, name):
-                yield ops["norm"], buffer, getattr(attention, name).weight.data_ptr(), buffer, tokens * count, size
-            yield ops["rotate"], buffer, cos, sin, tokens, count
-        yield ops["keep"], second, keys, places, tokens, key_heads, capacity
-        yield ops["keep"], third, values, places, tokens, key_heads, capacity
-        yield ops["attend"], first, keys, values, places, tokens, heads, key_heads, capacity
-        yield from self._linear(first, tokens, {attention.o_proj: second})
-        yield ops["add"], x, second, width, tokens, width
+    def _layer(self, weights: dict[str, Any], cache: Sequence[Operand], slots: Slots) -> Iterator[native.Call]:
+        calls, tokens, size = self._calls, slots.tokens, self._size
+        hidden, cos, sin = (
+            self._hidden.view(tokens, self._width),
+            self._cos.view(tokens, size),
+            self._sin.view(tokens, size),
+        )
+        update = self._results[1].view(tokens, self._width)
 
-        yield from self._normed(x, layer.post_attention_layernorm, tokens, {mlp.gate_proj: first, mlp.up_proj: second})
-        yield ops["gate"], first, second, tokens, mlp.up_proj.out_features
-        yield from self._linear(first, tokens, {mlp.down_proj: second})
-        yield ops["add"], x, second, width, tokens, width
+        projections = [weights[name] for name in ("q_proj", "k_proj", "v_proj")]
+        outputs = self._outputs(projections, tokens)
+        yield from self._normed_products(hidden, weights["input_layernorm"], projections, outputs)
+        require(not any(each.shape[1] % size for each in outputs), "whole attention heads")
+        queries, keys, values = (each.view(tokens, each.shape[1] // size, size) for each in outputs)
+        for name, heads in (("q_norm", queries), ("k_norm", keys)):
+            if name in weights:
+                flat = heads.view(tokens * heads.shape[1], size)
+                yield calls.norm(flat, weights[name], flat)
+            yield calls.rotate(heads, cos, sin)
+        yield calls.keep(keys, cache[0], slots)
+        yield calls.keep(values, cache[1], slots)
+        yield calls.attend(queries, cache[0], cache[1], slots)
+        yield from self._products(outputs[0], [weights["o_proj"]], [update])
+        yield calls.add(hidden, update)
 
-    def _normed(self, x: int, norm: Any, tokens: int, outputs: dict[Any, int]) -> Iterator[native.Call]:
-        normed = self._buffers[-2].data_ptr()
-        yield self._ops["norm"], x, norm.weight.data_ptr(), normed, tokens, len(norm.weight)
-        yield from self._linear(normed, tokens, outputs)
+        projections = [weights["gate_proj"], weights["up_proj"]]
+        gate, up = self._outputs(projections, tokens)
+        yield from self._normed_products(hidden, weights["post_attention_layernorm"], projections, [gate, up])
+        yield calls.gate(gate, up)
+        yield from self._products(gate, [weights["down_proj"]], [update])
+        yield calls.add(hidden, update)
 
-    def _linear(self, x: int, tokens: int, outputs: dict[Any, int]) -> Iterator[native.Call]:
-        """`outputs` has the layers that read `x`, each with the address of its result."""
-        packed, inner = self._buffers[-1].data_ptr(), next(iter(outputs)).in_features
-        yield self._kernel.pack(x, packed, tokens, inner)
-        for layer, y in outputs.items():
-            yield self._kernel.product(packed, layer.codes, layer.scales, y, tokens, inner)
-            if layer.bias is not None:
-                yield self._ops["add"], y, layer.bias.data_ptr(), 0, tokens, layer.out_features
+    def _outputs(self, linears: Sequence[_Linear], tokens: int) -> list[Operand]:
+        return [buffer.view(tokens, each.codes.shape[0]) for buffer, each in zip(self._results, linears, strict=False)]
+
+    def _normed_products(
+        self, x: Operand, norm: Operand, linears: Sequence[_Linear], outputs: Sequence[Operand]
+    ) -> Iterator[native.Call]:
+        normed = self._normed.view(*x.shape)
+        yield self._calls.norm(x, norm, normed)
+        yield from self._products(normed, linears, outputs)
+
+    def _products(self, x: Operand, linears: Sequence[_Linear], outputs: Sequence[Operand]) -> Iterator[native.Call]:
+        """Run each of `linears` on `x`, into its output."""
+        packed = self._packed.view(*x.shape)
+        yield self._kernel.pack(x, packed)
+        for (codes, scales, bias), y in zip(linears, outputs, strict=True):
+            yield self._kernel.product(packed, codes, scales, y)
+            if bias is not None:
+                yield self._calls.add(y, bias)
+
+
+def _weights(layer: Any) -> dict[str, Any]:
+    """Return the operands of a layer's products and norms, by the name of their module."""
+    modules = {path.rpartition(".")[2]: module for path, module in layer.named_modules()}
+    norms = {
+        name: Operand(getattr(module, "weight", None)) for name, module in modules.items() if name.endswith("norm")
+    }
+    return norms | {name: _linear(module) for name, module in modules.items() if type(module) is NativeLinear}
+
+
+def _linear(layer: Any) -> _Linear:
+    return _Linear(Operand(layer.codes), Operand(layer.scales), None if layer.bias is None else Operand(layer.bias))
+
+
+def _containers(model: Any) -> Iterator[Any]:
+    return (module for module in model.modules() if type(module) is not NativeLinear)
 
 
 def _head_size(model: Any) -> int:
-    return model.model.layers[0].self_attn.head_dim
-
-
-@cache
-def _layer_ops(size: int, epsilon: float) -> native.Module:
-    from spec_plugins.kernels.layer_ops import build
-
-    cpu = native.cpu()
-    assert cpu is not None
-    return native.Module(build(cpu.lanes, size, epsilon))
+    return getattr(getattr(model.model.layers[0], "self_attn", None), "head_dim", 1)

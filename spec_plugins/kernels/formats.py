@@ -5,7 +5,7 @@ int4: each `GROUP` columns share a bfloat16 (scale, low) pair, and `w = code * s
 [outer, inner / 2]: a group's first half is in the low nibbles of its bytes, and its second half in the high ones.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,15 +26,20 @@ WIDTH = 12  # int64s that describe one call of a native operator
 _SLICE_ELEMENTS = 1 << 18
 
 
+def layouts(fmt: Format, outer: int, inner: int) -> tuple[tuple[Any, ...], tuple[Any, ...] | None]:
+    """Return the dtype and sizes of a weight [outer, inner] in this format, and those of its scales if it has any."""
+    if fmt == "int8":
+        return (torch.int8, outer, inner), (torch.float32, outer)
+    if fmt == "int4":
+        return (torch.uint8, outer, inner // 2), (torch.bfloat16, outer, inner // GROUP, 2)
+    return (getattr(torch, fmt), outer, inner), None
+
+
 def quantize(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Codes and scales for `weight`, a slice at a time so that no float copy of it is made."""
     outer, inner = weight.shape
-    if bits == 8:
-        codes = weight.new_empty((outer, inner), dtype=torch.int8)
-        scales = weight.new_empty(outer, dtype=torch.float32)
-    else:
-        codes = weight.new_empty((outer, inner // 2), dtype=torch.uint8)
-        scales = weight.new_empty((outer, inner // GROUP, 2), dtype=torch.bfloat16)
+    stored = filter(None, layouts("int8" if bits == 8 else "int4", outer, inner))
+    codes, scales = (weight.new_empty(shape, dtype=dtype) for dtype, *shape in stored)
     rounder = _round_to_int8 if bits == 8 else _round_to_int4
     height = max(1, _SLICE_ELEMENTS // inner)
     for start in range(0, outer, height):

@@ -16,13 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins.kernels.formats import BAND, GROUP, MAX_ROWS, WIDTH, Format
+from spec_plugins.kernels.formats import BAND, GROUP, MAX_ROWS, WIDTH, Format, layouts
+from spec_plugins.kernels.operands import Operand, require
 
 _X_BYTES = 1 << 19  # of `x` in one run of the kernel: it has to stay in cache while the weights stream past
 _CLAIMS = 6  # shares of a product for each thread, so that one that is held up does not hold up all
 _compiling = threading.RLock()
 
-Call = tuple[int, ...]  # an operator's address, and its fields
+Call = tuple[int | Operand, ...]  # an operator's address, and its fields
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,20 @@ class Program:
 
     def __init__(self, calls: Iterable[Call]) -> None:
         self._words = array("q")
-        for operator, *fields in calls:
-            self._words.extend((operator, 0, *fields, *[0] * (WIDTH - 2 - len(fields))))
+        self._held: dict[tuple[int, int], Operand] = {}  # one for each storage, which it keeps alive
+        for call in calls:
+            words = []
+            for field in call:
+                if isinstance(field, Operand):
+                    self._held[field.extent] = field
+                    field = field.address
+                words.append(field)
+            self._words.extend((words[0], 0, *words[1:], *[0] * (WIDTH - 1 - len(words))))
 
     def run(self) -> None:
+        require(self._words, "something to run")
+        for operand in self._held.values():
+            operand.check_unmoved()
         machine, module = _runner()
         words = self._words[:]  # with counters at zero
         start, length = words.buffer_info()
@@ -119,40 +130,42 @@ class Kernel:
     def __init__(self, fmt: Format, machine: Cpu) -> None:
         from spec_plugins.kernels.codegen import build
 
-        self._module = Module(build(fmt, machine.lanes))
+        self._format, self._module = fmt, Module(build(fmt, machine.lanes))
         self._pack, self._product = (self._module.operators[name] for name in ("pack", "product"))
 
-    def pack(self, x: int, packed: int, rows: int, inner: int) -> Call:
-        return self._pack, x, packed, rows, inner
+    def pack(self, x: Operand, packed: Operand) -> Call:
+        """Lay `x` [rows, inner] out as `product` reads it."""
+        rows, inner = x.sizes(2)
+        require(inner % GROUP == 0, "rows of whole vectors")
+        return self._pack, x, packed.expect(torch.float32, rows, inner), rows, inner
 
-    def product(self, packed: int, weight: Tensor, scales: Tensor | None, y: int, rows: int, inner: int) -> Call:
-        outer = weight.shape[0]
+    def product(self, packed: Operand, weight: Operand, scales: Operand | None, y: Operand) -> Call:
+        """Set `y` [rows, outer] to the product of a packed `x` and the transposed weight."""
+        (rows, inner), outer = packed.sizes(2), y.sizes(2)[1]
+        require(rows <= MAX_ROWS and fits(outer, inner), "a product of another size")
+        weight_layout, scales_layout = layouts(self._format, outer, inner)
+        require((scales is None) == (scales_layout is None), "scales with integer weights, and only then")
+        stored = weight.expect(*weight_layout), scales.expect(*scales_layout) if scales and scales_layout else 0
         chunk = BAND * max(2, -(-outer // (BAND * _CLAIMS * torch.get_num_threads())))
-        return (
-            self._product,
-            packed,
-            weight.data_ptr(),
-            0 if scales is None else scales.data_ptr(),
-            y,
-            rows,
-            outer,
-            inner,
-            chunk,
-        )
+        return self._product, packed, *stored, y.expect(torch.float32, rows, outer), rows, outer, inner, chunk
 
     def __call__(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-        """`F.linear` in the dtype of `x`. The weight must be contiguous, on the CPU, as wide as `x`, and `fits`."""
+        """`F.linear` in the dtype of `x`, or a `LayoutError`."""
+        require(x.dim() and weight.dim() and x.shape[-1] and x.is_floating_point(), "float rows")
         outer, inner = weight.shape[0], x.shape[-1]
         single = x.dtype is torch.float32  # even a cast that does nothing is felt in a small model's step
         source = (x if single else x.float()).contiguous()
         rows, height = source.numel() // inner, min(MAX_ROWS, max(32, _X_BYTES // (32 * inner) * 8))
-        y, packed = source.new_empty((*x.shape[:-1], outer)), source.new_empty((min(rows, height), inner))
-        calls = []
-        for row in range(0, rows, height):
-            count = min(height, rows - row)
-            calls.append(self.pack(source.data_ptr() + 4 * row * inner, packed.data_ptr(), count, inner))
-            calls.append(self.product(packed.data_ptr(), weight, scales, y.data_ptr() + 4 * row * outer, count, inner))
-        if calls:
+        stored = Operand(weight), None if scales is None else Operand(scales)
+        y = source.new_empty((*x.shape[:-1], outer))
+        if rows:
+            inputs, outputs, buffer = map(Operand, (source, y, source.new_empty((min(rows, height), inner))))
+            calls = []
+            for row in range(0, rows, height):
+                count = min(height, rows - row)
+                packed = buffer.view(count, inner)
+                calls.append(self.pack(inputs.view(count, inner, start=row * inner), packed))
+                calls.append(self.product(packed, *stored, outputs.view(count, outer, start=row * outer)))
             Program(calls).run()
         if bias is not None:
             y += bias

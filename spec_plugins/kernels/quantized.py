@@ -4,6 +4,7 @@ Activations are not rounded to integers, so outliers among them cost no accuracy
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from spec_plugins.errors import ConfigError, require
 from spec_plugins.kernels import formats, native
+from spec_plugins.kernels.operands import LayoutError
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
 Builder = Callable[[Tensor, Tensor | None, int], nn.Module]  # weight [outer, inner], bias, bits
@@ -69,22 +71,19 @@ class NativeLinear(DequantizingLinear):
     def format(self) -> Literal["int8", "int4"]:
         return "int8" if self.bits == 8 else "int4"
 
-    @property
-    def is_intact(self) -> bool:
-        """The kernel trusts its addresses, so anything that `.to()` has moved or cast goes the slow way."""
-        return self.codes.is_cpu and self.scales.dtype == (torch.float32 if self.bits == 8 else torch.bfloat16)
-
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.is_intact and x.is_cpu and x.shape[-1] == self.in_features):
-            return super().forward(x)
-        return native.kernel(self.format)(x, self.codes, self.scales, self.bias)
+        """Go the slow way after `.to()` has moved or cast the layer, or a pickle has taken it to another CPU."""
+        if native.cpu():
+            with suppress(LayoutError):
+                return native.kernel(self.format)(x, self.codes, self.scales, self.bias)
+        return super().forward(x)
 
 
 class TorchInt8Linear(DequantizingLinear):
     """On PyTorch's weight-only operator, which is quick for a few bfloat16 rows and slow otherwise."""
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, scales = x.reshape(-1, self.in_features).bfloat16().contiguous(), self.scales.bfloat16()
+        rows, scales = x.reshape(-1, self.in_features).bfloat16().contiguous(), self.scales.bfloat16().contiguous()
         if len(rows) <= _FEW_ROWS:
             return self._finish(torch._weight_int8pack_mm(rows, self.codes, scales), x)
         # It rounds where the operator does, so that a row's result does not depend on the length of a draft.

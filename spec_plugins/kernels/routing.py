@@ -5,7 +5,7 @@ The choice depends on shapes, dtypes and the CPU's features alone, so a call rou
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from spec_plugins import traits
 from spec_plugins.config import Kernels
 from spec_plugins.kernels import native
 from spec_plugins.kernels.formats import FLOAT_FORMATS
+from spec_plugins.kernels.operands import LayoutError, Operand
 from spec_plugins.kernels.outliers import has_llm_int8
 from spec_plugins.kernels.quantized import NativeLinear
 
@@ -75,10 +76,11 @@ class _Router(TorchFunctionMode):
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if _is_routable(x, weight, bias):
             rows, cpu, single = x.numel() // x.shape[-1], self._cpu, x.dtype == torch.float32
-            if cpu and native.fits(*weight.shape) and rows <= native_rows(cpu, x.dtype):
-                return native.kernel(FLOAT_FORMATS[weight.dtype])(x, weight, None, bias)
-            if single and rows >= _ONEDNN_MIN_ROWS and _onednn_agrees():
-                return _onednn_linear(x, weight, bias)
+            with suppress(LayoutError):
+                if cpu and native.fits(*weight.shape) and rows <= native_rows(cpu, x.dtype):
+                    return native.kernel(FLOAT_FORMATS[weight.dtype])(x, weight, None, bias)
+                if single and rows >= _ONEDNN_MIN_ROWS and _onednn_agrees():
+                    return _onednn_linear(x, weight, bias)
         return F.linear(x, weight, bias)
 
 
@@ -90,9 +92,10 @@ def _is_large_cpu_weight(weight: Tensor) -> bool:
 def _is_routable(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         _is_large_cpu_weight(weight)
-        and weight.is_contiguous()
         and type(x) is Tensor
         and x.is_cpu
+        and x.layout is torch.strided
+        and not x.is_nested
         and x.dtype == weight.dtype
         and x.dim() >= 2
         and x.shape[-1] == weight.shape[1]
@@ -102,7 +105,11 @@ def _is_routable(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    """The operator reads a strided bias as if it were contiguous, so it is behind the native boundary too."""
+    x = x.contiguous()
+    for tensor in (x, weight) if bias is None else (x, weight, bias):
+        Operand(tensor)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 @cache

@@ -1,10 +1,12 @@
 """The choice among the runner's paths: static, fused and eager."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from spec_plugins.config import Engine
 from spec_plugins.kernels.decoder import Decoder
+from spec_plugins.kernels.operands import LayoutError
 from spec_plugins.running import fused, static_pass
 from spec_plugins.running.caches import WorkingCache
 from spec_plugins.running.positions import Positions
@@ -44,11 +46,17 @@ class Runners:
 
     def _step(self, model: Any) -> Decoder | None:
         if model not in self._steps:
-            self._steps[model] = Decoder(model) if fused.takes(model, self.engine) else None
+            self._steps[model] = None
+            with suppress(LayoutError):
+                self._steps[model] = Decoder(model) if fused.takes(model, self.engine) else None
         return self._steps[model]
 
     def _fused(
         self, step: Decoder, model: Any, cache: WorkingCache, inputs: dict[str, Any], positions: Positions
     ) -> Runner:
+        def fall_back(cause: str) -> None:
+            self._steps[model] = None
+            note_path(self._stats, "draft", "eager", cause)
+
         note_path(self._stats, "draft", "fused", None)
-        return fused.FusedRunner(model, self.engine.kernels, cache, inputs, positions, step=step)
+        return fused.FusedRunner(model, self.engine.kernels, cache, inputs, positions, step=step, on_fallback=fall_back)

@@ -1,0 +1,61 @@
+"""The boundary between tensors and native code, which trusts every address and size that it is given.
+
+Only an `Operand` has an address, and it is made from the tensor itself. Each operator takes its sizes from its operands
+and states the dtype and shape of each, so no config or attribute can send it past the end of a tensor.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class LayoutError(ValueError):
+    """A tensor is not what a native operator takes. The caller falls back to PyTorch's operators."""
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise LayoutError(f"A native operator needs {what}.")
+
+
+class Operand:
+    """The memory of a contiguous CPU tensor. It keeps that memory alive, even if the tensor is given other data."""
+
+    __slots__ = ("address", "dtype", "extent", "shape", "storage")
+
+    def __init__(self, tensor: Tensor) -> None:
+        # A subclass may report a dtype and a shape that its memory does not have.
+        require(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu, "a plain tensor on the CPU")
+        try:
+            dense = tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_neg()
+            self.storage, self.address, self.shape = tensor.untyped_storage(), tensor.data_ptr(), tuple(tensor.shape)
+        except RuntimeError:  # sparse, nested and functorch tensors have no memory of this kind
+            dense = False
+        require(dense, "a dense, contiguous tensor")
+        self.dtype, self.extent = tensor.dtype, (self.storage.data_ptr(), self.storage.nbytes())
+        # FSDP, among others, shrinks the storage of a tensor that keeps its shape.
+        require(self.extent[0] and self.address + tensor.nbytes <= sum(self.extent), "a tensor that has its memory")
+
+    def expect(self, dtype: torch.dtype, *shape: int) -> "Operand":
+        """Return this operand if it has `dtype` and `shape`, and is not empty: native loops run at least once."""
+        if self.dtype is not dtype or self.shape != shape or 0 in shape:
+            raise LayoutError(f"A native operator needs {dtype} {list(shape)}, not {self.dtype} {list(self.shape)}.")
+        return self
+
+    def sizes(self, dimensions: int) -> tuple[int, ...]:
+        """Return the shape of a float32 operand with so many `dimensions`."""
+        require(len(self.shape) == dimensions, "another number of dimensions")
+        return self.expect(torch.float32, *self.shape).shape
+
+    def view(self, *shape: int, start: int = 0) -> "Operand":
+        """Return the part of this operand that has `shape`, from the element `start` on."""
+        require(min(start, *shape) >= 0 and start + math.prod(shape) <= math.prod(self.shape), "a larger buffer")
+        part = object.__new__(Operand)
+        part.storage, part.extent, part.dtype = self.storage, self.extent, self.dtype
+        part.address, part.shape = self.address + start * self.dtype.itemsize, shape
+        return part
+
+    def check_unmoved(self) -> None:
+        """`share_memory_` and a storage's `resize_` free its memory, whoever refers to it."""
+        require((self.storage.data_ptr(), self.storage.nbytes()) == self.extent, "memory that has not moved")
