@@ -67,7 +67,7 @@ def linear_seconds(model: Any, kernels: Kernels, weight_bytes: int) -> list[floa
 def _read(path: Path) -> list[float] | None:
     try:
         seconds = [float(each) for each in json.loads(path.read_bytes())["seconds"]]
-    except (KeyError, OSError, TypeError, ValueError):
+    except (KeyError, OSError, RecursionError, TypeError, ValueError):
         return None
     return seconds if len(seconds) == len(ROWS) and all(each > 0 for each in seconds) else None
 

@@ -145,7 +145,7 @@ def test_a_conversation_is_timed_with_its_roles(bench, tmp_path):
 
 
 def test_a_report_whose_page_cannot_be_written(bench, tmp_path):
-    (tmp_path / "r.json").write_bytes(Path(__file__).with_name("results-format-1.json").read_bytes())
+    (tmp_path / "r.json").write_bytes((Path(__file__).parent / "released/93f394f/results-format-1.json").read_bytes())
     (tmp_path / "r.html").mkdir()
     printed, _ = bench("--from", "r.json")
     assert "2.46x" in printed.out

@@ -105,7 +105,7 @@ class Results:
             fields = dict(json.loads(text))
             if (found := fields.pop("format")) == FORMAT:
                 return cls(experiments=list(map(_experiment, fields.pop("experiments"))), **fields)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} does not hold the results of spec-plugins bench: {error}") from error
         raise ConfigError(f"{path} has format {found}, and this version reads format {FORMAT}. Upgrade spec-plugins.")
 

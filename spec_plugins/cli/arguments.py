@@ -43,7 +43,12 @@ def parser() -> argparse.ArgumentParser:
         help=f"{_ASSISTANT_HELP}; repeat it to compare several (default: auto, and for the default model also "
         f"auto with {DEFAULT_DRAFT})",
     )
-    bench.add_argument("--prompts", metavar="FILE", help="text, a prompt a line, or JSON Lines (default: built in)")
+    bench.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help="text with a prompt a line, JSON, JSON Lines, CSV or TSV; rows may be OpenAI, ShareGPT or Alpaca "
+        "(default: built in)",
+    )
     bench.add_argument(
         "--paper",
         nargs=2,
