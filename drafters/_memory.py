@@ -1,28 +1,20 @@
-"""What `ngram` knows beyond one call: the user's documents, and the latest texts."""
+"""Remember the texts of a target's latest calls, for `ngram` to look in."""
 
-import os
 import threading
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import weakref
+from collections import UserDict
+from collections.abc import MutableMapping, Sequence
 
-from spec_plugins import Call, ConfigError
-
-from ._shared import load_tokenizer
-from ._suffixes import Match, SuffixIndex
-
-MAX_TOKENS = 1_000_000
-BREAK = -1  # between two texts
-
-_MAX_BYTES_A_TOKEN = 16
-_LOOKBACK = 32  # tokens of a sequence that are matched
+from ._suffixes import BREAK, LOOKBACK, SuffixIndex, lookup
 
 
-def lookup(index: SuffixIndex, tokens: Sequence[int], count: int) -> tuple[int, list[int]]:
-    """The length of the longest end of `tokens` in `index`, and up to `count` tokens that followed it."""
-    match = index.advance(Match(), tokens[-_LOOKBACK:])
-    after = [*index.tokens[index.end(match) : index.end(match) + count], BREAK]
-    return match.length, after[: after.index(BREAK)]
+class _CallTexts:
+    """One call's texts, which may grow for as long as the call holds `handle`."""
+
+    def __init__(self, handle: UserDict[int, Sequence[int]]) -> None:
+        self.handle = weakref.ref(handle)
+        self.texts = handle.data  # by row; outlives the handle
+        self.num_indexed: dict[int, int] = {}  # by row
 
 
 class Memory:
@@ -31,70 +23,41 @@ class Memory:
     def __init__(self, size: int) -> None:
         self._half = max(1, size // 2)
         self._halves = [SuffixIndex()]
-        self._waiting: dict[int, Sequence[int]] = {}
+        self._calls: list[_CallTexts] = []
         self._lock = threading.Lock()
 
-    def open(self) -> dict[int, Sequence[int]]:
-        """Index what earlier calls wrote. Returns the place for this call's rows, which the next call will index."""
+    def open(self) -> MutableMapping[int, Sequence[int]]:
+        """Index what other calls have written so far. Return the mapping in which this call keeps each row's text.
+
+        The mapping's lifetime decides only when a call's record is freed, so no draft depends on garbage collection.
+        """
+        handle: UserDict[int, Sequence[int]] = UserDict()
         with self._lock:
-            for text in list(self._waiting.values()):
-                self._add(list(text[max(0, len(text) - self._half + 1) :]))
-            self._waiting = {}
-            return self._waiting
+            running = [call for call in self._calls if call.handle() is not None]  # first, or a last write is missed
+            for call in self._calls:
+                self._index_new_tokens(call)
+            self._calls = [*running, _CallTexts(handle)]
+        return handle
 
     def lookup(self, tokens: Sequence[int], count: int) -> list[tuple[int, list[int]]]:
         with self._lock:
             return [lookup(half, tokens, count) for half in self._halves]
 
+    def _index_new_tokens(self, call: _CallTexts) -> None:
+        """Add what each text has gained, after enough of its indexed tokens for a match to span the join."""
+        for row, text in call.texts.copy().items():  # the call's thread may be adding rows and tokens
+            start, stop = call.num_indexed.get(row, 0), len(text)
+            if stop > start:
+                self._add(list(text[max(0, start - LOOKBACK, stop - self._half + 1) : stop]))
+                call.num_indexed[row] = stop
+
     def _add(self, text: list[int]) -> None:
         """A chat repeats its earlier turns, so a start that is known already is left out, but for its end."""
-        text = text[max(0, self._halves[0].known_start(text, _LOOKBACK) - _LOOKBACK) :]
+        text = text[max(0, self._halves[0].known_start(text, LOOKBACK) - LOOKBACK) :]
         if len(self._halves[0].tokens) + len(text) >= self._half:
             self._halves = [SuffixIndex(), self._halves[0]]
-        self._halves[0].extend([*text, BREAK])
-
-
-def index_documents(call: Call, documents: Sequence[Any]) -> SuffixIndex:
-    """Each is a file's path, or a list of token ids."""
-    paths = [Path(each).expanduser() for each in documents if isinstance(each, str | os.PathLike)]
-    try:
-        stamps = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
-    except OSError as error:
-        raise ConfigError(f"Cannot read the document {str(error.filename)[:200]!r}: {error.strerror}.") from error
-    if sum(size for size, _ in stamps) > MAX_TOKENS * _MAX_BYTES_A_TOKEN:
-        raise _too_long()
-    key = ("documents", [each if isinstance(each, str | os.PathLike) else id(each) for each in documents])
-    version = stamps, [list(each) for each in documents if not isinstance(each, str | os.PathLike)]
-    return call.cached(key, lambda: _index(call, documents, needs_tokenizer=bool(paths)), version)
-
-
-def _index(call: Call, documents: Sequence[Any], needs_tokenizer: bool) -> SuffixIndex:
-    tokenizer: Any = (
-        load_tokenizer(call.tokenizer or call.target.name_or_path, call.target) if needs_tokenizer else None
-    )
-    if needs_tokenizer and tokenizer is None:
-        raise ConfigError("The option 'documents' needs the target's tokenizer. Pass tokenizer= to generate.")
-    tokens: list[int] = []
-    for document in documents:
-        if isinstance(document, str | os.PathLike):
-            document = tokenizer.encode(_read(document), add_special_tokens=False, verbose=False)
-        tokens += [*document, BREAK]
-        if len(tokens) - len(documents) > MAX_TOKENS:
-            raise _too_long()
-    index = SuffixIndex()
-    index.extend(tokens)
-    return index
-
-
-def _read(path: str | os.PathLike[str]) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"Cannot read the document {os.fspath(path)!r}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"The document {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-
-
-def _too_long() -> ConfigError:
-    megabytes = MAX_TOKENS * _MAX_BYTES_A_TOKEN // 10**6
-    return ConfigError(f"The option 'documents' takes up to {MAX_TOKENS:,} tokens and {megabytes} MB in all.")
+        try:
+            self._halves[0].extend([*text, BREAK])
+        except BaseException:  # Ctrl-C can leave the index's columns with different lengths
+            self._halves[0] = SuffixIndex()
+            raise

@@ -1,14 +1,14 @@
 """Draft by copying what followed the longest earlier occurrence of the sequence's end."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from spec_plugins import Call, ConfigError, Draft, Drafter, DraftRequest, DraftState, Feedback
 
-from ._memory import MAX_TOKENS, Memory, index_documents, lookup
-from ._suffixes import SuffixIndex
+from ._documents import MAX_TOKENS, check_documents, index_documents
+from ._memory import Memory
+from ._suffixes import SuffixIndex, lookup
 
 _EVEN_ODDS_MATCH = 3  # the first guess: a match of this length continues half the time. The planner corrects it.
 
@@ -26,18 +26,12 @@ class NgramDrafter(Drafter):
             raise ConfigError(f"The option 'min_match' must be 1 or more, not {self.min_match}.")
         if not 0 <= self.memory <= MAX_TOKENS:
             raise ConfigError(f"The option 'memory' must be from 0 to {MAX_TOKENS:,} tokens, not {self.memory}.")
-        if not isinstance(self.documents, list | tuple) or not all(map(_is_document, self.documents)):
-            raise ConfigError("The option 'documents' must be a list of file names, or of lists of token ids.")
+        check_documents(self.documents)
 
     def start(self, call: Call) -> DraftState:
         memory = call.cached(("memory", self.memory), lambda: Memory(self.memory)) if self.memory else None
         documents = index_documents(call, self.documents) if self.documents else None
         return NgramState(self.min_match, memory, documents)
-
-
-def _is_document(value: Any) -> bool:
-    is_ids = isinstance(value, list | tuple) and all(isinstance(token, int) for token in value)
-    return is_ids or isinstance(value, str | os.PathLike)
 
 
 class NgramState(DraftState):

@@ -1,13 +1,16 @@
-"""What `ngram` knows beyond one call."""
+"""What `ngram` remembers of earlier calls."""
+
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-from helpers import PROMPT, batch, fixed, generate, tokenizer, tokens
+from helpers import PROMPT, batch, fixed, generate, tokens
 from spec_drafters import _memory
 
-from spec_plugins import ConfigError, disable, enable
+from spec_plugins import disable, enable
 
-START = PROMPT.shape[1]
+OTHER = {"prompt": PROMPT.flip(1)}
 
 
 def passes(model, **options):
@@ -60,35 +63,96 @@ def test_a_draft_does_not_run_from_one_text_into_the_next():
     assert memory.lookup([1], 9) == [(1, [2, 3])]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_document_is_read_again_when_it_changes(model, tmp_path, encoding):
-    path, inputs = tmp_path / "notes.txt", {"tokenizer": tokenizer(), "suppress_tokens": [0]}
-    path.write_text("", encoding=encoding)
-    assert passes(model, documents=[str(path)], inputs=inputs) > 15
-    path.write_text(tokenizer().decode(tokens(model, **inputs)), encoding=encoding, newline="\r\n")
-    assert passes(model, documents=[path], inputs=inputs) == 4
+class Interrupter:
+    """A streamer that runs `action` in the middle of a call, at its `step`th piece. The first piece is the prompt."""
+
+    def __init__(self, step, action):
+        self.left, self.action = step, action
+
+    def put(self, value):
+        self.left -= 1
+        if not self.left:
+            self.action()
+
+    def end(self):
+        assert self.left <= 0
 
 
-def test_ids_that_the_target_lacks_are_never_drafted(model):
-    assert passes(model, documents=[[*tokens(model)[: START + 3], 999, -5]]) > 15
+def speak(model, **inputs):
+    generate(model, fixed("ngram", 8, memory=500), **inputs)
 
 
-def test_wrong_options(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(_memory, "MAX_TOKENS", 10)
-    files = {"latin": "é".encode("latin-1"), "long": b"a" * 11, "huge": b"a" * 200}
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content)
-    for options, cause in [
-        ({"memory": 10**7}, "from 0 to 1,000,000"),
-        ({"documents": "notes.txt"}, "a list of file names"),
-        ({"documents": [torch.ones(2)]}, "a list of file names"),
-        ({"documents": ["Some text, in place of a name."]}, "Cannot read the document"),
-        ({"documents": [tmp_path]}, "Cannot read the document|up to 10 tokens"),
-        ({"documents": [tmp_path / "latin"]}, "not UTF-8"),
-        ({"documents": [tmp_path / "long"]}, "up to 10 tokens"),
-        ({"documents": [tmp_path / "huge"]}, "up to 10 tokens"),
-    ]:
-        with pytest.raises(ConfigError, match=cause):
-            generate(model, {"drafter": "ngram", **options}, tokenizer=tokenizer())
-    with pytest.raises(ConfigError, match="Pass tokenizer="):
-        generate(model, {"drafter": "ngram", "documents": [tmp_path / "latin"]})
+@pytest.mark.parametrize("step", [1, 10])
+def test_a_call_and_one_nested_in_its_streamer_are_both_remembered(model, step):
+    speak(model, streamer=Interrupter(step, lambda: speak(model, **OTHER)))
+    assert passes(model, memory=500) == passes(model, memory=500, inputs=OTHER) == 4
+
+
+def test_calls_that_cross_in_two_threads_are_both_remembered(model):
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+
+    def pause(reached, resume):
+        reached.set()
+        assert resume.wait(60)
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(speak, model, streamer=Interrupter(10, lambda: pause(first_began, second_began)))
+        assert first_began.wait(60)
+        second = pool.submit(speak, model, streamer=Interrupter(10, lambda: pause(second_began, first_ended)), **OTHER)
+        first.result()
+        assert passes(model, memory=500) == 4
+        first_ended.set()
+        second.result()
+    assert passes(model, memory=500, inputs=OTHER) == 4
+
+
+@pytest.mark.parametrize("stride", [1, 7, 50])
+def test_a_text_that_grows_while_other_calls_open_reads_as_one(stride):
+    memory, text = _memory.Memory(100_000), []
+    texts = memory.open()
+    memory.open()
+    texts[0] = text
+    while len(text) < 200:
+        text += range(len(text), len(text) + stride)
+        memory.open()
+    for size in range(1, len(text)):
+        assert memory.lookup(text[:size], 1) == [(min(size, 32), [size])]
+
+
+def test_what_is_remembered_does_not_depend_on_when_a_calls_state_is_collected():
+    def remembered(keep_alive):
+        memory, alive = _memory.Memory(300), []
+        for start in range(0, 500, 50):
+            alive[: 0 if keep_alive else None] = [memory.open()]
+            alive[0][0] = list(range(start, start + 60))
+        memory.open()
+        return [half.tokens for half in memory._halves]
+
+    assert remembered(keep_alive=True) == remembered(keep_alive=False)
+
+
+def test_a_finished_calls_text_is_indexed_and_then_freed():
+    class Text(list):
+        """Unlike a list, it can be weakly referenced."""
+
+    memory = _memory.Memory(100)
+    texts = memory.open()
+    memory.open()
+    texts[0] = Text([1, 2, 3])
+    text = weakref.ref(texts[0])
+    del texts
+    memory.open()
+    assert memory.lookup([1], 9) == [(1, [2, 3])]
+    assert text() is None
+
+
+def test_an_interrupt_while_indexing_leaves_the_memory_usable(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    memory = _memory.Memory(100)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_memory.SuffixIndex, "_split", interrupt)
+        remember(memory, [1, 2, 1, 3])
+    memory.open()
+    assert memory._halves[0].tokens == [1, 2, 1, 3, _memory.BREAK]

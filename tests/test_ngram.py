@@ -1,7 +1,8 @@
 import random
+import tracemalloc
 
 import pytest
-from spec_drafters._suffixes import SuffixIndex
+from spec_drafters._suffixes import Match, SuffixIndex
 from spec_drafters.ngram import NgramDrafter
 
 from spec_plugins import DraftRequest
@@ -41,6 +42,35 @@ def test_the_index_agrees_with_a_search(seed):
         assert text[end - length : end] == text[size - length : size]
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_match_agrees_with_a_search_for_any_ids(seed):
+    rng = random.Random(seed)
+    ids = dict(zip("abcdefg", [0, -1, 2**80, 5, -(2**63) - 1, 2**31, 7], strict=True))
+    letters = "abcdefg"[: 2 + seed % 6]
+    text = "".join(rng.choices(letters[:-1], k=300))
+    index = SuffixIndex()
+    index.extend(map(ids.get, text))
+    query, match = "", Match()
+    for _ in range(100):
+        start = rng.randrange(len(text))
+        piece = rng.choice([text[start : start + rng.randrange(9)], rng.choice(letters)])
+        query, match = query + piece, index.advance(match, map(ids.get, piece))
+        longest = max((query[cut:] for cut in range(len(query) + 1) if query[cut:] in text), key=len)
+        assert match.length == len(longest)
+        assert text[: index.end(match)].endswith(longest)
+
+
+@pytest.mark.parametrize("alphabet", [1, 2, 3, 4, 100, 50_000])
+def test_the_index_takes_under_250_bytes_a_token(alphabet):
+    text = random.Random(0).choices(range(alphabet), k=10_000)
+    tracemalloc.start()
+    try:
+        SuffixIndex().extend(text)
+        assert tracemalloc.get_traced_memory()[1] < 250 * len(text)
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("alphabet", [1, 2, 1000])
 def test_work_per_token_does_not_grow(alphabet):
     class Counting(list):
@@ -51,9 +81,9 @@ def test_work_per_token_does_not_grow(alphabet):
             return super().__getitem__(key)
 
     index = SuffixIndex()
-    index._next = Counting(index._next)
+    index._targets = Counting(index._targets)
     index.extend(random.Random(0).choices(range(alphabet), k=20_000))
-    assert index._next.reads < 15 * 20_000
+    assert 20_000 <= index._targets.reads < 15 * 20_000
 
 
 def test_it_looks_ahead_without_remembering():
