@@ -1,6 +1,7 @@
 """Time a model's linear layers by row count, once for each machine and shape of model, and keep the result on disk.
 
 Every later call and process reads the same numbers, so they plan alike. Where they cannot be kept, none are taken.
+Those of a busy machine would mislead every later call, so they are not kept.
 """
 
 import hashlib
@@ -8,9 +9,15 @@ import json
 import os
 import platform
 import statistics
+import sys
 import time
-from collections.abc import Iterator
-from itertools import accumulate, cycle
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, cycle, product
 from pathlib import Path
 from typing import Any
 
@@ -23,45 +30,112 @@ from spec_plugins import compat, traits
 from spec_plugins.config import Kernels
 from spec_plugins.kernels import native, routing
 from spec_plugins.kernels.outliers import has_llm_int8
+from spec_plugins.kernels.quantized import NativeLinear
 from spec_plugins.kernels.stepwise import as_steps
 
 FORMAT = 1
 ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 64)
 MIN_BYTES = 1 << 26  # smaller weights stay in the CPU's caches, and their step's time goes elsewhere
 
-_SAMPLES = 5
+_BUSY = "the machine was too busy to time the model"
+_SAMPLES, _MAX_ATTEMPTS = 5, 15
 _LONG_SAMPLE = 0.1  # seconds; one of these is enough
+_MAX_LOST_SECONDS = 2.0  # that other work may take from a measurement before it is given up
+_SLOW_LAYER, _SLOW_BYTES_A_SECOND = 5e-4, 2e9  # no idle machine takes so long for one row, unless more rows take longer
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What `afresh` did for one model."""
+
+    model: Any
+    path: Path | None  # None for a model that is not timed
+    failure: str | None  # why nothing new was stored
+
+    @property
+    def stored(self) -> list[float] | None:
+        return None if self.path is None else _read(self.path)
+
+
+_afresh: ContextVar[list[Measurement] | None] = ContextVar("spec_plugins.calibration", default=None)
+_given_up: set[Path] = set()  # this process plans from estimates for these, so that its calls plan alike
 
 
 def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "spec-plugins")
 
 
+@contextmanager
+def afresh() -> Iterator[list[Measurement]]:
+    """Measure each model that a call inside plans for, whatever is stored."""
+    measurements: list[Measurement] = []
+    token = _afresh.set(measurements)
+    try:
+        yield measurements
+    finally:
+        _afresh.reset(token)
+
+
 def linear_seconds(model: Any, kernels: Kernels, weight_bytes: int) -> list[float] | None:
     """For each count in `ROWS`, the time that a pass spends in linear layers. None for a model that is not timed."""
-    if weight_bytes < MIN_BYTES or model.training or traits.is_offloaded(model) or compat.is_sharded(model):
-        return None
-    if traits.devices(model) != [torch.device("cpu")] or torch.is_autocast_enabled("cpu"):
-        return None
     groups: dict[str, list[nn.Module]] = {}
-    for layer in _layers(model, set(traits.stepped_modules(model))):
-        groups.setdefault(_kind(layer), []).append(layer)
-    subject = {
-        "format": FORMAT,
-        "machine": [cpu_name(), torch.get_num_threads(), torch.__version__, native.cpu() is not None],
-        "model": [str(model.dtype), kernels, {kind: len(layers) for kind, layers in groups.items()}],
-    }
-    path = folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
+    measurements, path = _afresh.get(), None
+    if not (failure := _obstacle(model, weight_bytes)):
+        for layer in _layers(model, set(traits.stepped_modules(model))):
+            groups.setdefault(_kind(layer), []).append(layer)
+        subject = {
+            "format": FORMAT,
+            "machine": [cpu_name(), torch.get_num_threads(), torch.__version__, native.cpu() is not None],
+            "model": [str(model.dtype), kernels, {kind: len(layers) for kind, layers in groups.items()}],
+        }
+        path = folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
+        if measurements is not None or (groups and path not in _given_up and _read(path) is None):
+            measure = partial(_plausible_seconds, model, kernels, list(groups.values()), weight_bytes)
+            failure = _store(path, subject, measure, replace=measurements is not None)
+    if measurements is not None:
+        measurements.append(Measurement(model, path, failure))
+    elif failure == _BUSY:
+        warnings.warn(f"Planning from estimates: {_BUSY}. Run `spec-plugins calibrate` when it is idle.", stacklevel=1)
+    return None if path is None or path in _given_up else _read(path)
+
+
+def _obstacle(model: Any, weight_bytes: int) -> str | None:
+    if traits.is_offloaded(model) or compat.is_sharded(model) or traits.devices(model) != [torch.device("cpu")]:
+        return "it does not lie whole in this CPU's memory"
+    if model.training or torch.is_autocast_enabled("cpu"):
+        return "it is in training mode, or under autocast"
+    return f"it has less than {MIN_BYTES >> 20} MB of weights" if weight_bytes < MIN_BYTES else None
+
+
+def _store(path: Path, subject: dict[str, Any], measure: Callable[[], list[float] | None], replace: bool) -> str | None:
+    """Measure and write the file, unless another process just has. Returns why that failed, if it did."""
     try:
-        if groups and _read(path) is None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if _read(path) is None:
-                    seconds = _measure(model, kernels, list(groups.values()))
-                    path.write_text(json.dumps(subject | {"rows": ROWS, "seconds": seconds}), encoding="utf-8")
-    except OSError:
-        return None
-    return _read(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if replace or _read(path) is None:
+                if (seconds := measure()) is None:
+                    _given_up.update([] if _read(path) else [path])
+                    return _BUSY
+                fresh = path.with_suffix(".new")  # other processes read with no lock
+                fresh.write_text(json.dumps(subject | {"rows": ROWS, "seconds": seconds}), encoding="utf-8")
+                fresh.replace(path)
+                _given_up.discard(path)
+    except OSError as error:
+        return f"{path.parent} cannot be written ({error.strerror})"
+    return None
+
+
+def _plausible_seconds(model: Any, kernels: Kernels, groups: list[list[Any]], weight_bytes: int) -> list[float] | None:
+    """Where threads wait for a core, each layer takes a time slice, whatever its rows: the curve is high and flat.
+
+    So is that of a layer that widens its whole weight for every product, which cannot be judged.
+    """
+    seconds = _measure(model, kernels, groups)
+    layers = [getattr(layer, "base_layer", layer) for group in groups for layer in group]
+    if seconds is None or not all(type(layer) in (nn.Linear, Conv1D, NativeLinear) for layer in layers):
+        return seconds
+    is_high = seconds[0] > len(layers) * _SLOW_LAYER + weight_bytes / _SLOW_BYTES_A_SECOND
+    return None if is_high and seconds[-1] < 2.5 * seconds[0] else seconds
 
 
 def _read(path: Path) -> list[float] | None:
@@ -73,17 +147,23 @@ def _read(path: Path) -> list[float] | None:
 
 
 @torch.no_grad()
-def _measure(model: Any, kernels: Kernels, groups: list[list[Any]]) -> list[float]:
-    """Each sample takes the next layer of its kind, whose weights are not in the caches. No hook runs."""
+def _measure(model: Any, kernels: Kernels, groups: list[list[Any]]) -> list[float] | None:
+    """Each sample takes the next layer of its kind, whose weights are not in the caches. No hook runs.
+
+    A sample in which this thread was off its core is taken again. Returns None if too many were.
+    """
     routed, llm_int8 = routing.routed(model, kernels), has_llm_int8(model)
 
-    def sample(layer: Any, rows: int) -> float:
+    def sample(layer: Any, rows: int) -> tuple[float, float]:
+        """Return the seconds that it took, and how many of them the thread was off its core."""
         dtype = layer.weight.dtype if type(layer) is nn.Linear else model.dtype  # T5 keeps some layers in float32
         x = torch.arange(rows * _shape(layer)[1], device="cpu").sin().view(1, rows, -1).to(dtype)
         with routed(), as_steps(rows, llm_int8):
-            start = time.perf_counter()
+            start, running = time.perf_counter(), time.thread_time()
             layer.forward(x)
-            return time.perf_counter() - start
+            seconds = time.perf_counter() - start
+        # Windows counts a thread's time in steps of 16 ms, and on macOS a product may run while this thread sleeps.
+        return seconds, seconds - (time.thread_time() - running) if sys.platform == "linux" else 0.0
 
     def runs(layer: Any) -> bool:
         """The first use compiles the kernel, or repacks the weight. peft's embedding only looks like a linear layer."""
@@ -95,12 +175,16 @@ def _measure(model: Any, kernels: Kernels, groups: list[list[Any]]) -> list[floa
 
     groups = [working for layers in groups if (working := list(filter(runs, layers)))]
     samples: list[dict[int, list[float]]] = [{rows: [] for rows in ROWS} for _ in groups]
-    turns = list(map(cycle, groups))
-    for _ in range(_SAMPLES):
-        for rows in ROWS:
-            for turn, found in zip(turns, samples, strict=True):
-                if sum(found[rows]) < _LONG_SAMPLE:
-                    found[rows].append(sample(next(turn), rows))
+    turns, lost = list(map(cycle, groups)), 0.0
+    for _, rows, (turn, found) in product(range(_MAX_ATTEMPTS), ROWS, zip(turns, samples, strict=True)):
+        if len(found[rows]) < _SAMPLES and sum(found[rows]) < _LONG_SAMPLE:
+            seconds, waited = sample(next(turn), rows)
+            if waited < max(1e-3, seconds / 4):
+                found[rows].append(seconds)
+            elif (lost := lost + waited) > _MAX_LOST_SECONDS:
+                return None
+    if not all(each for found in samples for each in found.values()):
+        return None
     pairs = list(zip(groups, samples, strict=True))
     totals = [sum(len(layers) * statistics.median_low(found[rows]) for layers, found in pairs) for rows in ROWS]
     return list(accumulate(reversed(totals), min))[::-1]  # noise only adds time, and more rows never take less

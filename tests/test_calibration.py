@@ -1,14 +1,17 @@
 """Costs that are measured once and kept."""
 
+import itertools
 import json
+import time
 
 import pytest
 import torch
 from families import seq2seq
-from helpers import generate, oracle, tiny, tokens
+from helpers import fixed, generate, oracle, tiny, tokens
 from peft import LoraConfig, get_peft_model
 
 from spec_plugins import calibration, enable
+from spec_plugins.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +82,63 @@ def half_with_float32_layers():
 def test_layers_that_take_another_input(build, measured, calibrations):
     assert generate(enable(build()), "ngram", max_new_tokens=3).speculation.new_tokens == 3
     assert len(measured) == len(list(calibrations.glob("*.json"))) == 1
+
+
+def test_a_busy_machines_timings_are_not_kept(model, measured, calibrations, monkeypatch):
+    with monkeypatch.context() as busy:
+        busy.setattr(calibration.time, "thread_time", lambda: 0.0)  # the thread never has a core
+        busy.setattr(calibration.time, "perf_counter", itertools.count().__next__)
+        with pytest.warns(UserWarning, match="spec-plugins calibrate") as caught:
+            assert tokens(model, "ngram") == tokens(model, "ngram") == tokens(model)
+    assert len(caught) == len(measured) == 1
+    assert not list(calibrations.glob("*.json"))
+    with calibration.afresh():
+        generate(model, "ngram")
+    assert len(list(calibrations.glob("*.json"))) == 1
+
+
+def test_a_sample_that_was_interrupted_is_taken_again(model, calibrations):
+    pauses, forward = [0.5], model.lm_head.forward
+
+    def interrupted_once(x):
+        time.sleep(pauses.pop() if pauses and x.shape[1] == calibration.ROWS[-1] else 0)
+        return forward(x)
+
+    model.lm_head.forward = interrupted_once
+    generate(model, "ngram", max_new_tokens=2)
+    assert json.loads(next(calibrations.glob("*.json")).read_text())["seconds"][-1] < 0.5
+    assert not pauses
+
+
+@pytest.mark.filterwarnings("ignore:Planning from estimates")
+@pytest.mark.parametrize(
+    ("seconds", "kept"),
+    [(lambda rows: 0.5 + rows / 200, False), (lambda rows: rows / 2, True), (lambda rows: 1e-3, True)],
+    ids=["high and flat", "high and steep", "low and flat"],
+)
+def test_the_shape_of_the_curve_gives_away_threads_that_wait(model, calibrations, monkeypatch, seconds, kept):
+    monkeypatch.setattr(calibration, "_measure", lambda *_: list(map(seconds, calibration.ROWS)))
+    generate(model, "ngram", max_new_tokens=2)
+    assert bool(list(calibrations.glob("*.json"))) == kept
+
+
+def test_the_command_measures_again_and_shows_what_is_stored(folder, measured, calibrations, capsys, monkeypatch):
+    command = ["calibrate", "--model", folder, "--assistant", "self"]
+    assert main(command) == main(command) == 0
+    assert len(measured) == 4  # the target and its copy, twice
+    printed, stored = capsys.readouterr().out, {path: path.read_text() for path in calibrations.glob("*.json")}
+    for path, text in stored.items():
+        assert str(path) in printed
+        assert f"{1000 * json.loads(text)['seconds'][-1]:.1f}" in printed
+    monkeypatch.setattr(calibration, "_measure", lambda *_: None)
+    assert main(command) == 1
+    assert "too busy" in capsys.readouterr().out
+    assert {path: path.read_text() for path in calibrations.glob("*.json")} == stored
+    monkeypatch.setattr(calibration, "MIN_BYTES", 1 << 26)
+    assert main(command) == 0
+    assert "less than 64 MB" in capsys.readouterr().out
+
+
+def test_with_no_draft_tokens_nothing_is_started_or_timed(model, measured):
+    stats = generate(model, fixed("model", 0, model="./no-such-folder")).speculation
+    assert (stats.tokens_per_pass, stats.by_drafter, measured) == (1, {}, [])

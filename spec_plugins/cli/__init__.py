@@ -11,7 +11,7 @@ from spec_plugins.cli.arguments import parser
 from spec_plugins.errors import SpecPluginsError
 from spec_plugins.terminal import printable
 
-_MODULES = {"generate": "generate", "bench": "bench", "list": "listing", "check": "check"}
+_MODULES = {"generate": "generate", "bench": "bench", "list": "listing", "check": "check", "calibrate": "calibrate"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

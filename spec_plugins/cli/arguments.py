@@ -87,10 +87,18 @@ def parser() -> argparse.ArgumentParser:
     check = command("check", "run the conformance kit on a drafter or a verifier, with tiny models")
     check.add_argument("name", nargs="?", help="an installed drafter or verifier")
     check.add_argument("--config", metavar="FILE", help="check what this TOML file names, with its options")
+
+    calibrate = command(
+        "calibrate", "time a model and its drafts on this CPU again, and show the costs that are stored"
+    )
+    calibrate.add_argument("--assistant", help=f"{_ASSISTANT_HELP} (default: as for generate)")
+    calibrate.add_argument("--config", metavar="FILE", help="a TOML file with the keys of the assistant= dict")
+    _add_model(calibrate)
+    calibrate.set_defaults(verifier=None, draft_tokens=None)
     return root
 
 
-def _add_shared(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
+def _add_model(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add = command.add_argument_group("model").add_argument
     add("--model", default=DEFAULT_MODEL, help="the target's hub id or folder (default: %(default)s)")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="default: as saved")
@@ -101,6 +109,11 @@ def _add_shared(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
         help="round the target's weights: with this package's quantizer, which is fast on a CPU, or with bitsandbytes",
     )
     add("--disk-layers", type=_number(int, 0), default=0, metavar="N", help="leave its last N layers on disk")
+    return add
+
+
+def _add_shared(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add = _add_model(command)
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
 
     add = command.add_argument_group("speculation").add_argument

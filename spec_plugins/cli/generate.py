@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 
 from spec_plugins.cli import settings
-from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
 from spec_plugins.cli.streaming import Printer
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import ConfigError
@@ -52,8 +51,7 @@ def _standard_input() -> str:
 def _assistant(args: Namespace, saved: Any) -> AssistantConfig | Literal[False]:
     if args.assistant == "none":
         return False
-    default = saved or {"drafter": "auto", "model": DEFAULT_DRAFT if args.model == DEFAULT_MODEL else None}
-    return settings.assistant_config(args, args.assistant, default)
+    return settings.assistant_config(args, args.assistant, settings.default_assistant(args, saved))
 
 
 def _summary(new_tokens: int, seconds: float, stats: Speculation | None) -> str:

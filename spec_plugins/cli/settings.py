@@ -1,10 +1,11 @@
-"""Turn the flags that `generate` and `bench` share into configs."""
+"""Turn the flags that the commands share into configs."""
 
 import json
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
 from spec_plugins.config import AssistantConfig, load_config, too_deep
 from spec_plugins.decoding import resolve
 from spec_plugins.errors import ConfigError
@@ -25,7 +26,16 @@ def workload(args: Namespace) -> Workload:
         settings.update(options)
     if args.repetition_penalty is not None:
         settings["repetition_penalty"] = args.repetition_penalty
-    return Workload(args.model, Placement(args.dtype, args.device, args.quantize, args.disk_layers), args.raw, settings)
+    return Workload(args.model, placement(args), args.raw, settings)
+
+
+def placement(args: Namespace) -> Placement:
+    return Placement(args.dtype, args.device, args.quantize, args.disk_layers)
+
+
+def default_assistant(args: Namespace, saved: Any) -> Any:
+    """Return the model's `saved` toggle, or else `auto`, with a draft for the default model."""
+    return saved or {"drafter": "auto", "model": DEFAULT_DRAFT if args.model == DEFAULT_MODEL else None}
 
 
 def assistant_config(args: Namespace, chosen: str | None, default: Any) -> AssistantConfig:
@@ -43,7 +53,7 @@ def assistant_config(args: Namespace, chosen: str | None, default: Any) -> Assis
         config = replace(config, verifier=args.verifier, verifier_options={})
     if args.draft_tokens is not None:
         config = replace(config, draft_tokens=args.draft_tokens)
-    resolve(config, workload(args).settings["do_sample"], Store())
+    resolve(config, "do_sample" in args and workload(args).settings["do_sample"], Store())
     return config
 
 

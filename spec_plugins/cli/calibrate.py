@@ -1,0 +1,40 @@
+"""`spec-plugins calibrate`."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+from spec_plugins import calibration
+from spec_plugins.cli import settings
+from spec_plugins.config import AssistantConfig
+from spec_plugins.terminal import printable
+from spec_plugins.workload import Workload
+
+
+def run(args: Namespace) -> int:
+    """Make one short call, which times every model that it plans for. Returns 1 if one could not be stored."""
+    _assistant(args, saved=None)  # a wrong flag fails before the model loads
+    workload = Workload(args.model, settings.placement(args), True, {"do_sample": False, "max_new_tokens": 2})
+    model, tokenizer = workload.load()
+    assistant = _assistant(args, saved=getattr(model.generation_config, "assistant", None))
+    with calibration.afresh() as measurements:
+        model.generate(**workload.arguments(model, tokenizer, ["a"]), assistant=assistant)
+    for measurement in measurements:
+        print(printable("\n".join(_report(measurement))))
+    return int(any(each.path and each.failure for each in measurements))
+
+
+def _assistant(args: Namespace, saved: object) -> AssistantConfig:
+    config = settings.assistant_config(args, args.assistant, settings.default_assistant(args, saved))
+    return replace(config, draft_tokens="auto", engine=replace(config.engine, calibrate=True))
+
+
+def _report(measurement: calibration.Measurement) -> list[str]:
+    model, bits = measurement.model, getattr(measurement.model, "quantized_bits", None)
+    lines = [f"{model.name_or_path}, {f'{bits} bits' if bits else str(model.dtype).removeprefix('torch.')}"]
+    if measurement.failure:
+        lines.append(f"  not measured: {measurement.failure}")
+    if seconds := measurement.stored:
+        lines.append(f"  {'stored earlier' if measurement.failure else 'stored'} in {measurement.path}")
+        lines.append("  rows" + "".join(f"{rows:8}" for rows in calibration.ROWS))
+        lines.append("  ms  " + "".join(f"{1000 * each:8.1f}" for each in seconds))
+    return lines
