@@ -1,6 +1,7 @@
 """What the drafters that need a language model or its tokenizer have in common."""
 
 import os
+import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -58,15 +59,34 @@ def load_tokenizer(source: Any, model: Any) -> Any:
 
 
 def is_quantized(model: Any) -> bool:
-    return getattr(model, "is_quantized", False) or hasattr(model, "quantized_bits")
+    """torchao's `quantize_` leaves no mark on the model but the type of its weights."""
+    marked = getattr(model, "is_quantized", False) or hasattr(model, "quantized_bits")
+    return marked or any(type(weight) is not torch.nn.Parameter for weight in model.parameters())
 
 
 def cached_copy(call: Call, model: Any, bits: int | None, backend: Backend, dtype: torch.dtype | None = None) -> Any:
-    """A quantized copy of a model that the user owns, made again when its weights or adapters change."""
+    """A quantized copy of a model that the user owns, which follows its weights and its adapters."""
     if bits is None and call.device.type == "cpu" and not is_quantized(model):
         bits = 8  # the defaults are spelt out, so that settings which mean one copy share it
     if backend == "auto":
         with suppress(ConfigError):
             return cached_copy(call, model, bits, "native", dtype)
-    key = ("quantized", model, bits, backend, dtype)
-    return call.cached(key, lambda: quantized_copy(model, bits, backend, dtype), call.version(model))
+    return call.cached(("quantized", model, bits, backend, dtype), _Copy).get(call, model, bits, backend, dtype)
+
+
+class _Copy:
+    """The latest copy of one model. Its successor takes over the layers whose weights have not changed."""
+
+    def __init__(self) -> None:
+        self._copy: Any = None
+        self._version: Any = None
+        self._layers: dict[Any, Any] = {}
+        self._lock = threading.Lock()
+
+    def get(self, call: Call, model: Any, bits: int | None, backend: Backend, dtype: torch.dtype | None) -> Any:
+        version = call.version(model)
+        with self._lock:
+            if self._copy is None or self._version != version:
+                self._copy = None  # frees each outdated layer as its successor is built
+                self._copy, self._version = quantized_copy(model, bits, backend, dtype, reuse=self._layers), version
+            return self._copy

@@ -1,7 +1,10 @@
 """Draft with a smaller language model (Chen et al. 2023, arXiv 2302.01318)."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -39,8 +42,7 @@ class ModelDrafter(Drafter):
             draft = call.cached(("model", os.fspath(self.model), self.bits, device), lambda: self._load(device))
         else:
             draft = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-            if bits := self._bits(draft):
-                draft = cached_copy(call, draft, bits, "auto", _compute_dtype(draft))
+            draft = self._quantized(draft, partial(cached_copy, call)) or draft
         return ModelState(call, draft, find_bridge(call, draft, self.tokenizer))
 
     def _load(self, device: str) -> Any:
@@ -49,15 +51,19 @@ class ModelDrafter(Drafter):
         except (AssertionError, ImportError, RuntimeError) as error:
             raise ConfigError(f"The draft cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
         draft = load_model(self.model).to(device)
-        if bits := self._bits(draft):
-            return quantized_copy(draft, bits, dtype=_compute_dtype(draft))  # and the float weights are freed
-        return draft
+        if copy := self._quantized(draft, quantized_copy):
+            return copy  # and the float weights are freed
+        return draft.float() if self.bits == "auto" and _is_bound_by_its_weights(draft) else draft
 
-    def _bits(self, draft: Any) -> int | None:
-        if self.bits != "auto":
-            return None if self.bits == "none" else self.bits
-        floats_on_cpu = not is_quantized(draft) and all(p.is_cpu for p in draft.parameters())
-        return 8 if floats_on_cpu and draft.num_parameters() >= _MIN_PARAMETERS_TO_QUANTIZE else None
+    def _quantized(self, draft: Any, make_copy: Callable[..., Any]) -> Any:
+        """Return the copy that `bits` asks for, or None."""
+        dtype = torch.float32 if draft.device.type == "cpu" else None  # there, 16-bit activations only add conversions
+        if self.bits in (8, 4):
+            return make_copy(draft, self.bits, "auto", dtype)
+        if self.bits == "auto" and _is_bound_by_its_weights(draft):
+            with suppress(ConfigError):  # without the native kernel, 8 bits may be many times slower than float32
+                return make_copy(draft, 8, "native", dtype)
+        return None
 
 
 class ModelState(LanguageModelState):
@@ -74,6 +80,6 @@ class ModelState(LanguageModelState):
         return self._runner
 
 
-def _compute_dtype(draft: Any) -> torch.dtype | None:
-    """On a CPU, 16-bit activations only add conversions."""
-    return torch.float32 if draft.device.type == "cpu" else None
+def _is_bound_by_its_weights(draft: Any) -> bool:
+    floats_on_cpu = not is_quantized(draft) and all(weight.is_cpu for weight in draft.parameters())
+    return floats_on_cpu and draft.num_parameters() >= _MIN_PARAMETERS_TO_QUANTIZE

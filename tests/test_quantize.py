@@ -1,6 +1,7 @@
 """`quantize`, and targets whose activations are scaled over a whole pass."""
 
 import copy
+import pickle
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from spec_plugins import UnsupportedError, enable, quantize
 from spec_plugins.cli import main
-from spec_plugins.kernels.quantized import TorchInt8Linear
+from spec_plugins.kernels.quantized import TorchInt4Linear, TorchInt8Linear
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -108,3 +109,11 @@ def test_a_missing_extra_gets_its_install_command(folder, flags, command, monkey
     monkeypatch.setattr("spec_plugins.errors.find_spec", lambda name: None)
     assert main(["generate", "abc", "--model", folder, *flags]) == 2
     assert command in capsys.readouterr().err
+
+
+def test_pytorchs_4_bit_layout_does_not_open_on_another_instruction_set(monkeypatch):
+    saved = pickle.dumps(layer := TorchInt4Linear(torch.randn(64, 64), None, 4))
+    assert torch.equal(pickle.loads(saved).weight, layer.weight)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "SVE256")
+    with pytest.raises(UnsupportedError, match="not SVE256"):
+        pickle.loads(saved)

@@ -7,25 +7,35 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from spec_plugins import compat, traits
+from spec_plugins import compat, traits, versions
 from spec_plugins.errors import ConfigError, UnsupportedError, unknown
 from spec_plugins.kernels import quantized, weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _STRUCTURE = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+_INSTEAD = "Draft with 'ngram' or a smaller model instead."
 
 
 def quantized_copy(
-    model: Any, bits: int | None = None, backend: quantized.Backend = "auto", dtype: torch.dtype | None = None
+    model: Any,
+    bits: int | None = None,
+    backend: quantized.Backend = "auto",
+    dtype: torch.dtype | None = None,
+    *,
+    reuse: dict[Any, Any] | None = None,
 ) -> Any:
     """A copy of `model` for inference, with 8-bit or 4-bit linear layers. `model` is left as it is.
 
     `bits` is 8 by default, and 4 on CUDA or for a model that has 8. With `dtype`, the copy computes in that type,
     and has its own copy of each tensor that had another. Its `quantized_bits` says what it has.
+
+    Copies that are given the same `reuse`, at first an empty dict, share the layers whose weights have not changed.
     """
     model = compat.uncompiled(model)
-    layers = dict(_quantized_layers(model, bits, backend))
+    layers = dict(_quantized_layers(model, bits, backend, reuse=reuse))
+    if not layers and any(hasattr(weight, "__tensor_flatten__") for weight in model.parameters()):  # as torchao's
+        raise _from_another_quantizer(model)
     twin = _rebuild(model, layers, dtype).eval()
     if any(parameter.is_meta for parameter in twin.parameters()):
         raise UnsupportedError(f"Cannot quantize a {type(model).__name__} whose offloaded weights cannot be read.")
@@ -56,9 +66,13 @@ def quantize(model: Model, bits: int = 8) -> Model:
 
 
 def _quantized_layers(
-    model: Any, bits: int | None, backend: quantized.Backend, spare: nn.Module | None = None
+    model: Any,
+    bits: int | None,
+    backend: quantized.Backend,
+    spare: nn.Module | None = None,
+    reuse: dict[Any, Any] | None = None,
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """An encoder's layers, and those whose input width is no multiple of 32, are left out."""
+    """An encoder's layers, peft's adapters, and layers whose input width is no multiple of 32 are left out."""
     if backend not in get_args(quantized.Backend):
         raise unknown("back end", backend, get_args(quantized.Backend))
     bits, dtype = _cheaper_bits(model, bits), model.dtype
@@ -67,27 +81,43 @@ def _quantized_layers(
     build = quantized.builder(backend, bits, traits.input_device(model))
     floats = compat.kept_in_float(model)
     spared = {spare, *(module for path, module in model.named_modules() if path.rpartition(".")[2] in floats)}
+    wrappers: list[Any] = [module for module in model.modules() if "base_layer" in module._modules]
+    merged = {wrapper.base_layer: list(getattr(wrapper, "merged_adapters", ())) for wrapper in wrappers}
+    spared |= {part for wrapper in wrappers for part in wrapper.modules()} - merged.keys()
     modules: list[Any] = [module for module in traits.stepped_modules(model) if module not in spared]
-    for module in modules:
-        with weights.at_hand(module):
-            weight = weights.float_weight(module, dtype)
-            layer = build(weight, module.bias, bits) if weight is not None and quantized.takes(build, weight) else None
+    earlier = {} if reuse is None else {module: reuse.pop(module) for module in list(reuse)}
+    for module in (module for module in modules if not module._modules):
+        version = build, bits, merged.get(module) or [], versions.of_layer(module)
+        held, layer = earlier.pop(module, (None, None))
+        if held != version:
+            layer = _quantized_layer(module, build, bits, dtype)
         if layer is not None:
+            if reuse is not None:
+                reuse[module] = version, layer
             yield module, layer
+
+
+def _quantized_layer(module: Any, build: quantized.Builder, bits: int, dtype: torch.dtype) -> nn.Module | None:
+    with weights.at_hand(module):
+        weight = weights.float_weight(module, dtype)
+        return build(weight, module.bias, bits) if weight is not None and quantized.takes(build, weight) else None
 
 
 def _cheaper_bits(model: Any, bits: int | None) -> int:
     if bits not in (None, 8, 4):
         raise ConfigError(f"bits must be 8 or 4, not {bits!r}.")
     name, held = type(model).__name__, weights.quantized_bits(model)
-    instead = "Draft with 'ngram' or a smaller model instead."
     if held is None and getattr(model, "is_quantized", False):
-        raise UnsupportedError(f"Cannot read the weights of a {name} from another quantizer. {instead}")
+        raise _from_another_quantizer(model)
     if held == 4:
-        raise UnsupportedError(f"No cheaper copy exists of a {name} that has 4-bit weights already. {instead}")
+        raise UnsupportedError(f"No cheaper copy exists of a {name} that has 4-bit weights already. {_INSTEAD}")
     if held == bits == 8:
         raise UnsupportedError(f"An 8-bit copy is no cheaper than a {name} that has 8-bit weights already. Use bits=4.")
     return bits or (4 if held or traits.input_device(model).type == "cuda" else 8)
+
+
+def _from_another_quantizer(model: Any) -> UnsupportedError:
+    return UnsupportedError(f"Cannot read the weights of a {type(model).__name__} from another quantizer. {_INSTEAD}")
 
 
 def _rebuild(module: nn.Module, done: dict[nn.Module, nn.Module], dtype: torch.dtype | None) -> nn.Module:

@@ -5,6 +5,7 @@ and states the dtype and shape of each, so no config or attribute can send it pa
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ class Operand:
 
     __slots__ = ("address", "dtype", "extent", "shape", "storage")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Any) -> None:
         # A subclass may report a dtype and a shape that its memory does not have.
         require(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu, "a plain tensor on the CPU")
         try:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from spec_plugins.errors import ConfigError, require
+from spec_plugins.errors import ConfigError, UnsupportedError, require
 from spec_plugins.kernels import formats, native
 from spec_plugins.kernels.operands import LayoutError
 
@@ -99,10 +99,18 @@ class TorchInt4Linear(DequantizingLinear):
         codes = formats.unpack_int4(self.codes).flatten(1)
         if codes.is_cpu:
             self.codes = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+            self._packed_for = torch.backends.cpu.get_cpu_capability()
         else:
             tiles = next(count for count in (8, 4, 2) if self.in_features % (16 * count) == 0)
             self.codes = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), tiles)
         self.scales = torch.stack([scale.T, (low + 8 * scale).T], dim=-1).bfloat16().contiguous()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The CPU's layout depends on its instruction set, and the operator would misread another's."""
+        here = torch.backends.cpu.get_cpu_capability()
+        if (packed_for := state.get("_packed_for", here)) != here:
+            raise UnsupportedError(f"These 4-bit weights are packed for {packed_for}, not {here}. Quantize again here.")
+        super().__setstate__(state)
 
     @property
     def weight(self) -> Tensor:

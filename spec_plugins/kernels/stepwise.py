@@ -47,6 +47,7 @@ class _Stepwise(SeparateOutliers):
         def step(row: int, place: int) -> Tensor:
             keys = slice(None) if mask is None else self._visible[attn_mask][row][place]
             bias = None if mask is None or mask.dtype == torch.bool else mask[row, None, :, place, None][..., keys]
+            bias = None if bias is None else bias.clone()  # CUDA's efficient attention refuses a misaligned slice
             one = query[row, None, :, place, None], key[row, None][:, :, keys], value[row, None][:, :, keys]
             return F.scaled_dot_product_attention(*one, bias, **rest)
 

@@ -36,6 +36,8 @@ def float_weight(module: Any, dtype: torch.dtype) -> Tensor | None:
         return None
     if type(module.weight) is not nn.Parameter or module.weight.dtype not in FLOAT_FORMATS:
         return None
+    if module.weight.layout is not torch.strided:
+        return None
     return module.weight if type(module) is nn.Linear else module.weight.T
 
 
