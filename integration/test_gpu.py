@@ -45,7 +45,7 @@ def test_graphs_run_and_are_reused(drafter, engine, monkeypatch):
     model = new()
     assistant = fixed(drafter, engine=engine) | ({"model": new()} if drafter == "model" else {"bits": 4})
     first = run(model, assistant)
-    assert first.speculation.reasons == {}
+    assert first.speculation.reasons.keys() == {"shape"}  # static drafts are chains
     assert first.speculation.paths["verify"] == "device"
     monkeypatch.delattr(torch.cuda, "CUDAGraph")
     assert first.sequences.tolist() == run(model, assistant).sequences.tolist() == run(model, False).sequences.tolist()
@@ -102,7 +102,7 @@ def test_threads_sample_while_others_capture():
     model, assistant = new(), fixed("model", model=new(), engine=GRAPHS)
     with ThreadPoolExecutor(4) as pool:
         outputs = pool.map(lambda rows: run(model, assistant, **batch(*[9] * rows), do_sample=True), range(1, 9))
-        assert [out.speculation.reasons for out in outputs] == [{}] * 8
+        assert [out.speculation.reasons.keys() for out in outputs] == [{"shape"}] * 8
 
 
 def test_sampling_survives_a_failed_capture(monkeypatch):

@@ -1,5 +1,6 @@
 """transformers' private names, and the differences between its versions."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Mapping
@@ -47,6 +48,13 @@ def prefill(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[
     return model._prefill(ids, generation_config, model_kwargs)
 
 
+def for_another_prompt(generation_config: Any) -> Any:
+    """Return a copy for `prefill` to read a short prompt with, which holds no token that is cached."""
+    config = copy.copy(generation_config)
+    config.prefill_chunk_size, config._mask_length = None, -1
+    return config
+
+
 def continued(model: Any, model_kwargs: dict[str, Any], steps: int) -> dict[str, Any]:
     """`model_kwargs` as plain decoding has them after `steps` new tokens."""
     return model._update_model_kwargs_for_generation({}, dict(model_kwargs), model.config.is_encoder_decoder, steps)
@@ -58,6 +66,11 @@ def keeps_some_logits(model: Any) -> bool:
 
 def attention_backend(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation or model.config._attn_implementation
+
+
+def first_layer_config(config: Any) -> Any:
+    """A config raises when it is asked for a setting in which its layers differ."""
+    return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
 
 
 def takes_static_shapes(model: Any) -> bool:
@@ -83,6 +96,16 @@ def has_standard_loop(model: Any, generate: Any) -> bool:
         getattr(type(model), name) is getattr(GenerationMixin, name)
         for name in ("_sample", "_update_model_kwargs_for_generation")
     )
+
+
+def is_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def rounds_float32_products(device: torch.device) -> bool:
+    """Whether they may run in TF32 or bfloat16. The older getter raises once the newer setting has been used."""
+    backend: Any = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    return backend.matmul.fp32_precision not in ("none", "ieee")
 
 
 def uncompiled(model: Any) -> Any:

@@ -16,6 +16,7 @@ _BLOCK_SHARE = 0.15  # of the overhead, that a pass over more than one token add
 _FUSED_SHARE = 0.05  # of the overhead, that the native step leaves
 _LOOKING = 2e-4  # seconds that it takes to ask one drafter for one row, and to weigh its answer
 _CONTEXT_STEP = 128  # tokens after which the costs are worked out again
+_LOGITS_BYTES = 96 << 20  # that the logits of one pass may take
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,11 @@ class RoundCosts:
         """What one more token costs a pass of about this width."""
         low, high = max(1, width - 1), width + 2
         return (self(high) - self(low)) / (high - low)
+
+
+def max_query_len(rows: int, vocab_size: int) -> int:
+    """Return how many positions of each row may get logits in one pass. There is always room for a draft of two."""
+    return max(3, _LOGITS_BYTES // (4 * rows * vocab_size))
 
 
 def _weight_bytes(model: Any) -> tuple[int, int, int]:

@@ -1,7 +1,8 @@
-"""Find quantized layers in which one position's output depends on the others in its pass.
+"""Find the quantized layers that a block would get other numbers from. There are too many quantizers to list.
 
-That is so wherever activations are scaled per tensor, and then a rejected token moves the logits before it. There
-are too many quantizers to list, so each layer is tried: a row must give the same output beside a small and a large one.
+Where activations are scaled per tensor, a rejected token moves the logits before it. So each layer is tried: a row must
+give the same output beside a small and a large one. Where they are rounded at all, a difference in the last place, such
+as any block makes, becomes a whole step of the quantizer.
 """
 
 from typing import Any
@@ -13,15 +14,15 @@ from torch import Tensor, nn
 from spec_plugins import traits
 
 _KNOWN = ("bitsandbytes.", "spec_plugins.", "torch.distributed.")  # they couple nothing, or are dealt with
+_NUDGES = (1 / 32, -1 / 64)  # bfloat16 holds them, and 8 bits do not
+_MIN_OUTPUTS = 32  # fewer might all hide a nudge in their own rounding
 _passed: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # with the id of the weight that each had
 
 
 def obstacle(model: Any) -> str | None:
     """Why a quantized `model` cannot score a block, if it cannot."""
-    method = getattr(getattr(model.config, "quantization_config", None), "quant_method", None)
-    foreign = method is not None and method != "bitsandbytes"
-    layers = {name: module for name, module in model.named_modules() if _is_suspect(module, foreign)}
-    if foreign and (not layers or any(name.endswith("experts") for name, _ in model.named_modules())):
+    method, layers = _foreign_method(model), suspects(model)
+    if method and (not layers or any(name.endswith("experts") for name, _ in model.named_modules())):
         return f"a target quantized with {getattr(method, 'value', method)} whose layers cannot all be tried"
     for name, layer in layers.items():
         weight = id(layer._parameters.get("weight"))
@@ -36,6 +37,22 @@ def obstacle(model: Any) -> str | None:
                 return f"activations that are scaled per tensor, as in {name}: a draft would move the logits before it"
             _passed[layer] = weight
     return None
+
+
+def rounding_layer(model: Any) -> str | None:
+    """Return the name of a layer that rounds its activations, in a model that has no `obstacle`."""
+    return next((name for name, layer in suspects(model).items() if _rounds_activations(layer, model)), None)
+
+
+def suspects(model: Any) -> dict[str, nn.Module]:
+    """Return the linear layers of quantizers that this package does not know, by name."""
+    foreign = _foreign_method(model) is not None
+    return {name: module for name, module in model.named_modules() if _is_suspect(module, foreign)}
+
+
+def _foreign_method(model: Any) -> Any:
+    method = getattr(getattr(model.config, "quantization_config", None), "quant_method", None)
+    return None if method == "bitsandbytes" else method
 
 
 def _is_suspect(module: nn.Module, foreign: bool) -> bool:
@@ -53,7 +70,21 @@ def _is_suspect(module: nn.Module, foreign: bool) -> bool:
 
 @torch.no_grad()
 def _is_causal(layer: Any, model: Any) -> bool:
-    held = (tensor.device for tensor in (*layer.parameters(), *layer.buffers()) if not tensor.is_meta)
-    row = torch.arange(layer.in_features, device=next(held, traits.input_device(model))).sin().to(model.dtype)
+    row = _columns(layer, model).sin().to(model.dtype)
     small, large = (layer.forward(torch.stack([row, scale * row.flip(0)])[None])[0, 0] for scale in (0.5, 37))
     return torch.equal(small, large)
+
+
+@torch.no_grad()
+def _rounds_activations(layer: Any, model: Any) -> bool:
+    """Nudge the small values of a row whose large ones set the scales. A layer that rounds does not notice."""
+    columns = _columns(layer, model)
+    large, small = 8.0 * (columns % 16 == 0), 0.125 * (columns % 16 > 0)
+    rows = [0 * large, large + small, *(large + small * (1 + nudge) for nudge in _NUDGES)]
+    bias, base, *nudged = layer.forward(torch.stack(rows).to(model.dtype)[None])[0].float()
+    return len(base) >= _MIN_OUTPUTS and any((each - base).norm() < 1e-5 * (base - bias).norm() for each in nudged)
+
+
+def _columns(layer: Any, model: Any) -> Tensor:
+    held = (tensor.device for tensor in (*layer.parameters(), *layer.buffers()) if not tensor.is_meta)
+    return torch.arange(layer.in_features, device=next(held, traits.input_device(model)))

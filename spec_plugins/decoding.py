@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,11 +21,15 @@ from spec_plugins.errors import ConfigError
 from spec_plugins.generators import OwnGenerators
 from spec_plugins.judging import ByPosition, judge_for
 from spec_plugins.output import Output
+from spec_plugins.probe import Probe
+from spec_plugins.probe.hooks import steering_hooks
+from spec_plugins.probe.samples import Sample
 from spec_plugins.protocols import Drafter, Verifier
 from spec_plugins.registry import Kind, name_of, registry
 from spec_plugins.running.paths import Runners
 from spec_plugins.running.ranks import LeadingTarget, Ranks, follow
-from spec_plugins.running.target import Target
+from spec_plugins.running.runner import BlockError
+from spec_plugins.running.target import Target, Verdict
 from spec_plugins.running.workspaces import Pool
 from spec_plugins.stats import Speculation, note_path, timed
 from spec_plugins.store import Store
@@ -54,13 +59,15 @@ class Decoding:
         copies: int,
         plugins: Store,
         store: Store,
+        warn_once: Callable[[str], None],
     ) -> None:
         """Starts the drafter, so that one that cannot serve says so before anything is streamed."""
         self.stats = Speculation()
-        self._config, self._plugins = config, plugins
+        self._config, self._plugins, self._warn_once = config, plugins, warn_once
         self._streamer = arguments.get("streamer")  # transformers does not hand it on
         self._cache_is_given = compat.given_cache(arguments) is not None
-        self._runners = Runners(config.engine, lambda: plugins.get(Pool, Pool), self.stats)
+        engine = config.engine if config.draft_tokens else replace(config.engine, calibrate=False)
+        self._runners = Runners(engine, lambda: plugins.get(Pool, Pool), self.stats)
         self._call = Call(model, arguments, copies, self._runners, store)
         shares_noise = resolve(config, False, plugins)[1].shares_noise
         self._apart: AbstractContextManager[Any] = OwnGenerators() if shares_noise else nullcontext()
@@ -93,9 +100,15 @@ class Decoding:
         copies = len(input_ids) // len(inputs_tensor)
         source = Source(inputs_tensor.repeat_interleave(copies, 0), inputs.get("attention_mask"))
         mask = inputs.get(traits.mask_key(model))
-        shard = (model, self._runners, inputs, returned)
         if self._ranks is not None:
             self._meet()
+        with timed(self.stats, "setup"):
+            sample, verdicts = (
+                Sample(input_ids, inputs, generation_config),
+                self._plugins.get(Probe, dict[Any, Verdict]),
+            )
+            self._probe = Probe(model, self._runners.engine, sample, output.limit, verdicts)
+            shard = (model, self._runners, inputs, returned, self._probe.verdict())
         if self._ranks is None:
             self._decode(target := Target(*shard), output, generation_config, mask, source)
         elif self._ranks.leads:
@@ -124,8 +137,7 @@ class Decoding:
             for place, member in enumerate(members):
                 with self._apart:
                     member.begin(len(prompt), place, output)
-            with timed(stats, "prompt"):
-                logits = target.read_prompt(prompt, settings)
+            logits = self._prefill(target, prompt, settings)
             loop.first_token(ByPosition(verifier, output, list(logits)), output)
             output.in_step = output.in_step or not target.allows_ragged_rows(output.limit)
             judge = judge_for(target, verifier, output, stats)
@@ -133,6 +145,9 @@ class Decoding:
             self._call._begun = target, [lane.tokens for lane in lanes], source
             drafting = self._drafting(target, output, members, lanes, prompt.shape[1])
             loop.speculate(target, drafting, judge, output, stats)
+        except BlockError as error:
+            self._probe.reject(str(error).rstrip("."))
+            raise
         finally:  # the cache may be the caller's, so even an interrupt leaves no draft in it
             self._call._begun = None
             target.close(max(0, output.settled - 1))
@@ -140,13 +155,37 @@ class Decoding:
         output.end_stream()
         stats.new_tokens += output.new_tokens
         stats.target_passes += target.passes + output.settled * output.passes_per_token
+        stats.row_passes += [row.passes + len(row.origins) * output.passes_per_token for row in output.rows]
+        self._report_unused(members, target.verdict)
+
+    def _prefill(self, target: Target, prompt: Tensor, settings: Any) -> Tensor:
+        """Read the prompt, and probe again with those of the user's hooks that changed a tensor in that pass."""
+        with timed(self.stats, "prompt"), steering_hooks(self._call.target) as steering:
+            logits = target.read_prompt(prompt, settings)
+        if steering and self._ranks is None:
+            with timed(self.stats, "setup"):
+                target.restrict(self._probe.verdict(frozenset(steering)))
+        if cause := target.verdict.blocks:
+            note_path(self.stats, "target", "plain", cause)
+            if self._config.draft_tokens:
+                self._warn_once(f"Speculative decoding does not serve this model: {cause}. Decoding plainly.")
+        return logits
+
+    def _report_unused(self, members: list[Member], verdict: Verdict) -> None:
+        for member in members:
+            if member.failure:
+                self.stats.reasons[member.name] = member.failure
+                self._warn_once(f"The drafter {member.name!r} stopped drafting: {member.failure}")
+            elif member.state.cost and not member.asked:
+                unpaid = "it was not expected to save as much time as it costs (a number in draft_tokens forces it)"
+                self.stats.reasons[member.name] = "the target decodes plainly" if verdict.blocks else unpaid
 
     def _start(self) -> list[Member]:
         def find(config: AssistantConfig) -> Drafter:
             return _plugin("drafter", config.drafter, config.drafter_options, self._plugins)
 
         with timed(self.stats, "setup"), torch.no_grad(), self._apart:
-            return team.start(self._config, self._call, find)
+            return team.start(self._config, self._call, find) if self._config.draft_tokens else []
 
     def _drafting(
         self, target: Target, output: Output, members: list[Member], lanes: list[Lane], prompt: int
@@ -186,4 +225,6 @@ def _copied(value: Any) -> Any:
     """A plugin outlives the call, so it must not share a list that the caller may go on to change."""
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+    if type(value) not in (list, tuple):
+        return value
+    return type(value)(value if set(map(type, value)) == {int} else map(_copied, value))  # ids may be millions

@@ -19,6 +19,7 @@ from spec_plugins.store import Store
 Model = TypeVar("Model")
 
 _STANDARD = inspect.signature(GenerationMixin.generate).parameters
+_CONTINUOUS_BATCHING = ("generate_batch", "init_continuous_batching")
 
 
 def enable(model: Model, assistant: Any = None) -> Model:
@@ -62,6 +63,9 @@ class Generate:
         self._model, self._previous, self._default = state["_model"], state["_previous"], state["_default"]
         self._plugins, self._store = Store(), Store()
         self._warned: set[str] = set()
+        for name in _CONTINUOUS_BATCHING:  # a pickle from an earlier release does not have them
+            if hasattr(type(self._model), name):
+                vars(self._model).setdefault(name, ContinuousBatching(self, name))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -78,6 +82,9 @@ class Generate:
         del self._model.generate
         if self._previous is not None:
             self._model.generate = self._previous
+        for name in _CONTINUOUS_BATCHING:
+            if isinstance(vars(self._model).get(name), ContinuousBatching):
+                delattr(self._model, name)
         self._plugins.clear()
         self._store.clear()
 
@@ -97,9 +104,8 @@ class Generate:
         resolve(config, bool(settings.do_sample), self._plugins)
         try:
             support.check(self._model, plain, settings, arguments | own)
-            decoding = Decoding(
-                self._model, config, named, settings.num_return_sequences or 1, self._plugins, self._store
-            )
+            copies = settings.num_return_sequences or 1
+            decoding = Decoding(self._model, config, named, copies, self._plugins, self._store, self._warn_once)
         except UnsupportedError as error:
             self._refuse(error, asked)
             if (ranks := Ranks.of(self._model)) is None:
@@ -128,9 +134,30 @@ class Generate:
         if asked:
             error.args = (f"{error} To decode plainly, pass assistant=False (--assistant none).",)
             raise error
-        if str(error) not in self._warned:
-            self._warned.add(str(error))
-            warnings.warn(f"{error} Decoding plainly.", stacklevel=3)
+        self._warn_once(f"{error} Decoding plainly.", stacklevel=3)
+
+    def _warn_once(self, message: str, stacklevel: int = 1) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=stacklevel + 1)
+
+
+class ContinuousBatching:
+    """Stands in for a method of transformers' continuous batching, whose loop never calls `generate`."""
+
+    def __init__(self, hook: Generate, name: str) -> None:
+        self._hook, self._name = hook, name
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        model = self._hook._model
+        return getattr(type(model), self._name).__get__(model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._hook._default is not False:
+            cause = "Speculative decoding does not serve generate_batch or continuous batching."
+            self._hook._warn_once(f"{cause} Decoding plainly.", stacklevel=2)
+        return self.__wrapped__(*args, **kwargs)
 
 
 def _parameter_names(generate: Callable[..., Any]) -> list[str]:

@@ -10,9 +10,9 @@ from spec_plugins.drafting.tree import Node, Tree
 from spec_plugins.generators import CAPTURING
 from spec_plugins.output import Output, Row
 from spec_plugins.protocols import Block, Position, Verifier
-from spec_plugins.running.runner import upload
 from spec_plugins.running.target import Target
 from spec_plugins.stats import Speculation, note_path
+from spec_plugins.transfers import upload
 
 Drafts = dict[Row, Tree]
 
@@ -49,6 +49,7 @@ class ByPosition:
 
     def score(self, target: Target, drafts: Drafts) -> Sequence[Tensor]:
         blocks = [[node.token for node in block] for block in _blocks(self._output, drafts)]
+        self._logits = ()  # frees the last pass's before the next one's are made
         self._logits = target.score(blocks, [drafts[row].parents if row in drafts else [] for row in self._output.rows])
         return self._logits
 
@@ -111,12 +112,15 @@ class OnDevice:
     def obstacle(target: Target, verifier: Verifier, output: Output) -> str | None:
         if not target.is_static:
             return "the target runs eagerly"
+        if output.device != target.device:
+            return "input_ids are on another device than the target"
         return target.position_obstacle(output.limit) or _block_obstacle(verifier, output)
 
     def score(self, target: Target, drafts: Drafts) -> Sequence[Tensor]:
         output, blocks = self._output, _blocks(self._output, drafts)
         tokens = _tokens(blocks, output.device)
         ids = tokens[:, :-1].clamp_min(0)
+        self._logits = self._scores = ids.new_empty(0)  # frees the last pass's before the next one's are made
         self._logits = target.score_on_device(ids, list(map(len, blocks))).float()
         self._scores = output.preview_block(output.rows, ids[:, 1:], self._logits)
         chosen = _choose_block(self._verifier, output, self._scores, tokens, blocks)

@@ -29,10 +29,13 @@ def speculate(target: Target, drafting: Drafting, judge: Judge, output: Output, 
             target.rewind([len(row.new) - 1 for row in output.rows], floor=output.settled - 1)
         with timed(stats, "draft"):
             drafting.observe(logits)
+        del logits, drafts  # or they would be held beside the next round's
 
 
 def _verify(group: list[Row], drafts: Drafts, judge: Judge, output: Output) -> None:
     """Commit tokens left to right, up to the first that the draft does not hold: a recovered or a bonus token."""
+    for row in group:
+        row.passes += not row.padding
     while True:
         tokens = judge.choose(group, drafts)
         output.commit(group, tokens, [drafts[row].follow(token) for row, token in zip(group, tokens, strict=True)])

@@ -17,8 +17,8 @@ from torch import Tensor
 from spec_plugins import compat
 from spec_plugins.noise import MAX_LEAD, Noise
 from spec_plugins.processors import apply_to_draft, for_row, is_blind, is_stateless
-from spec_plugins.running.runner import upload
 from spec_plugins.stats import Origin
+from spec_plugins.transfers import can_overlap, upload
 
 _FORESEEN = {transformers.EosTokenCriteria, transformers.MaxLengthCriteria}
 _HOST_CRITERIA = {*_FORESEEN, transformers.MaxTimeCriteria}
@@ -29,6 +29,7 @@ class Row:
     index: int
     new: list[int] = field(default_factory=list)  # its tokens after the prompt, settled or not
     origins: list[Origin] = field(default_factory=list)  # of those in `new` that are not padding
+    passes: int = 0  # of the target, in which it gained a token that is not padding
     stopped: bool = False  # by a criterion, in a settled column
     padding: bool = False  # it has stopped, and plain decoding fills it with the pad token
     unsettled: deque[tuple[Tensor, Tensor]] = field(default_factory=deque)  # scores and logits, if they are returned
@@ -160,7 +161,7 @@ class Output:
             self._streamer.end()
 
     def _text(self, row: Row, draft: Sequence[int]) -> Tensor:
-        settled = self.ids[row.index, None].to(self.device, non_blocking=True)
+        settled = self.ids[row.index, None].to(self.device, non_blocking=can_overlap(self.device))
         return torch.cat([settled, upload([[*row.new[self.settled :], *draft]], self.device)], dim=1)
 
     def _shaped(self, row: Row, ids: Tensor, scores: Tensor) -> Tensor:

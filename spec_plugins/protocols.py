@@ -43,7 +43,7 @@ class Draft:
 class Feedback:
     """What became of a round, including one in which no draft was asked for."""
 
-    tokens: Sequence[int]  # as in the request; it now ends with the accepted tokens, and mostly one more
+    tokens: Sequence[int]  # the row's whole text so far: the prompt, without padding, and the output of all rounds
     drafted: int
     accepted: int
     row: int = 0

@@ -35,10 +35,15 @@ class Speculation(Tally):
     seconds: dict[str, float] = field(default_factory=dict)  # setup, prompt, draft, score, verify
     paths: dict[str, str] = field(default_factory=dict)  # how the target, the draft and verification ran
     reasons: dict[str, str] = field(default_factory=dict)  # for each of those, why no faster path did
+    row_passes: list[int] = field(default_factory=list)  # by row, the passes in which it gained tokens
 
     @property
     def tokens_per_pass(self) -> float:
         return self.new_tokens / self.target_passes if self.target_passes else 0.0
+
+    @property
+    def tokens_per_pass_by_row(self) -> list[float]:
+        return [len(origins) / passes for origins, passes in zip(self.origins, self.row_passes, strict=False)]
 
 
 def count_token(stats: Speculation, drafter: str, position: int, accepted: bool) -> None:

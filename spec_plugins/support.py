@@ -96,11 +96,11 @@ def _caches(model: Any, config: Any, arguments: dict[str, Any]) -> Iterator[str]
     given = compat.given_cache(arguments)
     if cause := caches.obstacle(model, given, static=config.cache_implementation in _STATIC):
         yield cause
-    window, longest = caches.window(model, given), _longest(config, arguments)
+    window, longest = caches.shortest_window(model, given), _longest(config, arguments)
     if window and longest > window and not traits.masks_its_window(model):
         yield f"{type(model).__name__} past sliding_window={window}, which its cache keeps to and its mask does not"
-    if window and window < min(longest - 1, caches.window(model) or 0):
-        yield f"a static cache of {window} positions in a call that may need more"
+    if given is not None and (cause := caches.overflow(model, given, longest - 1)):
+        yield cause
 
 
 def _longest(config: Any, arguments: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ integration/test_architectures.py holds these rules against every model of the i
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,15 +22,23 @@ _NO_BLOCKS = {
 _NO_ROLLBACK = {"recurrent_gemma", "zamba", "zaya"}  # they do not record their states, or keep them on the model
 _RELATIVE = {"bloom", "mt5", "t5", "umt5"}  # they take no position ids, and left padding moves nothing in them
 _COUNTS_COLUMNS = {"llama4", "llama4_text"}  # they take position ids, but scale attention by the cache's length
+TOKEN_TYPES = ("token_type_ids", "moe_mm_token_type_ids", "mm_token_type_ids")
 _MODALITIES = ("image", "video", "audio")
 
 
 def text_config(model: Any) -> Any:
-    return model.config.get_text_config(decoder=True)
+    """Return the decoder's config. Where layers differ in a setting, it has the first layer's."""
+    return compat.first_layer_config(model.config.get_text_config(decoder=True))
 
 
 def takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
+
+
+def without_losses(model: Any, inputs: Mapping[str, Any]) -> dict[str, bool]:
+    """Return the keywords that turn off a mixture's balancing loss, which takes only the masks of plain decoding."""
+    name = "output_router_logits"
+    return {name: False} if inputs.get(name) or getattr(text_config(model), name, False) else {}
 
 
 def mask_key(model: Any) -> str:
@@ -64,6 +72,10 @@ def stepped_modules(model: Any) -> Iterator[nn.Module]:
     """The modules that run for each new token, which an encoder's do not."""
     once = set(model.get_encoder().modules()) if model.config.is_encoder_decoder else set()
     return (module for module in model.modules() if module not in once)
+
+
+def has_experts(model: Any) -> bool:
+    return any("expert" in name for module in model.modules() for name in module._modules)
 
 
 def placeholders(model: Any) -> frozenset[int]:
@@ -110,6 +122,11 @@ def ignores_gaps_up_to(model: Any) -> int:
     if not _ropes(model) or getattr(text, "alibi", False):
         return 0
     return min(getattr(text, name, None) or sys.maxsize for name in ("sliding_window", "attention_chunk_size"))
+
+
+def attends_densely_up_to(model: Any) -> int:
+    """Past so many keys, Doge attends to the top ones, and breaks ties among them by the shape of the pass."""
+    return getattr(text_config(model), "keep_window_size", None) or sys.maxsize
 
 
 def context_length(model: Any) -> int:

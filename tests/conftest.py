@@ -2,6 +2,9 @@ import pytest
 from helpers import save_with_tokenizer, tiny
 
 import spec_plugins
+from spec_plugins.probe import Probe
+
+_verdicts = {}
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +16,13 @@ def offline(monkeypatch):
 def calibrations(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "spec-plugins"
+
+
+@pytest.fixture(autouse=True)
+def shared_verdicts(monkeypatch):
+    """Probe each kind of model once in a run, not once in each test. Its fingerprint tells the kinds apart."""
+    start = Probe.__init__
+    monkeypatch.setattr(Probe, "__init__", lambda self, *arguments: start(self, *arguments[:-1], _verdicts))
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """A tiny model of each family that the manual names, with windows and limits that a short output passes."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -48,15 +50,13 @@ RECURRENT = {
 DECODERS = ATTENTION | SWITCHING | RECURRENT
 
 
-def decoder(name, seed=0):
-    return tiny(
-        seed, **{key: value.copy() if isinstance(value, dict) else value for key, value in DECODERS[name].items()}
-    )
+def decoder(name, seed=0, **settings):
+    return tiny(seed, **copy.deepcopy(DECODERS[name]) | settings)
 
 
-def served(name, seed=0):
+def served(name, seed=0, **settings):
     """Skips where the installed transformers cannot roll this family back."""
-    model = decoder(name, seed)
+    model = decoder(name, seed, **settings)
     if getattr(model, "_is_stateful", False):
         pytest.skip(caches.obstacle(model))
     return model

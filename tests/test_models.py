@@ -3,8 +3,9 @@
 import pytest
 import torch
 from families import DECODERS, RECURRENT, decoder, seq2seq, served, vision_language
-from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, fixed, generate, tiny, tokens
+from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
 from spec_drafters.model import ModelDrafter
+from transformers import DynamicCache, PreTrainedConfig
 
 from spec_plugins import UnsupportedError, enable
 from spec_plugins.compat import CACHE_KEY
@@ -137,3 +138,59 @@ def test_a_vision_language_target_is_never_shown_a_drafted_placeholder(rows):
         assert_same(generate(model, fixed(drafter, 48 if drafter == "ngram" else 3), **inputs), plain)
         assert max(block.shape[1] for block in fed[1:]) > 1
         assert not any(image in block for block in fed[1:])
+
+
+@pytest.mark.parametrize("family", ["mamba", "bamba", "mistral"])
+def test_an_error_before_a_rounds_first_token_leaves_none_of_its_block_in_the_cache(family):
+    model = enable(served(family))
+    first = generate(model, False, max_new_tokens=2)
+    plain, cache = generate(model, False, prompt=first.sequences, max_new_tokens=6), {CACHE_KEY: first[CACHE_KEY]}
+
+    def fail(ids, scores):
+        return scores if ids.shape[1] == 11 else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        generate(model, fixed(batch_oracle(plain, 11)), prompt=first.sequences, logits_processor=[fail], **cache)
+    assert_same(generate(model, False, prompt=plain.sequences[:, :12], max_new_tokens=5, **cache), plain)
+
+
+@pytest.mark.parametrize("window", [31, 4096])
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "gemma3_text"])
+def test_a_static_cache_that_is_shorter_than_the_window(family, window):
+    model = enable(tiny(family=family, sliding_window=window, head_dim=16, tie_word_embeddings=False))
+    inputs = batch(9, 9) | {"cache_implementation": "static", "max_new_tokens": 20, "output_logits": True}
+    plain = generate(model, False, **inputs)
+    first_row_leads = batch_oracle(plain, 9, lambda row, index: row == 1)
+    assert_same(generate(model, fixed(first_row_leads, 6), **inputs), plain)
+
+
+def test_a_cache_whose_window_is_shorter_than_the_models():
+    model, config = enable(tiny(family="mistral", sliding_window=64)), tiny(family="mistral", sliding_window=16).config
+    with pytest.raises(UnsupportedError, match="sliding cache of 16 positions"):
+        generate(model, "ngram", **{CACHE_KEY: DynamicCache(config=config)})
+    inputs = batch(9, 9) | {"max_new_tokens": 8, "output_logits": True}
+    plain = generate(model, False, **inputs, **{CACHE_KEY: DynamicCache(config=config)})
+    drafter = fixed(batch_oracle(plain, 9, lambda row, index: row == 1), 6)
+    assert_same(generate(model, drafter, **inputs, **{CACHE_KEY: DynamicCache(config=config)}), plain)
+
+
+@pytest.mark.parametrize("engine", [{}, {"static": True}], ids=str)
+@pytest.mark.parametrize("asked_by", ["config", "call"])
+def test_a_mixture_that_is_asked_for_its_router_logits(asked_by, engine):
+    asked = {asked_by: {"output_router_logits": True}}
+    model, draft = (enable(tiny(family="mixtral", num_local_experts=4, **asked.get("config", {}))) for _ in range(2))
+    inputs = {"max_new_tokens": 10, **asked.get("call", {})}
+    plain = generate(model, False, **inputs)
+    for assistant in (fixed(branching(batch_oracle(plain, 9))), fixed("model", model=draft), fixed("self")):
+        ours = generate(model, assistant | {"engine": engine}, **inputs)
+        assert_same(ours, plain)
+        assert ours.speculation.drafted
+
+
+@pytest.mark.skipif(not hasattr(PreTrainedConfig, "per_layer_config"), reason="layers cannot differ in this version")
+def test_a_config_whose_layers_differ():
+    kinds, heads = ["sliding_attention", "full_attention"], {1: {"num_key_value_heads": 1, "head_dim": 32}}
+    sizes = {"head_dim": 16, "sliding_window": 7, "vocab_size_per_layer_input": 48, "hidden_size_per_layer_input": 8}
+    model = enable(tiny(family="gemma4_text", layer_types=kinds, per_layer_config=heads, **sizes))
+    plain = generate(model, False, **batch(9, 4))
+    assert_same(generate(model, fixed(branching(batch_oracle(plain, 9))), **batch(9, 4)), plain)

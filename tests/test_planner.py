@@ -1,7 +1,7 @@
 """`draft_tokens="auto"`."""
 
 import torch
-from helpers import PROMPT, VOCAB, Scripted, batch_oracle, generate, oracle, tokens
+from helpers import PROMPT, VOCAB, Scripted, batch, batch_oracle, generate, oracle, tokens
 
 
 def test_a_good_drafter_gets_long_drafts(model):
@@ -73,3 +73,15 @@ def test_a_large_batch_soon_stops_paying_for_drafts_that_its_slowest_row_does_no
     stats = generate(model, drafter, prompt=PROMPT.repeat(16, 1), max_new_tokens=40).speculation
     assert stats.target_passes == 40
     assert 0 < stats.accepted / 15 <= 6
+
+
+def test_the_logits_of_a_pass_keep_to_their_budget(model, large, monkeypatch):
+    widths, inputs = [], batch(*[5] * 4) | {"max_new_tokens": 40}
+    drafter = batch_oracle(generate(model, False, **inputs), 5, lambda row, index: False)
+    model.register_forward_hook(lambda _, args, output: widths.append(output.logits.shape[1]))
+    generate(model, drafter, **inputs)
+    assert max(widths) > 6
+    widths.clear()
+    monkeypatch.setattr("spec_plugins.costs._LOGITS_BYTES", 4 * 6 * VOCAB * 4)
+    generate(model, drafter, **inputs)
+    assert max(widths) == 6

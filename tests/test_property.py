@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,8 +12,12 @@ from spec_drafters.model import ModelDrafter
 from spec_drafters.self_draft import SelfDrafter
 
 from spec_plugins import enable
+from spec_plugins.kernels import native
 
 CASES = int(os.environ.get("SPEC_PLUGINS_CASES", "80"))
+# Some models have layers that are large enough for the native kernel, and heads that the fused step takes.
+WIDE_EVERY, FUSED = 5, ["llama", "qwen2", "qwen3", "mistral"]
+WIDE = {"hidden_size": 128, "intermediate_size": 2048, "head_dim": 32, "initializer_range": 0.1}
 
 
 class Counting:
@@ -45,12 +50,25 @@ def options(rng, rows, static):
     return {key: value for choice in rng.sample(choices, rng.randint(0, 4)) for key, value in choice.items()}
 
 
+@pytest.fixture
+def products(monkeypatch):
+    """The weight format of each product that the native kernel makes outside the fused step."""
+    formats, multiply = set(), native.Kernel.__call__
+    monkeypatch.setattr(
+        native.Kernel, "__call__", lambda self, *rest: formats.add(self._format) or multiply(self, *rest)
+    )
+    return formats
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(CASES))
-def test_equals_plain_generate(seed, large):
-    rng = random.Random(seed)
-    family = rng.choice([*DECODERS, "t5", "bart"])
-    build = served if family in DECODERS else seq2seq
+@pytest.mark.parametrize("seed", range(CASES), ids=lambda seed: f"{seed}-wide" if seed % WIDE_EVERY == 0 else seed)
+def test_equals_plain_generate(seed, large, products):
+    rng, wide = random.Random(seed), seed % WIDE_EVERY == 0
+    family = rng.choice(FUSED if wide else [*DECODERS, "t5", "bart"])
+    shape = WIDE | {"sliding_window": None} if wide else {}
+    if not wide and "sliding_window" in DECODERS.get(family, {}):
+        shape["sliding_window"] = rng.choice([7, 7, 24, 4096])
+    build = partial(served, **shape) if family in DECODERS else seq2seq
     lengths = [rng.randint(1, 14) for _ in range(rng.choice([1, 2, 3, 5]))]
     inputs = batch(*lengths, seed=seed) | {"max_new_tokens": rng.randint(3, 30)}
     coupled = rng.random() < 0.25
@@ -65,12 +83,23 @@ def test_equals_plain_generate(seed, large):
 
     plain, wrong = run(False, return_dict_in_generate=True), rng.choice([0, 0.1, 0.4])
     oracle = batch_oracle(plain, max(lengths) if family in DECODERS else 1, lambda *_: rng.random() < wrong)
-    twin, stranger = ModelDrafter(build(family, seed)), ModelDrafter(tiny(1))
+    twin, stranger = ModelDrafter(build(family, seed), bits=8 if wide else "auto"), ModelDrafter(tiny(1))
     team = ["ngram", "recycle", priced(rng.choice([twin, stranger]), 0.02), priced(SelfDrafter(), 0.2)]
-    drafter = rng.choice([oracle, branching(oracle), branching(oracle), "ngram", "self", twin, stranger, team, team])
+    others = [branching(oracle)] if wide else [oracle, branching(oracle), branching(oracle), "ngram", stranger, team]
+    drafter = rng.choice(["self", twin, team, *others])
     assistant = {"drafters" if drafter is team else "drafter": drafter}
     assistant["draft_tokens"] = rng.choice([1, 2, 5, 12, "auto", "auto"])
-    assistant["engine"] = {"static": rng.random() < 0.35}
+    assistant["engine"] = {"static": rng.random() < (0.1 if wide else 0.35)}
     assistant["verifier"] = "coupled" if coupled else rng.choice([None, "block"])
-    assert_same(run(assistant, return_dict_in_generate=True), plain)
+    ours = run(assistant, return_dict_in_generate=True)
+    assert_same(ours, plain)
     assert run(assistant).tolist() == plain.sequences.tolist()
+
+    stats = ours.speculation
+    assert stats.paths["target"] != "plain"
+    if drafter != "ngram" and assistant["draft_tokens"] != "auto" and min(map(len, stats.origins)) > 2:
+        assert stats.drafted
+        if wide and native.cpu() and drafter in ("self", twin) and not assistant["engine"]["static"]:
+            assert stats.paths["draft"] == "fused"
+    if wide and native.cpu() and stats.target_passes > 1 and len(lengths) == 1:
+        assert "float32" in products

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import PROMPT, VOCAB, Scripted, batch, batch_oracle, branching, fixed, generate, oracle, tokens
+from helpers import PROMPT, VOCAB, Scripted, batch, batch_oracle, branching, fixed, generate, oracle, tiny, tokens
 
 from spec_plugins import record
 
@@ -72,3 +72,20 @@ def test_record_nests_and_ends(model):
 def test_draws_past_the_limit_are_not_scored(model):
     greedy = Scripted(lambda request: [request.sampler.draw(torch.zeros(VOCAB)) for _ in range(8)])
     assert len(generate(model, fixed(greedy, 2), do_sample=True).speculation.by_position) == 2
+
+
+def test_each_row_has_its_own_tokens_per_pass(model):
+    inputs = batch(*[5] * 3) | {"max_new_tokens": 21}
+    stats = generate(model, fixed("ngram", 0), **inputs).speculation
+    assert (stats.tokens_per_pass, stats.tokens_per_pass_by_row) == (3, [1, 1, 1])
+    drafter = batch_oracle(generate(model, False, **inputs), 5, lambda row, index: row == 2)
+    stats = generate(model, fixed(drafter, 4), **inputs).speculation
+    assert stats.tokens_per_pass_by_row == [21 / 5, 21 / 5, 1]
+    alone = generate(model, "self", guidance_scale=1.5).speculation
+    assert alone.tokens_per_pass_by_row == [alone.tokens_per_pass]
+
+
+def test_a_draft_model_that_is_never_asked_has_a_reason(model):
+    stats = generate(model, {"drafter": "auto", "model": tiny(num_hidden_layers=8)}).speculation
+    assert "as much time as it costs" in stats.reasons["model"]
+    assert "model" not in generate(model, fixed("auto", model=tiny())).speculation.reasons

@@ -18,8 +18,8 @@ from timing import DEVICE, ENGINE, HEADING, ON_GPU, baselines, interleaved, llam
 from torch import Tensor
 
 import spec_plugins
-from spec_plugins.running.runner import upload
 from spec_plugins.running.static import StaticRunner
+from spec_plugins.transfers import upload
 
 ROWS = json.loads(Path(__file__).with_name("agreement.json").read_text())["rows"]
 VOCAB, NEW_TOKENS, DRAFT_TOKENS = (128256, 128, 4) if ON_GPU else (256, 12, 4)

@@ -22,6 +22,7 @@ class Sample:
     pieces: list[str]  # the text that each adds
     origins: list[Origin] | None = None  # only this package's methods say
     log_prob: float | None = None  # of a sampled output: the target's, at temperature 1, as the mean over its tokens
+    passes: int | None = None  # of the target, in which this row gained tokens; only this package's methods say
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Run:
     @property
     def new_tokens(self) -> int:
         return sum(len(sample.tokens) for sample in self.samples)
+
+    @property
+    def row_passes(self) -> int:
+        """Summed over the rows. Where a row's are not known, it is counted in every pass that it could be in."""
+        return sum(sample.passes or min(len(sample.tokens), self.target_passes) for sample in self.samples)
 
 
 @dataclass(frozen=True)

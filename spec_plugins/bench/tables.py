@@ -47,8 +47,10 @@ def by_method(experiment: Experiment, peaks: dict[str, int]) -> Table:
             "range": "-" if name == PLAIN else f"{min(spread):.2f}-{max(spread):.2f}",
             "decode only": _ratio(decode_speed(runs), decode_speed(plain)),
             "tokens/pass": f"{sum(run.new_tokens for run in runs) / sum(run.target_passes for run in runs):.2f}",
-            "accepted": f"{sum(run.accepted for run in runs) / drafted:.0%}" if drafted else "-",
         }
+        if any(len(run.samples) > 1 for run in runs):
+            row["per row"] = f"{sum(run.new_tokens for run in runs) / sum(run.row_passes for run in runs):.2f}"
+        row["accepted"] = f"{sum(run.accepted for run in runs) / drafted:.0%}" if drafted else "-"
         if peaks:
             row["peak MB"] = f"{peaks[name] / 1e6:.0f} ({peaks[name] / peaks[PLAIN] - 1:+.1%})"
         rows.append(row | _quality(runs, plain))

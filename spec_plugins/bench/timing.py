@@ -83,6 +83,7 @@ class Job:
             tokens=tokens,
             pieces=list(map(Pieces(self.tokenizer), tokens)),
             origins=stats.origins[row][: len(tokens)] if stats.origins else None,
+            passes=stats.row_passes[row] if stats.row_passes else None,
             log_prob=None if scorer is None else _log_prob(scorer, ids[mask != 0], sequence[0], tokens),
         )
 

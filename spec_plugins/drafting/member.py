@@ -30,6 +30,8 @@ class Member:
     start: Callable[[], object]  # for a further row
     states: list[DraftState]
     helpers: list["Member"] = field(default_factory=list)  # the members before it that can look ahead for it
+    asked: bool = False  # whether it has had a turn
+    failure: str | None = None  # why its model cannot draft, once a pass has shown that
     idle: int = 0  # rounds since it last drafted
     pause: int = 0  # rounds after which it is tried, even if it seems not to pay
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain, repeat
 from typing import Literal
 
-from spec_plugins.costs import RoundCosts
+from spec_plugins.costs import RoundCosts, max_query_len
 from spec_plugins.drafting import tree
 from spec_plugins.drafting.acceptance import Mean
 from spec_plugins.drafting.member import Member
@@ -37,7 +37,8 @@ class Planner:
         self, draft_tokens: int | Literal["auto"], costs: RoundCosts, members: Sequence[Member], output: Output
     ) -> None:
         self.fixed = draft_tokens != "auto"
-        self.limit = AUTO_LIMIT if draft_tokens == "auto" else int(draft_tokens)
+        auto_limit = min(AUTO_LIMIT, max_query_len(len(output.rows), output.vocab_size) - 1)
+        self.limit = auto_limit if draft_tokens == "auto" else int(draft_tokens)
         self._costs, self._output, self._alone = costs, output, len(members) == 1
         self._gained, self._spent, self._width = (Mean(guess, 2, _MEMORY) for guess in (1.0, 1.0, 2.0))
         self._weights: dict[Row, float] = {}

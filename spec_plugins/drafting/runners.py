@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins import compat, traits
+from spec_plugins import compat, costs, traits
 from spec_plugins.drafting.sampler import Sampler, draw_unseen
 from spec_plugins.errors import PluginError
 from spec_plugins.protocols import DraftRequest
 from spec_plugins.running import caches
 from spec_plugins.running.paths import Runners
 from spec_plugins.running.positions import Positions
-from spec_plugins.running.runner import Runner, upload
+from spec_plugins.running.runner import Runner
 from spec_plugins.running.static import StaticRunner
+from spec_plugins.transfers import upload
 
 _RECENT = 64  # a sequence nearly always parts from the last one within this many tokens of its end
 _MAX_SPREAD = 16  # blocks that differ by more get their logits in a pass of their own
@@ -147,7 +148,7 @@ class DraftRunner:
         # An id that this model cannot embed is read as another. That spoils the guess, and nothing else.
         blocks = [[token if 0 <= token < self._vocab_size else 0 for token in tokens] for tokens in unread]
         counts = [len(block) for block in blocks if block]
-        if max(counts) - min(counts) > _MAX_SPREAD:
+        if max(counts) - min(counts) > min(_MAX_SPREAD, costs.max_query_len(len(blocks), self._vocab_size)):
             group.runner.extend([block[:-1] for block in blocks], keep=0)
             blocks = [block[-1:] for block in blocks]
         logits = group.runner.extend(blocks, keep)

@@ -12,6 +12,7 @@ from spec_plugins.drafting.tree import Node
 from spec_plugins.errors import PluginError
 from spec_plugins.output import Output, Row
 from spec_plugins.protocols import DraftRequest
+from spec_plugins.running.runner import BlockError
 
 _SECOND_CHOICES = 7
 _GUESS_WORTH = 0.7  # of a step that a right guess saves, since the draft may have ended before it
@@ -129,6 +130,16 @@ class Turn:
         )
 
     def _ask(self, requests: list[DraftRequest]) -> Sequence[Any]:
+        """A member whose model cannot read a block passes from then on. What it has drawn is still verified."""
+        self.member.asked = True
+        try:
+            if self.member.failure is None:
+                return self._propose(requests)
+        except BlockError as error:
+            self.member.failure = str(error)
+        return [[] for _ in requests]
+
+    def _propose(self, requests: list[DraftRequest]) -> Sequence[Any]:
         member = self.member
         if not member.state.supports_batches:
             return [member.states[request.row].propose(request) for request in requests]

@@ -24,7 +24,7 @@ def obstacle(model: Any, given: Any = None, static: bool = False) -> str | None:
     name = type(model).__name__
     if not traits.keeps_its_state_in_the_cache(model):
         return f"{name}, whose state transformers {compat.VERSION} cannot roll back"
-    cache = _default(model) if given is None else _own_part(given)
+    cache = _default(model) if given is None else own_part(given)
     if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
         return f"a cache of type {type(cache).__name__}, or an offloaded one"
     if others := _kinds(cache) - _ATTENTION - _RECURRENT:
@@ -34,10 +34,25 @@ def obstacle(model: Any, given: Any = None, static: bool = False) -> str | None:
     return None
 
 
-def window(model: Any, given: Any = None) -> int | None:
-    """The shortest sliding window among the layers of the cache that `model` would use."""
-    layers = (_default(model) if given is None else _own_part(given)).layers
-    return min((layer.get_max_length() for layer in layers if compat.is_sliding(layer)), default=None)
+def windows(model: Any, given: Any = None) -> dict[int, int | None]:
+    """Return each layer's sliding window in the `given` cache, or in the one that `model` would make.
+
+    A static layer that is shorter than its window has forgotten the window, and reports its own length.
+    """
+    layers = (_default(model) if given is None else own_part(given)).layers
+    return {index: layer.get_max_length() if compat.is_sliding(layer) else None for index, layer in enumerate(layers)}
+
+
+def shortest_window(model: Any, given: Any = None) -> int | None:
+    return min(filter(None, windows(model, given).values()), default=None)
+
+
+def overflow(model: Any, given: Any, length: int) -> str | None:
+    """Why the `given` cache cannot serve `length` positions: it would drop some that a block would still attend to."""
+    needed = {index: min(length, size or length) for index, size in windows(model).items()}
+    held = [size for index, size in windows(model, given).items() if size and size < needed.get(index, length)]
+    kind = "static" if type(own_part(given)) is StaticCache else "sliding"
+    return f"a {kind} cache of {min(held)} positions in a call that may need more" if held else None
 
 
 def is_recurrent(model: Any) -> bool:
@@ -52,14 +67,16 @@ def empty(model: Any, rows: int) -> tuple[WorkingCache, Any]:
     return working, working.cache
 
 
-def borrow(whole: Any, rows: int, length: int, returned: bool) -> WorkingCache | None:
+def borrow(model: Any, whole: Any, rows: int, length: int, returned: bool) -> WorkingCache | None:
     """The target's cache, ready for rounds. None if it does not hold one position for each of `length` tokens."""
-    cache = _own_part(whole)
+    cache = own_part(whole)
     if cache is None or {int(layer.get_seq_length()) for layer in cache.layers if compat.holds_keys(layer)} - {length}:
         return None
     if _kinds(cache) & _RECURRENT:
         return RecordingCache(cache, [length] * rows, guarded=returned)
-    return ColumnCache.borrow(cache, rows, length) if any(map(compat.holds_keys, cache.layers)) else None
+    if not any(map(compat.holds_keys, cache.layers)):
+        return None
+    return ColumnCache.borrow(cache, rows, length, windows(model))
 
 
 def within(whole: Any, working: WorkingCache) -> Any:
@@ -71,12 +88,17 @@ def within(whole: Any, working: WorkingCache) -> Any:
     return pair
 
 
-def _own_part(cache: Any) -> Any:
+def new(model: Any) -> Any:
+    """Return the empty cache that `generate` would make by default."""
+    return EncoderDecoderCache(_default(model), DynamicCache()) if model.config.is_encoder_decoder else _default(model)
+
+
+def own_part(cache: Any) -> Any:
     return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
 
 
 def _default(model: Any) -> Any:
-    return DynamicCache(config=traits.text_config(model))
+    return DynamicCache(config=model.config.get_text_config(decoder=True))
 
 
 def _kinds(cache: Any) -> set[str]:

@@ -7,7 +7,7 @@ the model sees, the pass gets a copy instead, in which the gaps have become left
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,7 +45,9 @@ class GrowingLayer(DynamicLayer):
             room[..., self.end - self.first : stop - self.first, :] = block
         self.keys, self.values = self.span(seen, stop) if self.shifts is None else self._shifted(seen, stop)
         self.end = stop
-        return self.keys, self.values
+        if (self.keys.dtype, self.values.dtype) == (keys.dtype, values.dtype):
+            return self.keys, self.values
+        return self.keys.to(keys.dtype), self.values.to(values.dtype)  # for a fork of a target that runs in autocast
 
     def reserve(self, like: Sequence[Tensor], stop: int) -> None:
         """Make room up to column `stop`, for keys and values `like` these."""
@@ -109,10 +111,13 @@ class ColumnCache:
         return cls(cache, [0] * rows)
 
     @classmethod
-    def borrow(cls, cache: Any, rows: int, length: int) -> "ColumnCache":
-        """Take over what a dynamic or static cache holds, until `hand_back`."""
+    def borrow(cls, cache: Any, rows: int, length: int, windows: Mapping[int, int | None]) -> "ColumnCache":
+        """Take over what a dynamic or static cache holds, until `hand_back`. `windows` are the model's, by layer."""
         shell = copy.copy(cache)
-        shell.layers = [_taken_over(layer, length) if compat.holds_keys(layer) else layer for layer in cache.layers]
+        shell.layers = [
+            _taken_over(layer, length, windows.get(index)) if compat.holds_keys(layer) else layer
+            for index, layer in enumerate(cache.layers)
+        ]
         return cls(shell, [length] * rows, cache.layers)
 
     @contextmanager
@@ -200,9 +205,11 @@ class ColumnCache:
         return [layer for layer in self.cache.layers if isinstance(layer, GrowingLayer)]
 
 
-def _taken_over(original: Any, length: int) -> GrowingLayer:
+def _taken_over(original: Any, length: int, window: int | None) -> GrowingLayer:
     keys, values = original.keys[..., :length, :], original.values[..., :length, :]
-    layer = GrowingLayer(original.get_max_length() if original.is_sliding else None, length - keys.shape[-2])
+    # The original's own limit may be a static length below the window. If it is above, the caller gets as much back.
+    window = max(window, original.get_max_length()) if window and original.is_sliding else None
+    layer = GrowingLayer(window, length - keys.shape[-2])
     layer.update(keys, values)
     if type(original) is DynamicLayer:  # or the prompt would be held twice
         original.keys, original.values = keys[..., :0, :].clone(), values[..., :0, :].clone()

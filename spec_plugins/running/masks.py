@@ -26,6 +26,8 @@ def obstacle(model: Any, inputs: Mapping[str, Any]) -> str | None:
         return f"{compat.attention_backend(model)} attention takes no mask of ours"
     if not traits.takes_a_ready_mask(model) or not set(windows(model)) <= {_FULL, _SLIDING}:
         return f"{type(model).__name__} makes its own masks or positions"
+    if len(set(caches.windows(model).values()) - {None}) > 1:
+        return "its layers have windows of several lengths"
     others = {name for name, value in inputs.items() if isinstance(value, Tensor | Mapping)} - _INPUTS
     if others or getattr(inputs.get("position_ids"), "ndim", 2) != 2:
         return f"the call has the input {min(others, default='position_ids')}"
@@ -35,7 +37,7 @@ def obstacle(model: Any, inputs: Mapping[str, Any]) -> str | None:
 def windows(model: Any) -> dict[str, int | None]:
     """For each type of layer, how far back it sees."""
     config = traits.text_config(model)
-    window = getattr(config, "sliding_window", None) if traits.masks_its_window(model) else None
+    window = caches.shortest_window(model) if traits.masks_its_window(model) else None
     kinds = getattr(config, "layer_types", None) or [_SLIDING if window else _FULL]
     return {kind: window if kind == _SLIDING else None for kind in kinds}
 
@@ -51,13 +53,12 @@ def by_layer(
     reach: Reach, unseen: Tensor, distance: Tensor, dtype: torch.dtype, firsts: Mapping[str, int] | None = None
 ) -> Any:
     """What the model takes as its mask. `unseen` and `distance` are [rows, 1, queries, columns]."""
-    blank, never = torch.zeros_like(unseen, dtype=dtype), torch.finfo(dtype).min
-    masks = {
-        kind: blank.masked_fill(unseen if window is None else unseen | (distance >= window), never)
-        for kind, window in reach.items()
-    }
-    if firsts is not None:
-        masks = {kind: mask[..., firsts[kind] :] for kind, mask in masks.items()}
+    masks = {}
+    for kind, window in reach.items():
+        hidden = unseen if window is None else unseen | (distance >= window)
+        hidden = hidden if firsts is None else hidden[..., firsts[kind] :]
+        # Each mask is a tensor of its own: CUDA's efficient attention refuses a slice that is not 16-byte aligned.
+        masks[kind] = hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
     return masks if len(masks) > 1 else next(iter(masks.values()))
 
 

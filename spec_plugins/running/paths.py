@@ -24,12 +24,20 @@ class Runners:
         self._open: list[Runner] = []
         self._steps: dict[Any, Decoder | None] = {}  # by draft model
 
-    def make(self, part: str, model: Any, cache: WorkingCache, inputs: dict[str, Any], positions: Positions) -> Runner:
-        """`part` is "target" or "draft"."""
+    def make(
+        self,
+        part: str,
+        model: Any,
+        cache: WorkingCache,
+        inputs: dict[str, Any],
+        positions: Positions,
+        not_static: str | None = None,
+    ) -> Runner:
+        """`part` is "target" or "draft". `not_static` is a reason that the caller has to stay eager."""
         if part == "draft" and (step := self._step(model)):
             return self._fused(step, model, cache, inputs, positions)
         arguments = (model, self.engine.kernels, cache, inputs, positions, part == "target")
-        cause = static_pass.obstacle(model, inputs) if self.engine.is_static else "engine.static is off"
+        cause = (static_pass.obstacle(model, inputs) or not_static) if self.engine.is_static else "engine.static is off"
         if cause:
             note_path(self._stats, part, "eager", cause)
             return Runner(*arguments)

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from spec_plugins import traits
 
-_REPEATED = ("token_type_ids", "moe_mm_token_type_ids")  # a new token gets the last one's
-_ZEROED = ("mm_token_type_ids",)  # a new token is text
+_ZEROED = "mm_token_type_ids"  # a new token is text. Of the other token types, it gets the last one's.
 
 
 class Positions:
@@ -20,7 +19,7 @@ class Positions:
         """`counted` makes up missing position ids, unless there is padding, which each model counts in its own way."""
         self._mask_key, self._key = traits.mask_key(model), traits.position_key(model)
         self._mask: Tensor | None = inputs.get(self._mask_key)
-        self._types = {name: inputs[name][..., -1:] for name in _REPEATED + _ZEROED if inputs.get(name) is not None}
+        self._types = {name: inputs[name][..., -1:] for name in traits.TOKEN_TYPES if inputs.get(name) is not None}
         self._offsets: Tensor | None = None  # [..., batch or 1, 1]: a new token's position, less its column
         takes_them = traits.takes(model, self._key)
         if inputs.get(self._key) is not None:
@@ -57,7 +56,7 @@ class Positions:
         width = max(map(len, depths))
         inputs: dict[str, Any] = {self._mask_key: self._full_mask(lengths, width, shifts, device)}
         for name, last in self._types.items():
-            inputs[name] = (last if name in _REPEATED else torch.zeros_like(last)).repeat_interleave(width, dim=-1)
+            inputs[name] = (torch.zeros_like(last) if name == _ZEROED else last).repeat_interleave(width, dim=-1)
         if self._offsets is not None:
             # Filler repeats its row's last position, which the model is sure to have.
             columns = [

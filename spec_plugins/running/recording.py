@@ -20,6 +20,7 @@ class RecordingCache:
         """A `guarded` cache outlives a failed pass, at the price of a copy of its states before each."""
         self.cache, self.lengths, self._guarded = cache, lengths, guarded
         self.shortest_cut = lengths[0]
+        self._before: tuple[list[int], list[Any]] = ([], [])  # the lengths and the layers before the last pass
         for layer in cache.layers:
             compat.start_recording(layer)
 
@@ -30,7 +31,8 @@ class RecordingCache:
         # Recorded tokens go through the very step that plain decoding uses. The others go through a parallel scan,
         # which in Mamba forgets the state that it starts from.
         undoable = count if self.lengths[0] else 0
-        before = [_copied(layer) for layer in layers] if self._guarded else []
+        if self._guarded:
+            self._before = self.lengths, [_copied(layer) for layer in layers]
         for layer in layers:
             compat.record_states(layer, undoable)
         try:
@@ -38,15 +40,18 @@ class RecordingCache:
             if not all(compat.can_undo(layer, undoable) for layer in layers):
                 raise UnsupportedError("The model did not record its recurrent states, so it cannot be rolled back.")
         except BaseException:
-            for layer, earlier in zip(layers, before, strict=False):
-                vars(layer).update(vars(earlier))
+            self._restore()
             raise
         self.lengths = [length + count for length in self.lengths]
         if count > keep:  # a draft is catching up, and will not go back
             self.cut(self.lengths)
 
     def cut(self, lengths: list[int], floor: int = 0) -> None:
+        if lengths == self._before[0]:  # Mamba overwrites the first state that it records
+            self._restore()
+            self.lengths = lengths
         self.cache.crop(lengths[0] - self.lengths[0])
+        self._before = ([], [])
         self.lengths, self.shortest_cut = lengths, lengths[0]
 
     def fork(self) -> "RecordingCache":
@@ -58,6 +63,10 @@ class RecordingCache:
         self.cut([length] * len(self.lengths))
         for layer in self.cache.layers:
             compat.stop_recording(layer)
+
+    def _restore(self) -> None:
+        for layer, earlier in zip(self.cache.layers, self._before[1], strict=False):
+            vars(layer).update(vars(earlier))
 
 
 def _copied(layer: Any) -> Any:

@@ -1,6 +1,7 @@
 """One pass of a model over a block of tokens for each row. Target and draft use the same runner."""
 
 import copy
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from spec_plugins import compat, traits
 from spec_plugins.config import Kernels
+from spec_plugins.errors import UnsupportedError
 from spec_plugins.kernels.outliers import has_llm_int8
 from spec_plugins.kernels.routing import routed
 from spec_plugins.kernels.stepwise import as_steps
@@ -17,9 +19,17 @@ from spec_plugins.running import caches, masks
 from spec_plugins.running.positions import Positions
 
 
-def upload(numbers: Sequence[Any], device: torch.device) -> Tensor:
-    """Ids on `device`. Made there at once, they would wait for all that is queued on it."""
-    return torch.tensor(numbers, dtype=torch.long, device="cpu").to(device, non_blocking=True)
+class BlockError(UnsupportedError):
+    """A model returned logits of another shape than its pass over a block calls for."""
+
+
+def check_logits(model: Any, logits: Tensor, ids: Tensor, kept: int) -> Tensor:
+    """Return `logits`, which must cover every row of `ids`, at all of its positions or at the last `kept`."""
+    rows, width = ids.shape
+    if logits.shape[:-1] not in ((rows, width), (rows, kept)):
+        name = type(model).__name__
+        raise BlockError(f"{name} returned logits of shape {list(logits.shape)} for tokens of shape {[rows, width]}.")
+    return logits
 
 
 class Runner:
@@ -37,11 +47,12 @@ class Runner:
         """`stepwise` makes an LLM.int8 model's block equal its single steps, which only a target needs."""
         self.cache = cache
         self._stepwise = stepwise and has_llm_int8(model)
-        self._model, self._kernels, self._inputs, self._positions = model, kernels, inputs, positions
+        self._model, self._kernels, self._positions = model, kernels, positions
+        self._inputs = inputs | traits.without_losses(model, inputs)
         self._routed = routed(model, kernels)
         self._device = traits.input_device(model)
         self._keeps_some_logits = compat.keeps_some_logits(model)
-        self._gaps_allowed_up_to = traits.ignores_gaps_up_to(model)
+        self._gaps_allowed_up_to = min(traits.ignores_gaps_up_to(model), caches.shortest_window(model) or sys.maxsize)
 
     def extend(self, blocks: Sequence[Sequence[int]], keep: int) -> list[Tensor]:
         """Read a block for each row, and return each row's logits after its last `keep` tokens: [keep, vocab]."""
@@ -49,12 +60,12 @@ class Runner:
         ids, shifts, placed = self._lay_out(blocks, list(map(range, counts)))
         width, inputs = max(counts), self._inputs | placed
         inputs[compat.CACHE_KEY] = caches.within(inputs[compat.CACHE_KEY], self.cache)
+        kept = width - min(max(0, count - keep) for count in counts if count) if keep else 1
         with self.cache.reading(counts, max(keep, 1), shifts), self._routed(), as_steps(ids.numel(), self._stepwise):
             prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=width, **inputs)
             if self._keeps_some_logits:  # set last, since some models put in a number of their own
-                first_wanted = min(max(0, count - keep) for count in counts if count) if keep else width - 1
-                prepared["logits_to_keep"] = width - first_wanted
-            logits = self._model(**prepared, return_dict=True).logits
+                prepared["logits_to_keep"] = kept
+            logits = check_logits(self._model, self._model(**prepared, return_dict=True).logits, ids, kept)
         skipped = width - logits.shape[1]
         return [
             logits[row, max(0, count - keep) - skipped : count - skipped] if count and keep else logits[row, :0]
@@ -72,7 +83,9 @@ class Runner:
             firsts = masks.first_columns(self._model, self.cache.cache.layers)
             inputs["attention_mask"] = masks.by_layer(self._reach, unseen, distance, self._model.dtype, firsts)
             inputs[compat.CACHE_KEY] = self.cache.cache
-            logits = self._model(input_ids=ids, **inputs, use_cache=True, return_dict=True).logits
+            inputs |= traits.without_losses(self._model, self._inputs)
+            outputs = self._model(input_ids=ids, **inputs, use_cache=True, return_dict=True)
+            logits = check_logits(self._model, outputs.logits, ids, ids.shape[1])
         return [row[:count] for row, count in zip(logits, counts, strict=True)]
 
     def prepare(self, width: int) -> bool:

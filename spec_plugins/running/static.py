@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins import compat, versions
+from spec_plugins import compat, traits, versions
 from spec_plugins.config import Engine
 from spec_plugins.running import graphs, static_pass
 from spec_plugins.running.columns import ColumnCache
-from spec_plugins.running.runner import Runner, upload
+from spec_plugins.running.runner import Runner, check_logits
 from spec_plugins.running.workspaces import WIDTHS, Captures, Pool, Shape, Workspace, capacity_for
 from spec_plugins.stats import Speculation, note_path
+from spec_plugins.transfers import can_overlap, upload
 
 
 class StaticRunner(Runner):
@@ -62,9 +63,10 @@ class StaticRunner(Runner):
         workspace, lengths, width = self._workspace, self.cache.lengths, ids.shape[1]
         padded = workspace.ids[_bucket(width)]
         padded[:, :width], padded[:, width:] = ids, 0
-        workspace.places.copy_(torch.tensor([lengths, counts, self._offsets], device="cpu"), non_blocking=True)
+        places = torch.tensor([lengths, counts, self._offsets], device="cpu")
+        workspace.places.copy_(places, non_blocking=can_overlap(self._device))
         with self._routed():
-            logits = self._pass(workspace, padded)()
+            logits = check_logits(self._model, self._pass(workspace, padded)(), padded, padded.shape[1])
         self.cache.lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
         return logits[:, :width]
 
@@ -83,7 +85,8 @@ class StaticRunner(Runner):
 
     def _pass(self, workspace: Workspace, ids: Tensor) -> graphs.Pass:
         engine, width = self._engine, ids.shape[1]
-        arguments = (self._model, self._reach, workspace.rooms, workspace.visible, ids, workspace.places)
+        options = traits.without_losses(self._model, self._inputs)
+        arguments = (self._model, options, self._reach, workspace.rooms, workspace.visible, ids, workspace.places)
         run: graphs.Pass = partial(_compiled() if engine.compile else static_pass.forward, *arguments)
         cause, layout = self._examined(self._model)
         if cause is None:

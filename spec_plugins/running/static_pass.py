@@ -19,12 +19,20 @@ def obstacle(model: Any, inputs: Mapping[str, Any]) -> str | None:
     return masks.obstacle(model, inputs)
 
 
-def forward(model: Any, reach: masks.Reach, rooms: Rooms, visible: Tensor, ids: Tensor, places: Tensor) -> Tensor:
+def forward(
+    model: Any,
+    options: Mapping[str, Any],
+    reach: masks.Reach,
+    rooms: Rooms,
+    visible: Tensor,
+    ids: Tensor,
+    places: Tensor,
+) -> Tensor:
     """Logits [rows, width, vocab] after `ids`, whose keys and values go into `rooms` after each row's own length.
 
     `visible` [rows, capacity] is false at padding. `places` [3, rows] holds each row's length, how many of its `ids`
     are not filler, and its position less its column. Whatever lies past a row's length is masked, so a rollback is
-    only a lower length.
+    only a lower length. `options` are further keywords of the model.
     """
     lengths, counts, offsets = places[:, :, None].unbind()
     steps = torch.arange(ids.shape[1], device=ids.device)
@@ -35,7 +43,7 @@ def forward(model: Any, reach: masks.Reach, rooms: Rooms, visible: Tensor, ids: 
     mask = masks.by_layer(reach, unseen, distance, model.dtype)
     cache = DynamicCache()
     cache.layers = [_Slots(pair, columns) for pair in rooms]
-    inputs = {"attention_mask": mask, "position_ids": positions, compat.CACHE_KEY: cache}
+    inputs = {"attention_mask": mask, "position_ids": positions, compat.CACHE_KEY: cache, **options}
     return model(input_ids=ids, **inputs, use_cache=True, return_dict=True).logits
 
 
@@ -49,5 +57,5 @@ class _Slots(DynamicLayer):
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         for room, block in zip(self._rooms, (keys, values), strict=True):
             room.scatter_(2, self._columns[:, None, :, None].expand_as(block), block.to(room.dtype))
-        self.keys, self.values = self._rooms
+        self.keys, self.values = self._rooms[0].to(keys.dtype), self._rooms[1].to(values.dtype)
         return self.keys, self.values

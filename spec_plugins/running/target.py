@@ -4,10 +4,12 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from spec_plugins import compat, traits
 from spec_plugins.errors import UnsupportedError
@@ -21,15 +23,27 @@ from spec_plugins.running.runner import Runner
 from spec_plugins.running.static import StaticRunner
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """Why the model cannot take each kind of pass, where the probe has found that it cannot."""
+
+    blocks: str | None = None  # so every step is plain decoding's own
+    ragged_rows: str | None = None
+    trees: str | None = None
+    static_shapes: str | None = None
+
+
 class Target:
     """Lengths here count the new tokens that a row has read, without the prompt."""
 
-    def __init__(self, model: Any, runners: Runners, inputs: dict[str, Any], cache_is_returned: bool) -> None:
-        self.passes = 0
+    def __init__(
+        self, model: Any, runners: Runners, inputs: dict[str, Any], cache_is_returned: bool, verdict: Verdict
+    ) -> None:
+        self.passes, self.verdict = 0, verdict
         self.read: list[list[int]] = []  # the new tokens that each row has read
         self.floor = 0
         self._model, self._runners, self._inputs, self._returned = model, runners, inputs, cache_is_returned
-        self._kernels = runners.engine.kernels
+        self.device = traits.input_device(model)
         self._runner: Runner | None = None  # None while the cache is plain decoding's own
         self._trees: Sequence[Sequence[int]] | None = None  # the blocks of the last pass, if they were trees
 
@@ -40,19 +54,31 @@ class Target:
 
     def read_prompt(self, ids: Tensor, config: Any) -> Tensor:
         """Plain decoding's own pass over the prompt. Returns the logits after it, [batch, 1, vocab]."""
-        with routed(self._model, self._kernels)(), self._separate_prompts(ids):
+        with self._routed(), self._separate_prompts(ids):
             outputs = compat.prefill(self._model, ids, config, self._inputs)
+        if ids.device != self.device:  # plain decoding then moves every input at every step
+            inputs = {name: value for name, value in self._inputs.items() if name != compat.CACHE_KEY}
+            self._inputs |= tree_map_only(Tensor, lambda tensor: tensor.to(self.device), inputs)
         self._ids, self._prompt = ids, int(self.cache.get_seq_length())
         self.read = [[] for _ in ids]
         self._positions = Positions(self._model, self._inputs, self._prompt, counted=len(ids) > 1)
         self._breaks = traits.breaks(self._model, self._positions.lead)
         return self._adopt(outputs)
 
+    def restrict(self, verdict: Verdict) -> None:
+        """Go on under another verdict, straight after `read_prompt`."""
+        if verdict != self.verdict:
+            self.verdict = verdict
+            if self._runner is not None:
+                self._hand_back(0)
+                self._borrow()
+
     def allows_ragged_rows(self, new_tokens: int) -> bool:
         """Whether rows may be of different lengths, in a call of up to `new_tokens`. At a break, they must not."""
         return (
             self._runner is not None
             and self._runner.cache.is_ragged
+            and not self.verdict.ragged_rows
             and traits.takes_ragged_rows(self._model)
             and not self._positions.left_to_the_model
             and not any(self._prompt <= column < self._prompt + new_tokens for column in self._breaks.columns)
@@ -75,13 +101,14 @@ class Target:
             return "engine.trees is off"
         if self.is_static or compat.is_sharded(self._model):
             return "the target is static or sharded"
-        return masks.obstacle(self._model, self._inputs) or self.position_obstacle(new_tokens)
+        return masks.obstacle(self._model, self._inputs) or self.position_obstacle(new_tokens) or self.verdict.trees
 
     def position_obstacle(self, new_tokens: int) -> str | None:
         """Why the tokens of one pass may not have positions of their own choosing, if they may not."""
         if self.allows_ragged_rows(new_tokens):
             return None
-        return "the call may reach a change of RoPE frequencies, or the last position"
+        cause = self.verdict.blocks or self.verdict.ragged_rows
+        return cause or "the call may reach a change of RoPE frequencies, or the last position"
 
     def score(self, blocks: Sequence[Sequence[int]], parents: Sequence[Sequence[int]] = ()) -> Sequence[Tensor]:
         """For each row, the logits after each token of its block. A block is a tree if its `parents` say so."""
@@ -156,6 +183,10 @@ class Target:
         runner, self._runner = self._runner, None
         runner.cache.hand_back(self._prompt + length)
 
+    def _routed(self) -> AbstractContextManager[Any]:
+        """A model that failed the probe may magnify any change of rounding, so it keeps its own kernels."""
+        return routed(self._model, "off" if self.verdict.blocks else self._runners.engine.kernels)()
+
     def _separate_prompts(self, ids: Tensor) -> AbstractContextManager[Any]:
         """Plain LLM.int8 couples the rows of a batch. Here each gets what it would get alone."""
         if len(ids) == 1 or self._model.config.is_encoder_decoder or not has_llm_int8(self._model):
@@ -168,17 +199,25 @@ class Target:
         ids = torch.cat([self._ids, self._ids.new_tensor(self.read)], dim=1)
         inputs = compat.continued(self._model, self._inputs, len(self.read[0]))
         prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs)
-        with routed(self._model, self._kernels)():
+        with self._routed():
             return self._adopt(self._model(**prepared, return_dict=True))
 
     def _adopt(self, outputs: Any) -> Tensor:
         """Take over the cache after one of plain decoding's own passes."""
         self.passes += 1
         self._inputs[compat.CACHE_KEY] = outputs.get(compat.CACHE_KEY, self.cache)
-        working = caches.borrow(self.cache, len(self.read), self._prompt + len(self.read[0]), self._returned)
+        self._borrow()
+        return outputs.logits[:, -1:].clone()  # a view would hold the logits of the whole prompt
+
+    def _borrow(self) -> None:
+        if self.verdict.blocks:
+            return
+        working = caches.borrow(
+            self._model, self.cache, len(self.read), self._prompt + len(self.read[0]), self._returned
+        )
         if working is None:
             name = type(self._model).__name__
             warnings.warn(f"{name} does not cache one position for each token here. Decoding plainly.", stacklevel=1)
         else:
-            self._runner = self._runners.make("target", self._model, working, self._inputs, self._positions)
-        return outputs.logits[:, -1:]
+            arguments = (self._model, working, self._inputs, self._positions)
+            self._runner = self._runners.make("target", *arguments, not_static=self.verdict.static_shapes)

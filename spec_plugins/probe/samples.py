@@ -1,0 +1,91 @@
+"""The inputs that the probe runs on: a few made-up tokens, in the form of a call's own inputs."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from spec_plugins import compat, traits
+from spec_plugins.running import caches
+
+PROMPT_LENGTH = 5
+
+_PADDING = 2  # of the second row
+_MAX_CACHE_BYTES = 48 << 20  # a trial holds three copies
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What `generate` hands its decoding method."""
+
+    ids: Tensor
+    inputs: Mapping[str, Any]
+    generation_config: Any
+
+    def own_inputs(self) -> dict[str, Any]:
+        """Return `inputs` with a copy of the cache, for one run."""
+        return {**self.inputs, compat.CACHE_KEY: copy.deepcopy(self.inputs.get(compat.CACHE_KEY))}
+
+    def end(self) -> int:
+        """Return a bound on the number of positions after the prompt."""
+        cache, embeds = self.inputs.get(compat.CACHE_KEY), self.inputs.get("inputs_embeds")
+        cached = 0 if cache is None else int(cache.get_seq_length())
+        return cached + max(self.ids.shape[1], 0 if embeds is None else embeds.shape[1])
+
+
+def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:
+    """Return ordinary tokens, with no use of PyTorch's shared generator."""
+    vocab_size, barred = traits.text_config(model).vocab_size, traits.placeholders(model)
+    choices = [
+        token for token in range(vocab_size // 16, min(vocab_size, vocab_size // 16 + 512)) if token not in barred
+    ]
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randint(len(choices), (rows, count), generator=generator, device="cpu")
+    return [[choices[index] for index in row] for row in drawn.tolist()]
+
+
+def short(model: Any, call: Sample, seed: int) -> Sample:
+    """Return a text-only prompt in one row, or in two if the call has a batch, on an empty cache."""
+    rows, device = min(2, len(call.ids)), traits.input_device(model)
+    ids = torch.tensor(tokens(model, rows, PROMPT_LENGTH, seed), device=device)
+    inputs: dict[str, Any] = {
+        name: value for name, value in call.inputs.items() if isinstance(value, bool | int | float | str)
+    }
+    if model.config.is_encoder_decoder:
+        encoded = {name: call.inputs.get(name) for name in ("encoder_outputs", "attention_mask")}
+        inputs |= tree_map_only(Tensor, lambda tensor: tensor[:rows], encoded)
+    mask = torch.ones_like(ids)
+    if call.inputs.get(traits.mask_key(model)) is not None:
+        mask[1:, :_PADDING] = 0
+    inputs |= _by_position(model, call.inputs, mask) | {compat.CACHE_KEY: caches.new(model)}
+    return Sample(ids, inputs, compat.for_another_prompt(call.generation_config))
+
+
+def long(model: Any, call: Sample, seed: int, length: int) -> Sample:
+    """Return such a prompt after `length` cached positions, or as many as fit, made by repeating its own entries."""
+    sample = short(model, call, seed)
+    inputs = dict(sample.inputs)
+    compat.prefill(model, sample.ids, sample.generation_config, dict(inputs))
+    layers = list(filter(compat.holds_keys, caches.own_part(inputs[compat.CACHE_KEY]).layers))
+    position_bytes = sum(layer.keys[..., :1, :].nbytes + layer.values[..., :1, :].nbytes for layer in layers)
+    length = min(length, max(2 * PROMPT_LENGTH, _MAX_CACHE_BYTES // position_bytes))
+    for layer in layers:
+        columns, stored = torch.arange(length - PROMPT_LENGTH, device=layer.keys.device), layer.keys.shape[-2]
+        # Values repeat at another period than keys, so that it matters which columns a query attends to.
+        layer.update(layer.keys[..., columns % stored, :], layer.values[..., columns * stored // len(columns), :])
+    mask = inputs.get(traits.mask_key(model))
+    mask = F.pad(torch.ones_like(sample.ids) if mask is None else mask, (0, length), value=1)
+    return replace(sample, inputs=inputs | _by_position(model, inputs, mask))
+
+
+def _by_position(model: Any, given: Mapping[str, Any], mask: Tensor) -> dict[str, Tensor]:
+    """Return the inputs with an entry for each position of `mask`, of the kinds that are `given`."""
+    made = {traits.mask_key(model): mask, traits.position_key(model): (mask.cumsum(-1) - 1).clamp_min(0)}
+    made |= dict.fromkeys(traits.TOKEN_TYPES, torch.zeros_like(mask))
+    kinds = {name: given[name] for name in made if given.get(name) is not None}
+    return {name: made[name].expand(*like.shape[:-2], *mask.shape) for name, like in kinds.items()}
