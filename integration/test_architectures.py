@@ -13,13 +13,39 @@ from spec_plugins import UnsupportedError, enable
 
 FAMILIES = [(AutoModelForCausalLM, name) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 FAMILIES += [(AutoModelForSeq2SeqLM, name) for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
+# Each of these must shrink, be served and have drafts scored. Those in QUICK also run without `-m long`.
+RECURRENT = {"falcon_h1", "falcon_mamba", "mamba", "nemotron_h", "olmo_hybrid", "qwen3_5_text", "qwen3_next"}
+QUICK = {
+    *(
+        "bloom",
+        "cohere2",
+        "deepseek_v3",
+        "falcon",
+        "gemma2",
+        "gemma3_text",
+        "gemma4_text",
+        "gpt2",
+        "gpt_neox",
+        "gpt_oss",
+    ),
+    *("lfm2", "llama", "llama4_text", "marian", "mistral", "mixtral", "mt5", "olmo2", "opt", "phi3", "qwen2", "qwen3"),
+    *("qwen3_moe", "qwen3_next", "smollm3"),
+}
+SERVED = {
+    *QUICK,
+    *RECURRENT,
+    *("apertus", "bart", "biogpt", "codegen", "cohere", "deepseek_v2", "ernie4_5", "exaone4", "gemma", "gemma3"),
+    *("gemma3n_text", "gemma4", "glm", "glm4", "glm4_moe", "gpt_bigcode", "gptj", "granite", "granitemoe", "longt5"),
+    *("m2m_100", "mbart", "minimax_m2", "ministral", "mllama", "mpt", "nemotron", "olmo", "olmo3", "olmoe", "pegasus"),
+    *("persimmon", "phi", "phimoe", "qwen2_moe", "seed_oss", "stablelm", "starcoder2", "t5gemma", "umt5", "whisper"),
+}
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size n_embd d_model intermediate_size ffn_dim n_inner word_embed_proj_dim d_ff "
     "encoder_ffn_dim decoder_ffn_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size",
     16: "head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim",
-    12: "sliding_window attention_chunk_size",
+    12: "sliding_window attention_chunk_size keep_window_size",
     8: "rotary_dim",
     4: "num_attention_heads n_head n_heads decoder_attention_heads num_key_value_heads "
     "encoder_attention_heads num_heads num_experts num_local_experts n_routed_experts",
@@ -44,10 +70,19 @@ def shrunk(kind):
     return kind(**settings, **{name: shrunk(type(part)) for name, part in parts.items() if part is not None})
 
 
-@pytest.mark.long
+def cases():
+    for auto, family in FAMILIES:
+        marks = [] if family in QUICK else [pytest.mark.long]
+        yield pytest.param(auto, family, marks=marks, id=f"{auto.__name__}-{family}")
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("auto", "family"), FAMILIES, ids=lambda value: getattr(value, "__name__", value))
+@pytest.mark.parametrize(("auto", "family"), list(cases()))
 def test_exact_or_refused(auto, family):
+    def give_up(cause):
+        too_old = family in RECURRENT and "cannot roll back" in cause
+        (pytest.fail if family in SERVED and not too_old else pytest.skip)(cause)
+
     try:
         config = shrunk(CONFIG_MAPPING[family])
         with torch.device("meta"):
@@ -56,22 +91,32 @@ def test_exact_or_refused(auto, family):
         model = enable(auto.from_config(config).eval().float())
         alone = generate(model, False, **batch(9), **SETTINGS)
     except Exception as error:
-        pytest.skip(f"this family does not shrink by the common rule: {error!r}")
+        give_up(f"this family does not shrink by the common rule: {error!r}")
     try:
-        compare(model, "self", batch(9), alone)
+        stats = compare(model, "self", batch(9), alone)
     except UnsupportedError as error:
         assert "does not serve" in str(error) or "Cannot" in str(error), "refused only after decoding had begun"
-        pytest.skip(f"refused: {error}")
+        give_up(f"refused: {error}")
+    if stats.paths.get("target", "plain") == "plain":
+        give_up(f"exact, but decoded plainly: {stats.reasons.get('target')}")
+    assert stats.drafted
     try:
         together = generate(model, False, **batch(5, 2, 4), **SETTINGS)
     except Exception as error:
-        pytest.skip(f"plain decoding takes no batch: {error!r}")
-    compare(model, batch_oracle(together, -16), batch(5, 2, 4), together)
-    compare(model, batch_oracle(together, -16), batch(5, 2, 4), together, static=True)
-    compare(model, branching(batch_oracle(together, -16)), batch(5, 2, 4), together)
+        give_up(f"plain decoding takes no batch: {error!r}")
+    oracle = batch_oracle(together, -16)
+    for drafter, engine in ((oracle, {}), (oracle, {"static": True}), (branching(oracle), {})):
+        stats = compare(model, drafter, batch(5, 2, 4), together, **engine)
+        if not stats.drafted:
+            give_up(f"a batch is exact, but decoded plainly: {stats.reasons.get('target')}")
+
+
+def test_the_families_that_must_pass_exist():
+    assert QUICK <= SERVED <= {family for _, family in FAMILIES}
 
 
 def compare(model, drafter, inputs, plain, **engine):
     ours = generate(model, fixed(drafter, 6, engine=engine), **inputs, **SETTINGS)
     assert ours.sequences.shape == plain.sequences.shape
     torch.testing.assert_close(torch.cat(ours.logits), torch.cat(plain.logits), atol=2e-3, rtol=1e-3)
+    return ours.speculation

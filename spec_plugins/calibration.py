@@ -13,7 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,7 @@ from transformers.pytorch_utils import Conv1D
 
 from spec_plugins import compat, traits
 from spec_plugins.config import Kernels
+from spec_plugins.generators import OwnGenerators
 from spec_plugins.kernels import native, routing
 from spec_plugins.kernels.outliers import has_llm_int8
 from spec_plugins.kernels.quantized import NativeLinear
@@ -38,6 +39,7 @@ ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 64)
 MIN_BYTES = 1 << 26  # smaller weights stay in the CPU's caches, and their step's time goes elsewhere
 
 _BUSY = "the machine was too busy to time the model"
+_JUDGED_BYTES = MIN_BYTES  # of a model whose stored costs are judged again when they are read
 _SAMPLES, _MAX_ATTEMPTS = 5, 15
 _LONG_SAMPLE = 0.1  # seconds; one of these is enough
 _MAX_LOST_SECONDS = 2.0  # that other work may take from a measurement before it is given up
@@ -89,9 +91,14 @@ def linear_seconds(model: Any, kernels: Kernels, weight_bytes: int) -> list[floa
             "model": [str(model.dtype), kernels, {kind: len(layers) for kind, layers in groups.items()}],
         }
         path = folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
-        if measurements is not None or (groups and path not in _given_up and _read(path) is None):
-            measure = partial(_plausible_seconds, model, kernels, list(groups.values()), weight_bytes)
-            failure = _store(path, subject, measure, replace=measurements is not None)
+        kinds = list(groups.values())
+        stored = _read(path)
+        # An earlier version kept a busy machine's costs too.
+        is_stale = bool(stored and weight_bytes >= _JUDGED_BYTES and not _is_plausible(stored, kinds, weight_bytes))
+        if groups and (measurements is not None or (path not in _given_up and (stored is None or is_stale))):
+            measure = partial(_plausible_seconds, model, kernels, kinds, weight_bytes)
+            failure = _store(path, subject, measure, outdated=stored)
+            _given_up.update([path] if failure and (stored is None or is_stale) else [])
     if measurements is not None:
         measurements.append(Measurement(model, path, failure))
     elif failure == _BUSY:
@@ -102,40 +109,42 @@ def linear_seconds(model: Any, kernels: Kernels, weight_bytes: int) -> list[floa
 def _obstacle(model: Any, weight_bytes: int) -> str | None:
     if traits.is_offloaded(model) or compat.is_sharded(model) or traits.devices(model) != [torch.device("cpu")]:
         return "it does not lie whole in this CPU's memory"
-    if model.training or torch.is_autocast_enabled("cpu"):
-        return "it is in training mode, or under autocast"
+    if torch.is_autocast_enabled("cpu"):
+        return "it runs under autocast"
     return f"it has less than {MIN_BYTES >> 20} MB of weights" if weight_bytes < MIN_BYTES else None
 
 
-def _store(path: Path, subject: dict[str, Any], measure: Callable[[], list[float] | None], replace: bool) -> str | None:
-    """Measure and write the file, unless another process just has. Returns why that failed, if it did."""
+def _store(path: Path, subject: dict[str, Any], measure: Callable[[], list[float] | None], outdated: Any) -> str | None:
+    """Replace the `outdated` costs, unless another process just has. Returns why that failed, if it did."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if replace or _read(path) is None:
+            if _read(path) == outdated:
                 if (seconds := measure()) is None:
-                    _given_up.update([] if _read(path) else [path])
                     return _BUSY
                 fresh = path.with_suffix(".new")  # other processes read with no lock
                 fresh.write_text(json.dumps(subject | {"rows": ROWS, "seconds": seconds}), encoding="utf-8")
                 fresh.replace(path)
-                _given_up.discard(path)
     except OSError as error:
         return f"{path.parent} cannot be written ({error.strerror})"
+    _given_up.discard(path)
     return None
 
 
 def _plausible_seconds(model: Any, kernels: Kernels, groups: list[list[Any]], weight_bytes: int) -> list[float] | None:
+    seconds = _measure(model, kernels, groups)
+    return seconds if seconds and _is_plausible(seconds, groups, weight_bytes) else None
+
+
+def _is_plausible(seconds: list[float], groups: list[list[Any]], weight_bytes: int) -> bool:
     """Where threads wait for a core, each layer takes a time slice, whatever its rows: the curve is high and flat.
 
     So is that of a layer that widens its whole weight for every product, which cannot be judged.
     """
-    seconds = _measure(model, kernels, groups)
     layers = [getattr(layer, "base_layer", layer) for group in groups for layer in group]
-    if seconds is None or not all(type(layer) in (nn.Linear, Conv1D, NativeLinear) for layer in layers):
-        return seconds
     is_high = seconds[0] > len(layers) * _SLOW_LAYER + weight_bytes / _SLOW_BYTES_A_SECOND
-    return None if is_high and seconds[-1] < 2.5 * seconds[0] else seconds
+    is_judged = all(type(layer) in (nn.Linear, Conv1D, NativeLinear) for layer in layers)
+    return not (is_judged and is_high and seconds[-1] < 2.5 * seconds[0])
 
 
 def _read(path: Path) -> list[float] | None:
@@ -158,7 +167,7 @@ def _measure(model: Any, kernels: Kernels, groups: list[list[Any]]) -> list[floa
         """Return the seconds that it took, and how many of them the thread was off its core."""
         dtype = layer.weight.dtype if type(layer) is nn.Linear else model.dtype  # T5 keeps some layers in float32
         x = torch.arange(rows * _shape(layer)[1], device="cpu").sin().view(1, rows, -1).to(dtype)
-        with routed(), as_steps(rows, llm_int8):
+        with OwnGenerators() if model.training else nullcontext(), routed(), as_steps(rows, llm_int8):  # for dropout
             start, running = time.perf_counter(), time.thread_time()
             layer.forward(x)
             seconds = time.perf_counter() - start

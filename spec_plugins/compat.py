@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 VERSION = transformers.__version__
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
@@ -66,6 +67,11 @@ def keeps_some_logits(model: Any) -> bool:
 
 def attention_backend(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation or model.config._attn_implementation
+
+
+def attention_function(model: Any) -> Any:
+    """Return the function registered for the model's back end. Eager attention has none: each model brings its own."""
+    return ALL_ATTENTION_FUNCTIONS.get(attention_backend(model))
 
 
 def first_layer_config(config: Any) -> Any:

@@ -5,7 +5,7 @@ give the same output beside a small and a large one. Where they are rounded at a
 as any block makes, becomes a whole step of the quantizer.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,7 +16,14 @@ from spec_plugins import traits
 _KNOWN = ("bitsandbytes.", "spec_plugins.", "torch.distributed.")  # they couple nothing, or are dealt with
 _NUDGES = (1 / 32, -1 / 64)  # bfloat16 holds them, and 8 bits do not
 _MIN_OUTPUTS = 32  # fewer might all hide a nudge in their own rounding
-_passed: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # with the id of the weight that each had
+
+
+class _Tried(NamedTuple):
+    weight: int  # the id of the one that the layer had
+    rounds: bool
+
+
+_passed: WeakKeyDictionary[nn.Module, _Tried] = WeakKeyDictionary()
 
 
 def obstacle(model: Any) -> str | None:
@@ -26,22 +33,22 @@ def obstacle(model: Any) -> str | None:
         return f"a target quantized with {getattr(method, 'value', method)} whose layers cannot all be tried"
     for name, layer in layers.items():
         weight = id(layer._parameters.get("weight"))
-        if _passed.get(layer) != weight:
+        if layer not in _passed or _passed[layer].weight != weight:
             try:
-                causal = _is_causal(layer, model)
+                causal, rounds = _is_causal(layer, model), _rounds_activations(layer, model)
             except (RuntimeError, TypeError, ValueError) as error:
                 return (
                     f"the layer {name}, which could not be tried for activations that are scaled per tensor ({error})"
                 )
             if not causal:
                 return f"activations that are scaled per tensor, as in {name}: a draft would move the logits before it"
-            _passed[layer] = weight
+            _passed[layer] = _Tried(weight, rounds)
     return None
 
 
 def rounding_layer(model: Any) -> str | None:
-    """Return the name of a layer that rounds its activations, in a model that has no `obstacle`."""
-    return next((name for name, layer in suspects(model).items() if _rounds_activations(layer, model)), None)
+    """Return the name of a layer that rounds its activations, in a model in which `obstacle` has found none."""
+    return next((name for name, layer in suspects(model).items() if _passed[layer].rounds), None)
 
 
 def suspects(model: Any) -> dict[str, nn.Module]:

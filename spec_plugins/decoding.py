@@ -22,13 +22,11 @@ from spec_plugins.generators import OwnGenerators
 from spec_plugins.judging import ByPosition, judge_for
 from spec_plugins.output import Output
 from spec_plugins.probe import Probe
-from spec_plugins.probe.hooks import steering_hooks
 from spec_plugins.probe.samples import Sample
 from spec_plugins.protocols import Drafter, Verifier
 from spec_plugins.registry import Kind, name_of, registry
 from spec_plugins.running.paths import Runners
 from spec_plugins.running.ranks import LeadingTarget, Ranks, follow
-from spec_plugins.running.runner import BlockError
 from spec_plugins.running.target import Target, Verdict
 from spec_plugins.running.workspaces import Pool
 from spec_plugins.stats import Speculation, note_path, timed
@@ -103,19 +101,20 @@ class Decoding:
         if self._ranks is not None:
             self._meet()
         with timed(self.stats, "setup"):
-            sample, verdicts = (
-                Sample(input_ids, inputs, generation_config),
-                self._plugins.get(Probe, dict[Any, Verdict]),
-            )
-            self._probe = Probe(model, self._runners.engine, sample, output.limit, verdicts)
-            shard = (model, self._runners, inputs, returned, self._probe.verdict())
+            sample, kept = Sample(input_ids, inputs, generation_config), self._plugins.get(Probe, dict[Any, Any])
+            # A hook is safe in single steps, and the ranks of a sharded target need not have the same ones.
+            with_hooks = bool(self._config.draft_tokens) and self._ranks is None
+            self._probe = Probe(model, self._runners.engine, sample, output.limit, with_hooks, kept)
+            shard = (model, self._runners, inputs, returned, self._probe.before_the_prompt())
         if self._ranks is None:
             self._decode(target := Target(*shard), output, generation_config, mask, source)
         elif self._ranks.leads:
             with (target := LeadingTarget(self._ranks, *shard)).sharing_errors():
                 self._decode(target, output, generation_config, mask, source)
         else:
-            follow(target := Target(*shard), self._ranks, input_ids, generation_config)
+            self._prefill(target := Target(*shard), input_ids, generation_config)
+            with self._probe.noting_faults():
+                follow(target, self._ranks)
         result = output.ids.to(output.device), output.scores, output.logits
         if self._ranks is not None:
             result = self._ranks.share_tensors(result, output.device)
@@ -144,27 +143,25 @@ class Decoding:
             lanes = self._lanes(model, prompt, mask, source)
             self._call._begun = target, [lane.tokens for lane in lanes], source
             drafting = self._drafting(target, output, members, lanes, prompt.shape[1])
-            loop.speculate(target, drafting, judge, output, stats)
-        except BlockError as error:
-            self._probe.reject(str(error).rstrip("."))
-            raise
+            with self._probe.noting_faults():
+                loop.speculate(target, drafting, judge, output, stats)
         finally:  # the cache may be the caller's, so even an interrupt leaves no draft in it
             self._call._begun = None
             target.close(max(0, output.settled - 1))
             self._runners.close()
         output.end_stream()
         stats.new_tokens += output.new_tokens
-        stats.target_passes += target.passes + output.settled * output.passes_per_token
+        stats.target_passes += target.passes + self._probe.seen_passes + output.settled * output.passes_per_token
         stats.row_passes += [row.passes + len(row.origins) * output.passes_per_token for row in output.rows]
         self._report_unused(members, target.verdict)
 
     def _prefill(self, target: Target, prompt: Tensor, settings: Any) -> Tensor:
-        """Read the prompt, and probe again with those of the user's hooks that changed a tensor in that pass."""
-        with timed(self.stats, "prompt"), steering_hooks(self._call.target) as steering:
+        """Read the prompt, and have the model probed if it is new. Returns the logits after the prompt."""
+        with timed(self.stats, "prompt"), self._probe.watching_hooks():
             logits = target.read_prompt(prompt, settings)
-        if steering and self._ranks is None:
-            with timed(self.stats, "setup"):
-                target.restrict(self._probe.verdict(frozenset(steering)))
+        with timed(self.stats, "setup"):
+            verdict = self._probe.verdict()
+        target.begin(verdict)
         if cause := target.verdict.blocks:
             note_path(self.stats, "target", "plain", cause)
             if self._config.draft_tokens:

@@ -30,6 +30,11 @@ def unknown(kind: str, name: object, choices: Iterable[str], hint: str = "") -> 
     return ConfigError(f"{message} {hint}".rstrip())
 
 
+def describe(error: Exception) -> str:
+    """Return another library's error as part of one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
 def require(feature: str, *packages: str) -> None:
     """Raise unless the optional `packages` are installed."""
     if missing := [package for package in packages if find_spec(package) is None]:

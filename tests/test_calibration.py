@@ -142,3 +142,21 @@ def test_the_command_measures_again_and_shows_what_is_stored(folder, measured, c
 def test_with_no_draft_tokens_nothing_is_started_or_timed(model, measured):
     stats = generate(model, fixed("model", 0, model="./no-such-folder")).speculation
     assert (stats.tokens_per_pass, stats.by_drafter, measured) == (1, {}, [])
+
+
+def test_an_implausible_file_is_measured_again(model, measured, calibrations, monkeypatch):
+    monkeypatch.setattr(calibration, "_JUDGED_BYTES", 0)
+    generate(model, "ngram", max_new_tokens=2)
+    (path,) = calibrations.glob("*.json")
+    path.write_text(json.dumps({"seconds": [0.5] * len(calibration.ROWS)}))
+    for _ in range(2):
+        generate(model, "ngram", max_new_tokens=2)
+    assert len(measured) == 2
+    assert json.loads(path.read_text())["seconds"][0] < 0.5
+
+
+def test_a_target_in_training_mode_is_timed_like_its_copy_and_moves_no_generator(measured):
+    model = get_peft_model(tiny(), LoraConfig(lora_dropout=0.5)).get_base_model().train()
+    state = torch.get_rng_state()
+    assert calibration.linear_seconds(model, "auto", 1)
+    assert torch.equal(torch.get_rng_state(), state)

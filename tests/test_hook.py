@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from families import seq2seq
 from helpers import PROMPT, Scripted, batch, fixed, generate, tiny, tokens
 from peft import LoraConfig, get_peft_model
 from spec_drafters import _shared
@@ -270,10 +271,10 @@ def test_a_changed_adapter_is_followed_without_quantizing_the_base_again(monkeyp
     assert len(rounded) == 15 + 14
 
 
-@pytest.mark.parametrize("engine", [{}, {"static": True}], ids=str)
-def test_a_forward_that_is_wrapped_in_autocast(engine):
+@pytest.mark.parametrize(("family", "engine"), [("llama", {}), ("llama", {"static": True}), ("t5", {})], ids=str)
+def test_a_forward_that_is_wrapped_in_autocast(family, engine):
     """As accelerate's mixed precision leaves it: the cache has float32 keys and bfloat16 values."""
-    model = enable(tiny(hidden_size=128, initializer_range=0.1))
+    model = enable(seq2seq("t5") if family == "t5" else tiny(hidden_size=128, initializer_range=0.1))
     model.forward = torch.autocast("cpu")(model.forward)
     stats = generate(model, fixed("self", 2, engine=engine)).speculation
     assert stats.acceptance_rate > 0.6

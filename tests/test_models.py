@@ -5,7 +5,7 @@ import torch
 from families import DECODERS, RECURRENT, decoder, seq2seq, served, vision_language
 from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
 from spec_drafters.model import ModelDrafter
-from transformers import DynamicCache, PreTrainedConfig
+from transformers import DynamicCache, GPTNeoConfig, GPTNeoForCausalLM, PreTrainedConfig
 
 from spec_plugins import UnsupportedError, enable
 from spec_plugins.compat import CACHE_KEY
@@ -194,3 +194,9 @@ def test_a_config_whose_layers_differ():
     model = enable(tiny(family="gemma4_text", layer_types=kinds, per_layer_config=heads, **sizes))
     plain = generate(model, False, **batch(9, 4))
     assert_same(generate(model, fixed(branching(batch_oracle(plain, 9))), **batch(9, 4)), plain)
+
+
+def test_gpt_neo_is_refused_a_static_cache():
+    config = GPTNeoConfig(vocab_size=48, hidden_size=32, num_heads=2, num_layers=1, attention_types=[[["local"], 1]])
+    with pytest.raises(UnsupportedError, match="local window"):
+        generate(enable(GPTNeoForCausalLM(config).eval()), "ngram", cache_implementation="static")

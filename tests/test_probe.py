@@ -4,7 +4,7 @@ import pytest
 import torch
 from families import decoder, seq2seq
 from helpers import assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
-from transformers import LlamaForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, LlamaForCausalLM
 
 from spec_plugins import UnsupportedError, enable
 from spec_plugins.compat import CACHE_KEY
@@ -129,12 +129,13 @@ def test_a_wrong_shape_in_the_call_itself_is_an_error_and_is_remembered():
         run(model)
 
 
-def test_a_draft_that_returns_too_few_logits_stops_drafting(model):
-    draft = custom(lambda _, logits, inputs: logits[:, -1:])
+@pytest.mark.parametrize("name", ["last only", "asserts"])
+def test_a_draft_that_cannot_read_a_block_stops_drafting(model, name):
+    draft = custom(BROKEN[name][0])
     with pytest.warns(UserWarning, match="stopped drafting"):
         ours = generate(model, fixed("model", model=draft), **batch(9, 4))
     assert_same(ours, generate(model, False, **batch(9, 4)))
-    assert "shape" in ours.speculation.reasons["model"]
+    assert BROKEN[name][1] in ours.speculation.reasons["model"]
 
 
 @pytest.mark.parametrize(
@@ -178,10 +179,19 @@ def test_a_hook_is_tried_if_it_steers(model):
     assert run(model).accepted
 
 
+def test_a_hook_that_is_added_for_each_call_is_tried_once(model, trials):
+    counts = []
+    for strength in (1, 2):
+        with model.model.norm.register_forward_hook(lambda _, args, hidden, strength=strength: hidden + strength):
+            assert run(model).accepted
+        counts.append(len(trials))
+    assert counts[0] == counts[1] > 0
+
+
 def test_the_probe_leaves_no_trace():
     model, passes = custom(lambda model, logits, inputs: model.widths.append(logits.shape[1]) or logits), []
     model.widths = []
-    model.lm_head.register_forward_hook(lambda *_: passes.append(1))
+    model.register_forward_hook(lambda *_: passes.append(1))
     outputs = []
     for _ in range(2):
         torch.manual_seed(0)
@@ -219,3 +229,66 @@ def test_a_model_that_needs_another_input_is_tried_on_the_calls_own():
     model = custom(lambda _, logits, inputs: logits + inputs["bias"])
     model._validate_model_kwargs = lambda keywords: None
     assert run(model, bias=torch.arange(48.0) / 9).accepted
+
+
+def test_a_hook_that_steers_only_single_steps_is_found(model):
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda _, args, hidden: hidden + 9 if hidden.shape[1] == 1 else None
+    )
+    with pytest.warns(UserWarning, match="other logits"):
+        run(model)
+
+
+def test_a_hook_that_remembers_the_prompt_has_it_back_after_the_probe(model):
+    memory = {}
+
+    def steer(module, args, keywords, output):
+        if keywords["position_ids"][0, 0] == 0:
+            memory["vector"] = output.logits[:, -1:].clone()
+        output.logits += memory["vector"]
+
+    model.register_forward_hook(steer, with_kwargs=True)
+    assert run(model).accepted
+
+
+def test_a_verdict_does_not_outlast_a_setting_or_a_hooks_strength(model, trials):
+    def leak(model, logits, inputs):
+        model.passes += 1
+        return logits + model.leak * logits.mean(1, keepdim=True)
+
+    leaky = custom(leak)
+    leaky.leak = leaky.passes = strength = 0
+    assert run(leaky).accepted
+    trials.clear()
+    assert run(leaky).accepted
+    assert not trials  # a count of passes is no setting
+    leaky.leak = 0.5
+    with pytest.warns(UserWarning, match="other logits"):
+        run(leaky)
+    model.model.norm.register_forward_hook(lambda _, args, hidden: hidden + strength * hidden.mean(1, keepdim=True))
+    assert run(model).accepted
+    strength = 0.5
+    with pytest.warns(UserWarning, match="other logits"):
+        run(model)
+
+
+def test_a_registered_attention_function_is_run_in_every_layer(monkeypatch):
+    def attend(module, *arguments, **keywords):
+        output, weights = AttentionInterface()["sdpa"](module, *arguments, **keywords)
+        return output.flip(1) if module.layer_idx == 3 else output, weights
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flipping", attend)
+    masks = AttentionMaskInterface._global_mapping
+    monkeypatch.setitem(masks, "flipping", masks["sdpa"])
+    model = enable(tiny(num_hidden_layers=4))
+    model.set_attn_implementation("flipping")
+    with pytest.warns(UserWarning, match="other logits"):
+        run(model)
+
+
+def test_unknown_code_is_tried_at_the_size_of_the_batch():
+    def with_a_capacity(model, logits, inputs):
+        return logits * (torch.arange(logits.shape[:2].numel()) < 64).view(*logits.shape[:2], 1)
+
+    with pytest.warns(UserWarning, match="other logits"):
+        run(custom(with_a_capacity), lengths=[2] * 16)

@@ -102,7 +102,7 @@ class Results:
         return all(each.done == each.planned for each in self.experiments)
 
     def save(self, path: Path) -> None:
-        write(path, json.dumps({"format": FORMAT, **asdict(self)}, default=str) + "\n")
+        write(path, json.dumps({"format": FORMAT, **asdict(self, dict_factory=_as_saved)}, default=str) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> "Results":
@@ -114,6 +114,11 @@ class Results:
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} does not hold the results of spec-plugins bench: {error}") from error
         raise ConfigError(f"{path} has format {found}, and this version reads format {FORMAT}. Upgrade spec-plugins.")
+
+
+def _as_saved(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Leave out a row's passes where they are unknown, so that a file that never had them is saved as it was."""
+    return {name: value for name, value in fields if (name, value) != ("passes", None)}
 
 
 def _experiment(fields: dict[str, Any]) -> Experiment:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from spec_plugins import compat, costs, traits
 from spec_plugins.drafting.sampler import Sampler, draw_unseen
-from spec_plugins.errors import PluginError
+from spec_plugins.errors import PluginError, describe
 from spec_plugins.protocols import DraftRequest
 from spec_plugins.running import caches
 from spec_plugins.running.paths import Runners
 from spec_plugins.running.positions import Positions
-from spec_plugins.running.runner import Runner
+from spec_plugins.running.runner import BlockError, Runner
 from spec_plugins.running.static import StaticRunner
 from spec_plugins.transfers import upload
 
@@ -147,14 +147,22 @@ class DraftRunner:
         unread = group.unread(sequences)
         # An id that this model cannot embed is read as another. That spoils the guess, and nothing else.
         blocks = [[token if 0 <= token < self._vocab_size else 0 for token in tokens] for tokens in unread]
+        try:
+            logits = self._extend(group, blocks, keep)
+        except (BlockError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # from the draft's own code, which must not end a call that can do without it
+            raise BlockError(f"{type(self._model).__name__} failed on a block ({describe(error)}).") from error
+        for held, tokens in zip(group.held, unread, strict=True):
+            held += tokens
+        return {row: found for row, found in zip(group.rows, logits, strict=True) if len(found)}
+
+    def _extend(self, group: _Group, blocks: list[list[int]], keep: int) -> list[Tensor]:
         counts = [len(block) for block in blocks if block]
         if max(counts) - min(counts) > min(_MAX_SPREAD, costs.max_query_len(len(blocks), self._vocab_size)):
             group.runner.extend([block[:-1] for block in blocks], keep=0)
             blocks = [block[-1:] for block in blocks]
-        logits = group.runner.extend(blocks, keep)
-        for held, tokens in zip(group.held, unread, strict=True):
-            held += tokens
-        return {row: found for row, found in zip(group.rows, logits, strict=True) if len(found)}
+        return group.runner.extend(blocks, keep)
 
     def _start(self, rows: Sequence[int]) -> _Group:
         working, whole = caches.empty(self._model, len(rows))

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins import compat, coupling, traits
+from spec_plugins import compat, costs, coupling, traits
 from spec_plugins.config import Engine
+from spec_plugins.errors import describe
 from spec_plugins.kernels.weights import quantized_bits
 from spec_plugins.probe import samples
 from spec_plugins.running import caches
@@ -38,7 +39,8 @@ class Trial:
         self._text, self._junk = (samples.tokens(model, self._rows, WIDE, seed + each) for each in (1, 2))
         self._ranks = Ranks.of(model)
         plain = self._start(Verdict(blocks="it is the reference"))
-        self._width = min(WIDE, max_length - int(plain.cache.get_seq_length()))
+        affordable = costs.max_query_len(self._rows, traits.text_config(model).vocab_size)
+        self._width = min(WIDE, max(2 * _STEPS, affordable), max_length - int(plain.cache.get_seq_length()))
         steps = [self._score(plain, [[row[step]] for row in self._text]) for step in range(min(_STEPS, self._width))]
         self._steps = torch.cat(steps, dim=1) if steps else torch.empty(0)  # [rows, steps, vocab]
         self.is_rough = _is_rough(model, plain.cache)
@@ -99,6 +101,7 @@ class Trial:
         runners = Runners(Engine(kernels="off", trees=self._engine.trees, static=static), Pool, Speculation())
         target = Target(self._model, runners, self._sample.own_inputs(), True, verdict)
         target.read_prompt(self._sample.ids, self._sample.generation_config)
+        target.begin(verdict)
         return target
 
     def _score(self, target: Target, blocks: Sequence[Sequence[int]], parents: Sequence[int] = ()) -> Tensor:
@@ -129,10 +132,6 @@ def _failure(check: Callable[[Target, str], None], target: Target, what: str) ->
     except Exception as error:  # the model's own code, which single steps did not upset
         return f"it fails on {what} ({describe(error)})"
     return None
-
-
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 def _is_rough(model: Any, cache: Any) -> bool:

@@ -8,18 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spec_plugins.probe.code import is_from_a_library
+
 TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "torchao", "spec_plugins")
 _lock = threading.Lock()
 
 
-def is_from_a_library(code: Any) -> bool:
-    """Whether a class or a function comes from a package whose behaviour is known. Hub code does not."""
-    return str(getattr(getattr(code, "func", code), "__module__", "")).partition(".")[0] in _LIBRARIES
-
-
-def unwatched(hook: Callable[..., Any]) -> Callable[..., Any]:
+def unwatched(hook: Any) -> Any:
     return hook.hook if isinstance(hook, _Watcher) else hook
 
 
@@ -31,10 +27,23 @@ def user_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
     ]
 
 
+def identities(model: nn.Module) -> dict[int, tuple[int, Any]]:
+    """Return each user hook's module, by index, and its code. They stay the same if it is removed and added again."""
+    found = {}
+    for index, module in enumerate(model.modules()):
+        for table, key in user_hooks(module):
+            hook = unwatched(table.get(key))
+            found[key] = index, getattr(getattr(hook, "func", hook), "__code__", type(hook))
+    return found
+
+
 @contextmanager
-def steering_hooks(model: nn.Module) -> Iterator[set[int]]:
-    """Watch a pass. Afterwards the set holds the keys of the hooks that returned a value or changed a tensor."""
-    steering: set[int] = set()
+def steering_hooks(model: nn.Module) -> Iterator[dict[int, bool]]:
+    """Watch a pass. Afterwards the dict has the key of each hook that returned a value or changed a tensor.
+
+    Its value says whether a tensor did change: a hook may have a strength that is zero for now.
+    """
+    steering: dict[int, bool] = {}
     watched = []
     try:
         with _lock:  # threads that share a model share its watchers
@@ -48,20 +57,22 @@ def steering_hooks(model: nn.Module) -> Iterator[set[int]]:
         with _lock:
             for table, key, watcher in watched:
                 watcher.users -= 1
-                steering.update([key] if watcher.steers else [])
+                steering |= {key: watcher.changed} if watcher.returned or watcher.changed else {}
                 if not watcher.users and key in table:
                     table[key] = watcher.hook
 
 
 class _Watcher:
     def __init__(self, hook: Callable[..., Any]) -> None:
-        self.hook, self.users, self.steers = hook, 0, False
+        self.hook, self.users, self.returned, self.changed = hook, 0, False, False
 
     def __call__(self, module: nn.Module, *values: Any) -> Any:
         before = [tensor.clone() for tensor in _tensors(values)]
         result = self.hook(module, *values)
         after = list(_tensors(values))
-        self.steers |= result is not None or len(before) != len(after) or not all(map(_equal, before, after))
+        self.returned |= result is not None
+        self.changed |= len(before) != len(after) or not all(map(_equal, before, after))
+        self.changed |= not all(any(_equal(new, old) for old in before) for new in _tensors(result))
         return result
 
 

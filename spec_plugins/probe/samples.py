@@ -15,8 +15,9 @@ from spec_plugins.running import caches
 
 PROMPT_LENGTH = 5
 
-_PADDING = 2  # of the second row
-_MAX_CACHE_BYTES = 48 << 20  # a trial holds three copies
+_PADDING = 2  # of each row but the first
+# A trial holds three copies of its cache. Each may take so many bytes, or a 32nd of the weights' if that is more.
+_CACHE_BYTES, _CACHE_SHARE = 48 << 20, 32
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,17 @@ class Sample:
 
     def end(self) -> int:
         """Return a bound on the number of positions after the prompt."""
-        cache, embeds = self.inputs.get(compat.CACHE_KEY), self.inputs.get("inputs_embeds")
-        cached = 0 if cache is None else int(cache.get_seq_length())
-        return cached + max(self.ids.shape[1], 0 if embeds is None else embeds.shape[1])
+        embeds = self.inputs.get("inputs_embeds")
+        return self._cached() + max(self.ids.shape[1], 0 if embeds is None else embeds.shape[1])
+
+    def snapshot(self, model: Any) -> "Sample":
+        """Return a sample that stays as this one is now, while the call goes on to fill its cache."""
+        inputs = self.own_inputs() if self._cached() else {**self.inputs, compat.CACHE_KEY: caches.new(model)}
+        return replace(self, inputs=inputs)
+
+    def _cached(self) -> int:
+        cache = self.inputs.get(compat.CACHE_KEY)
+        return 0 if cache is None else int(cache.get_seq_length())
 
 
 def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:
@@ -49,10 +58,9 @@ def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:
     return [[choices[index] for index in row] for row in drawn.tolist()]
 
 
-def short(model: Any, call: Sample, seed: int) -> Sample:
-    """Return a text-only prompt in one row, or in two if the call has a batch, on an empty cache."""
-    rows, device = min(2, len(call.ids)), traits.input_device(model)
-    ids = torch.tensor(tokens(model, rows, PROMPT_LENGTH, seed), device=device)
+def short(model: Any, seed: int, call: Sample, rows: int, length: int = PROMPT_LENGTH) -> Sample:
+    """Return text-only prompts for the first `rows` of the call, on an empty cache."""
+    ids = torch.tensor(tokens(model, rows, length, seed), device=traits.input_device(model))
     inputs: dict[str, Any] = {
         name: value for name, value in call.inputs.items() if isinstance(value, bool | int | float | str)
     }
@@ -61,19 +69,20 @@ def short(model: Any, call: Sample, seed: int) -> Sample:
         inputs |= tree_map_only(Tensor, lambda tensor: tensor[:rows], encoded)
     mask = torch.ones_like(ids)
     if call.inputs.get(traits.mask_key(model)) is not None:
-        mask[1:, :_PADDING] = 0
+        mask[1:, : min(_PADDING, length - 1)] = 0
     inputs |= _by_position(model, call.inputs, mask) | {compat.CACHE_KEY: caches.new(model)}
     return Sample(ids, inputs, compat.for_another_prompt(call.generation_config))
 
 
-def long(model: Any, call: Sample, seed: int, length: int) -> Sample:
+def long(model: Any, seed: int, call: Sample, rows: int, length: int) -> Sample:
     """Return such a prompt after `length` cached positions, or as many as fit, made by repeating its own entries."""
-    sample = short(model, call, seed)
+    sample = short(model, seed, call, rows)
     inputs = dict(sample.inputs)
     compat.prefill(model, sample.ids, sample.generation_config, dict(inputs))
     layers = list(filter(compat.holds_keys, caches.own_part(inputs[compat.CACHE_KEY]).layers))
     position_bytes = sum(layer.keys[..., :1, :].nbytes + layer.values[..., :1, :].nbytes for layer in layers)
-    length = min(length, max(2 * PROMPT_LENGTH, _MAX_CACHE_BYTES // position_bytes))
+    budget = max(_CACHE_BYTES, sum(each.numel() * each.element_size() for each in model.parameters()) // _CACHE_SHARE)
+    length = min(length, max(2 * PROMPT_LENGTH, budget // position_bytes))
     for layer in layers:
         columns, stored = torch.arange(length - PROMPT_LENGTH, device=layer.keys.device), layer.keys.shape[-2]
         # Values repeat at another period than keys, so that it matters which columns a query attends to.

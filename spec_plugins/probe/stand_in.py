@@ -1,15 +1,17 @@
 """A stand-in for the target, on which the probe runs: the same weights and code, with state of its own."""
 
 import copy
+import sys
 from collections.abc import Set
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from spec_plugins import traits
-from spec_plugins.probe import hooks
+from spec_plugins.probe import code, hooks
 from spec_plugins.running import caches
 
 _MIN_LAYERS = 2  # the second reads keys that depend on the first's attention
@@ -29,13 +31,6 @@ def can_be_shallow(model: Any) -> bool:
     return bool(_shallow_stacks(model))
 
 
-def signature(module: nn.Module) -> tuple[Any, ...]:
-    """Return what decides which code runs in `module` itself. Numbers are left out: they count layers or passes."""
-    switches = tuple((name, value) for name, value in vars(module).items() if isinstance(value, bool | str))
-    weights = tuple((type(each), each.dtype) for each in module._parameters.values() if each is not None)
-    return type(module), type(module).forward, "forward" in vars(module), switches, weights
-
-
 def _shallow_stacks(model: Any) -> dict[nn.Module, int]:
     """Return the decoder's list of layers, with how many of them hold every kind. Unknown code runs whole."""
     windows, types = caches.windows(model), getattr(traits.text_config(model), "layer_types", None)
@@ -45,10 +40,10 @@ def _shallow_stacks(model: Any) -> dict[nn.Module, int]:
         for stack in parent.children():
             if stack not in stepped or type(stack) is not nn.ModuleList or len(stack) != len(windows):
                 continue
-            if not all(hooks.is_from_a_library(type(module).forward) for module in parent.modules()):
+            if code.is_custom(parent, model):
                 continue
             kinds = [
-                (windows[index], types and types[index : index + 1], list(map(signature, layer.modules())))
+                (windows[index], types and types[index : index + 1], list(map(code.kind, layer.modules())))
                 for index, layer in enumerate(stack)
             ]
             depth = max(_MIN_LAYERS, 1 + max(map(kinds.index, kinds), default=0))
@@ -66,7 +61,7 @@ def _twin(module: nn.Module, live_hooks: Set[int], twins: dict[nn.Module, nn.Mod
     if module in twins:
         return twins[module]
     muted = {key for _, key in hooks.user_hooks(module)}
-    if module._parameters and not module._modules and not muted and hooks.is_from_a_library(type(module)):
+    if module._parameters and not module._modules and not muted and code.is_from_a_library(type(module)):
         return module  # a quantizer may repack its weight at the first pass, and note that on the layer
     twins[module] = twin = object.__new__(type(module))
     state = {name: _own(value, module, twin) for name, value in list(vars(module).items())}
@@ -79,28 +74,48 @@ def _twin(module: nn.Module, live_hooks: Set[int], twins: dict[nn.Module, nn.Mod
         for key, hook in list(table.items()):
             table[key] = hooks.unwatched(hook)
             if key in live_hooks:
-                table[key] = partial(_on_original, table[key], module)
+                table[key] = _on_original(table[key], module)
             elif key in muted:
                 del table[key]
     vars(twin).update(state)
     return twin
 
 
-def _on_original(hook: Any, module: nn.Module, twin: nn.Module, *values: Any) -> Any:
-    return hook(module, *values)
+def _on_original(hook: Any, module: nn.Module) -> Any:
+    """Return `hook` for a twin of `module`. It passes for the user's own, and may look `module` up by identity."""
+    return update_wrapper(lambda twin, *values: hook(module, *values), getattr(hook, "func", hook), updated=())
 
 
 def _own(value: Any, module: nn.Module, twin: nn.Module) -> Any:
     """Return the twin's version of an attribute: its own copy of state, and methods that are bound to it."""
     if isinstance(value, list | dict | set):
         return copy.copy(value)
-    if type(value) is Tensor:
-        return value.clone() if value.nbytes <= _MAX_STATE_BYTES else value
+    if isinstance(value, Tensor):
+        is_state = type(value) is Tensor and value.layout is torch.strided and value.nbytes <= _MAX_STATE_BYTES
+        return value.clone() if is_state else value
     if not callable(value):
-        return value
+        is_helper = hasattr(value, "__dict__") and not (code.is_from_a_library(type(value)) or _is_standard(value))
+        return _own_helper(value) if is_helper else value
     value = getattr(value, "_torchdynamo_orig_callable", value)  # the probe's shapes are not worth compiling
     if isinstance(value, MethodType) and value.__self__ is module:
         return MethodType(value.__func__, twin)
     if isinstance(value, partial) and value.args and value.args[0] is module:  # as accelerate's hooks make it
         return update_wrapper(partial(value.func, twin, *value.args[1:], **value.keywords), value)
     return value
+
+
+def _own_helper(helper: Any) -> Any:
+    """Return a copy of an object of the model's own code, with its own lists, dicts and sets."""
+    try:
+        twin = copy.copy(helper)
+    except (TypeError, RuntimeError):  # a handle of native code
+        return helper
+    containers = {name: item for name, item in vars(helper).items() if type(item) in (list, dict, set)}
+    if twin is not helper:
+        vars(twin).update({name: copy.copy(item) for name, item in containers.items()})
+    return twin
+
+
+def _is_standard(value: Any) -> bool:
+    """Of Python's own objects, only a namespace is plain state. Locks, files and loggers are not to be copied."""
+    return type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {"types", "argparse"}

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCache
 
 from spec_plugins import compat, traits
@@ -31,6 +32,8 @@ def obstacle(model: Any, given: Any = None, static: bool = False) -> str | None:
         return f"{name}, which has cache layers of type {min(others)}"
     if _kinds(cache) & _RECURRENT and (static or type(cache) is StaticCache):
         return f"a static cache on {name}, which has recurrent or convolution layers"
+    if "local" in getattr(model.config, "attention_layers", ()) and (static or type(cache) is StaticCache):
+        return f"a static cache on {name}, whose local window then depends on the cache's size"
     return None
 
 
@@ -85,6 +88,17 @@ def within(whole: Any, working: WorkingCache) -> Any:
         return working.cache
     pair = copy.copy(whole)
     pair.self_attention_cache = working.cache
+    return pair
+
+
+def with_cross_attention_in(whole: Any, dtype: torch.dtype) -> Any:
+    """Return `whole`, with an encoder's keys and values in `dtype`. Those that have it are shared."""
+    if not isinstance(whole, EncoderDecoderCache):
+        return whole
+    pair, cross = copy.copy(whole), copy.copy(whole.cross_attention_cache)
+    pair.cross_attention_cache, cross.layers = cross, list(map(copy.copy, cross.layers))
+    for layer in filter(compat.holds_keys, cross.layers):
+        layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
     return pair
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from spec_plugins import compat
 from spec_plugins.config import MAX_DRAFT_TOKENS
 from spec_plugins.errors import SpecPluginsError
-from spec_plugins.running.target import Target
+from spec_plugins.running.target import Target, Verdict
 
 T = TypeVar("T")
 
@@ -115,10 +115,9 @@ class LeadingTarget(Target):
         self._ranks = ranks
         self._others_listen = False  # they do not while a pass is under way, or after one has failed
 
-    def read_prompt(self, ids: Tensor, config: Any) -> Tensor:
-        logits = super().read_prompt(ids, config)
+    def begin(self, verdict: Verdict) -> None:
+        super().begin(verdict)
         self._others_listen = True
-        return logits
 
     def score(self, blocks: Sequence[Sequence[int]], parents: Sequence[Sequence[int]] = ()) -> Sequence[Tensor]:
         self._others_listen = False
@@ -151,9 +150,8 @@ class LeadingTarget(Target):
         self._ranks.broadcast(torch.tensor(rows, device=self._ranks.device))
 
 
-def follow(target: Target, ranks: Ranks, prompt: Tensor, settings: Any) -> None:
-    """Make the passes that rank 0 makes, until it closes."""
-    target.read_prompt(prompt, settings)
+def follow(target: Target, ranks: Ranks) -> None:
+    """After the prompt, make the passes that rank 0 makes, until it closes."""
     message = torch.empty((len(target.read), _HEAD + MAX_DRAFT_TOKENS + 1), dtype=torch.long, device=ranks.device)
     while True:
         ranks.broadcast(message)

@@ -20,7 +20,7 @@ from spec_plugins.running.positions import Positions
 
 
 class BlockError(UnsupportedError):
-    """A model returned logits of another shape than its pass over a block calls for."""
+    """A model cannot read a block: it returned logits of the wrong shape, or it is a draft and has failed."""
 
 
 def check_logits(model: Any, logits: Tensor, ids: Tensor, kept: int) -> Tensor:
@@ -107,8 +107,14 @@ class Runner:
         """Such a runner of the same kind, for `model`, a copy of this one's."""
         forked = copy.copy(self)
         forked.cache, forked._model, forked._routed = self.cache.fork(), model, routed(model, self._kernels)
-        forked._stepwise = False
+        forked._stepwise, forked._inputs = False, self._fork_inputs
         return forked
+
+    @cached_property
+    def _fork_inputs(self) -> dict[str, Any]:
+        """A copy does not run in the autocast that may be wrapped around the target's `forward`."""
+        whole = caches.with_cross_attention_in(self._inputs[compat.CACHE_KEY], self._model.dtype)
+        return self._inputs | {compat.CACHE_KEY: whole}
 
     @cached_property
     def _reach(self) -> masks.Reach:

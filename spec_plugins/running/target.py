@@ -39,6 +39,7 @@ class Target:
     def __init__(
         self, model: Any, runners: Runners, inputs: dict[str, Any], cache_is_returned: bool, verdict: Verdict
     ) -> None:
+        """`verdict` is what is known before the prompt."""
         self.passes, self.verdict = 0, verdict
         self.read: list[list[int]] = []  # the new tokens that each row has read
         self.floor = 0
@@ -65,13 +66,10 @@ class Target:
         self._breaks = traits.breaks(self._model, self._positions.lead)
         return self._adopt(outputs)
 
-    def restrict(self, verdict: Verdict) -> None:
-        """Go on under another verdict, straight after `read_prompt`."""
-        if verdict != self.verdict:
-            self.verdict = verdict
-            if self._runner is not None:
-                self._hand_back(0)
-                self._borrow()
+    def begin(self, verdict: Verdict) -> None:
+        """After `read_prompt`, take over the cache for rounds, as far as the whole `verdict` allows."""
+        self.verdict = verdict
+        self._borrow()
 
     def allows_ragged_rows(self, new_tokens: int) -> bool:
         """Whether rows may be of different lengths, in a call of up to `new_tokens`. At a break, they must not."""
@@ -200,13 +198,14 @@ class Target:
         inputs = compat.continued(self._model, self._inputs, len(self.read[0]))
         prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs)
         with self._routed():
-            return self._adopt(self._model(**prepared, return_dict=True))
+            logits = self._adopt(self._model(**prepared, return_dict=True))
+        self._borrow()
+        return logits
 
     def _adopt(self, outputs: Any) -> Tensor:
-        """Take over the cache after one of plain decoding's own passes."""
+        """Note one of plain decoding's own passes."""
         self.passes += 1
         self._inputs[compat.CACHE_KEY] = outputs.get(compat.CACHE_KEY, self.cache)
-        self._borrow()
         return outputs.logits[:, -1:].clone()  # a view would hold the logits of the whole prompt
 
     def _borrow(self) -> None:

@@ -1,0 +1,46 @@
+"""Which code a model runs: whether it is known, and what its behaviour depends on."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+from torch import nn
+
+from spec_plugins import compat, traits
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "torchao", "spec_plugins")
+
+
+def is_from_a_library(code: Any) -> bool:
+    """Whether a class or a function comes from a package whose behaviour is known. Hub code does not."""
+    return str(getattr(getattr(code, "func", code), "__module__", "")).partition(".")[0] in _LIBRARIES
+
+
+def is_custom(part: nn.Module, model: Any) -> bool:
+    """Whether `part` of `model` has a class, a `forward` or an attention function that is no library's."""
+    modules = list(part.modules())
+    classes: set[Any] = set(map(type, modules))
+    code = [compat.attention_function(model), *classes, *(each.forward for each in classes)]
+    code += [getattr(sys.modules.get(each.__module__), "eager_attention_forward", None) for each in classes]
+    code += [vars(module).get(name) for module in modules for name in ("forward", "_old_forward")]
+    return not all(is_from_a_library(each) for each in code if each is not None)
+
+
+def kind(module: nn.Module) -> tuple[Any, ...]:
+    """Return what decides which code runs in `module` itself. Numbers are left out, since one counts the layers."""
+    switches = tuple(item for item in vars(module).items() if type(item[1]) in (bool, str))
+    weights = tuple((type(each), each.dtype) for each in module._parameters.values() if each is not None)
+    return type(module), type(module).forward, "forward" in vars(module), switches, weights
+
+
+def facts(model: Any) -> set[Hashable]:
+    """Return all that a verdict depends on, but for the values of the weights. Some of it may be state."""
+    device = traits.input_device(model)
+    found: set[Hashable] = {(device, compat.is_autocast(device), compat.rounds_float32_products(device))}
+    found.add(compat.attention_function(model))
+    settings = vars(traits.text_config(model)).items()
+    found.update((name, repr(value)) for name, value in settings if not hasattr(value, "to_dict"))
+    for index, module in enumerate(model.modules()):
+        found.add((index, kind(module)))
+        found.update((index, name, value) for name, value in vars(module).items() if type(value) in (int, float))
+    return found
