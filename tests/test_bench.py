@@ -11,6 +11,8 @@ from spec_plugins.bench.timing import Job
 from spec_plugins.cli import main
 from spec_plugins.config import AssistantConfig
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def bench(folder, tmp_path, capsys, monkeypatch):

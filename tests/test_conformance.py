@@ -11,6 +11,8 @@ from spec_plugins import ConfigError, Draft, PluginError, Verifier, check
 from spec_plugins.cli import main
 from spec_plugins.conformance import run
 
+pytestmark = pytest.mark.slow
+
 UNSEEDED = random.Random(0)  # by torch
 WITH_A_MODEL = ["model", "self"]  # test_distribution.py samples with these too
 

@@ -14,6 +14,7 @@ from helpers import branching, fixed, generate, oracle, tokens
 from spec_plugins import enable
 
 
+@pytest.mark.slow
 def test_on_simulated_accelerators():
     cases = Path(__file__).with_name("on_simdevice.py")
     command = [sys.executable, "-m", "pytest", "-q", "-o", f"python_files={cases.name}", str(cases)]

@@ -10,6 +10,8 @@ from spec_plugins import Verifier, enable, record
 from spec_plugins.conformance import distribution
 from spec_plugins.drafting.tree import Tree
 
+pytestmark = pytest.mark.slow
+
 SIGNIFICANCE = 1e-3
 
 

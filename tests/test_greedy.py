@@ -23,6 +23,7 @@ DRAFTERS = {
 @pytest.mark.parametrize("verifier", ["greedy", "rejection"])
 @pytest.mark.parametrize("draft_tokens", [3, "auto"])
 @pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.slow
 def test_every_drafter_verifier_and_limit(model, drafter, draft_tokens, verifier):
     reference = tokens(model, max_new_tokens=40)
     assistant = DRAFTERS[drafter](reference) | {"draft_tokens": draft_tokens, "verifier": verifier}

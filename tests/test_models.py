@@ -10,6 +10,8 @@ from transformers import DynamicCache, GPTNeoConfig, GPTNeoForCausalLM, PreTrain
 from spec_plugins import UnsupportedError, enable
 from spec_plugins.compat import CACHE_KEY
 
+pytestmark = pytest.mark.slow
+
 SCORED = {"output_logits": True}
 
 

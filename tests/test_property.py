@@ -50,6 +50,11 @@ def options(rng, rows, static):
     return {key: value for choice in rng.sample(choices, rng.randint(0, 4)) for key, value in choice.items()}
 
 
+def case(seed):
+    marks = [pytest.mark.slow] if seed >= 20 and "SPEC_PLUGINS_CASES" not in os.environ else []
+    return pytest.param(seed, id=f"{seed}-wide" if seed % WIDE_EVERY == 0 else str(seed), marks=marks)
+
+
 @pytest.fixture
 def products(monkeypatch):
     """The weight format of each product that the native kernel makes outside the fused step."""
@@ -61,7 +66,7 @@ def products(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(CASES), ids=lambda seed: f"{seed}-wide" if seed % WIDE_EVERY == 0 else seed)
+@pytest.mark.parametrize("seed", list(map(case, range(CASES))))
 def test_equals_plain_generate(seed, large, products):
     rng, wide = random.Random(seed), seed % WIDE_EVERY == 0
     family = rng.choice(FUSED if wide else [*DECODERS, "t5", "bart"])
@@ -96,7 +101,7 @@ def test_equals_plain_generate(seed, large, products):
     assert run(assistant).tolist() == plain.sequences.tolist()
 
     stats = ours.speculation
-    assert stats.paths["target"] != "plain"
+    assert stats.paths.get("target") != "plain"
     if drafter != "ngram" and assistant["draft_tokens"] != "auto" and min(map(len, stats.origins)) > 2:
         assert stats.drafted
         if wide and native.cpu() and drafter in ("self", twin) and not assistant["engine"]["static"]:

@@ -17,6 +17,8 @@ from spec_plugins import Block, disable, enable, stateless
 from spec_plugins.compat import CACHE_KEY
 from spec_plugins.running import graphs, workspaces
 
+pytestmark = pytest.mark.slow
+
 STATIC, GRAPHS = {"static": True}, {"graphs": True}
 
 
