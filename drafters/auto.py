@@ -16,6 +16,7 @@ from .model import ModelDrafter
 from .ngram import NgramDrafter
 
 _MIN_PARAMETERS_FOR_A_COPY = 100e6
+_ADAPTER_FACTOR = 3  # for each row: adapters keep a copy's step in Python, which only larger weights outweigh
 _MAX_ROWS_FOR_A_COPY = 4  # past this, a step's time goes into arithmetic, which a copy does not save
 _MEMORY_FOR_A_COPY = 2.5  # times the target's weights
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -50,7 +51,9 @@ def _has_a_copy(call: Call) -> bool:
     if not all(each.is_cpu and each.dtype == torch.float32 for each in weights) or is_quantized(target):
         return False
     count = sum(each.numel() for each in weights)
-    if count < _MIN_PARAMETERS_FOR_A_COPY or call.rows > _MAX_ROWS_FOR_A_COPY:
+    has_adapters = any(hasattr(module, "base_layer") for module in target.modules())
+    smallest = _MIN_PARAMETERS_FOR_A_COPY * (_ADAPTER_FACTOR * call.rows if has_adapters else 1)
+    if count < smallest or call.rows > _MAX_ROWS_FOR_A_COPY:
         return False
     if _MEMORY_FOR_A_COPY * 4 * count > _total_memory():
         return False

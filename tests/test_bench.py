@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,10 @@ def test_bench_in_batches(bench):
     assert "they do not take batches" in printed.err
     assert [run.new_tokens for run in results.experiments[0].runs] == [36] * 3 + [12] * 3
     assert not any(run.in_step for run in results.experiments[0].runs)
+    heading, *rows = (re.split(" {2,}", line) for line in printed.out.split("\n\n")[2].splitlines()[:4])
+    whole, per_row = ([float(row[heading.index(name)]) for row in rows] for name in ("tokens/pass", "per row"))
+    assert (whole[:2], per_row[:2]) == ([2, 2], [1, 1])  # 4 prompts in 2 batches, plainly and with no drafter
+    assert 1 <= per_row[2] < whole[2]
     flags = ["--batch-size", "4", "--verifier", "coupled", "--do-sample", "--baselines", "--json", "bench-z.json"]
     assert [run.in_step for run in bench(*flags)[1][-1].experiments[0].runs] == [False, True]
 

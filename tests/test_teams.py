@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import PROMPT, VOCAB, Scripted, fixed, generate, oracle, priced, tiny, tokens
+from peft import LoraConfig, get_peft_model
 from spec_drafters import auto
 from spec_drafters.model import ModelDrafter
 
@@ -143,6 +144,11 @@ def test_auto_builds_a_copy_only_where_it_pays_and_fits(model, monkeypatch):
     assert not has_a_copy(assistant={"copy": False})
     assert not has_a_copy(prompt=PROMPT.repeat(8, 1))
     assert not has_a_copy(enable(tiny().bfloat16()))
+    monkeypatch.setattr(auto, "_MIN_PARAMETERS_FOR_A_COPY", model.num_parameters() / 4)
+    adapted = enable(get_peft_model(tiny(), LoraConfig()).eval().get_base_model())
+    assert has_a_copy(adapted)
+    assert has_a_copy(prompt=PROMPT.repeat(2, 1))
+    assert not has_a_copy(adapted, prompt=PROMPT.repeat(2, 1))
     monkeypatch.setattr(auto, "_total_memory", lambda: 8 * model.num_parameters())
     assert not has_a_copy()
 
