@@ -5,6 +5,7 @@ import torch
 from families import decoder, seq2seq
 from helpers import assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
 from transformers import AttentionInterface, AttentionMaskInterface, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from spec_plugins import UnsupportedError, enable
 from spec_plugins.compat import CACHE_KEY
@@ -225,6 +226,11 @@ def test_rounding_alone_fails_no_model(build, dtype):
     assert generate(enable(build().to(dtype)), fixed("recycle"), **batch(9, 4), max_new_tokens=40).speculation.drafted
 
 
+def test_rounding_alone_fails_no_unknown_code():
+    model = custom(lambda _, logits, inputs: logits, torch.bfloat16)
+    assert generate(model, fixed("recycle"), **batch(9, 4)).speculation.drafted
+
+
 def test_a_model_that_needs_another_input_is_tried_on_the_calls_own():
     model = custom(lambda _, logits, inputs: logits + inputs["bias"])
     model._validate_model_kwargs = lambda keywords: None
@@ -292,3 +298,14 @@ def test_unknown_code_is_tried_at_the_size_of_the_batch():
 
     with pytest.warns(UserWarning, match="other logits"):
         run(custom(with_a_capacity), lengths=[2] * 16)
+
+
+def test_a_fault_of_single_steps_that_16_bit_logits_would_hide_is_found():
+    class SparseInSteps(LlamaMLP):
+        def forward(self, hidden):
+            return super().forward(hidden * (hidden.abs() > 0.2) if hidden.shape[1] == 1 else hidden)
+
+    model = enable(tiny(initializer_range=0.1).bfloat16())
+    model.model.layers[0].mlp.__class__ = SparseInSteps
+    with pytest.warns(UserWarning, match="caches other values"):
+        run(model)

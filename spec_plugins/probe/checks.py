@@ -10,7 +10,7 @@ from spec_plugins import compat, costs, coupling, traits
 from spec_plugins.config import Engine
 from spec_plugins.errors import describe
 from spec_plugins.kernels.weights import quantized_bits
-from spec_plugins.probe import samples
+from spec_plugins.probe import code, samples
 from spec_plugins.running import caches
 from spec_plugins.running.paths import Runners
 from spec_plugins.running.ranks import Ranks
@@ -24,6 +24,7 @@ WIDE = 32  # the longest block of `draft_tokens="auto"`
 _STEPS = 3
 # The distance between two vectors of logits that rounding may explain: a share of their spread, and one of their norm.
 _FLOAT32_TOLERANCE, _ROUGH_TOLERANCE = (2e-3, 1e-5), (0.1, 1e-2)
+_EARLY_TOLERANCE = 0.0, 0.025
 
 
 class _Mismatch(Exception):
@@ -43,12 +44,15 @@ class Trial:
         self._width = min(WIDE, max(2 * _STEPS, affordable), max_length - int(plain.cache.get_seq_length()))
         steps = [self._score(plain, [[row[step]] for row in self._text]) for step in range(min(_STEPS, self._width))]
         self._steps = torch.cat(steps, dim=1) if steps else torch.empty(0)  # [rows, steps, vocab]
-        self.is_rough = _is_rough(model, plain.cache)
+        self._cache, self.is_rough = plain.cache, _is_rough(model, plain.cache)
         self._tolerance = _ROUGH_TOLERANCE if self.is_rough else _FLOAT32_TOLERANCE
 
     def verdict(self) -> Verdict:
         target = self._start(Verdict())
         if cause := _failure(self._check_blocks, target, "a block"):
+            return Verdict(blocks=cause)
+        may_hide_a_fault = self.is_rough and code.is_custom(self._model, self._model)
+        if may_hide_a_fault and (cause := _failure(self._check_early_layers, self._start(Verdict()), "a block")):
             return Verdict(blocks=cause)
         is_free = self._width >= 2 * _STEPS and target.allows_ragged_rows(2 * _STEPS)
         ragged = (
@@ -82,6 +86,14 @@ class Trial:
         target.rewind([width - 1] * self._rows, floor=0)
         self._compare(wide[:, -1:], self._score(target, [row[width - 1 : width] for row in self._text]), cause)
 
+    def _check_early_layers(self, target: Target, what: str) -> None:
+        """Rounding builds up with depth, so the first layers' cached values show a fault that the logits would hide."""
+        if min(self._width, target.room) >= _STEPS:
+            self._score(target, [row[:_STEPS] for row in self._text])
+            target.close(_STEPS)
+            for ours, plain in zip(*map(_early_values, (target.cache, self._cache)), strict=True):
+                self._compare(ours, plain, f"it caches other values in {what} than in single steps", _EARLY_TOLERANCE)
+
     def _check_ragged_rows(self, target: Target, what: str) -> None:
         """Let the first row run ahead, which leaves the others a gap in the cache."""
         target.rewind([_STEPS, *[1] * (self._rows - 1)], floor=0)
@@ -113,7 +125,7 @@ class Trial:
     def _compare(
         self, logits: Tensor, expected: Tensor, cause: str, tolerance: tuple[float, float] | None = None
     ) -> None:
-        """Both are [rows, positions, vocab]. A model may bar tokens with its lowest value, which is left out."""
+        """Both are [rows, positions, width]. A model may bar tokens with its lowest value, which is left out."""
         logits, expected = (each.float().masked_fill(~(each.abs() < 1e4), 0) for each in (logits, expected))
         spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
         of_spread, of_norm = tolerance or self._tolerance
@@ -132,6 +144,12 @@ def _failure(check: Callable[[Target, str], None], target: Target, what: str) ->
     except Exception as error:  # the model's own code, which single steps did not upset
         return f"it fails on {what} ({describe(error)})"
     return None
+
+
+def _early_values(cache: Any) -> list[Tensor]:
+    """Return what the first two layers hold of the last steps, each as [rows, steps, width]."""
+    layers = filter(compat.holds_keys, caches.own_part(cache).layers[:2])
+    return [layer.values[..., -_STEPS:, :].transpose(1, -2).flatten(2) for layer in layers]
 
 
 def _is_rough(model: Any, cache: Any) -> bool:
