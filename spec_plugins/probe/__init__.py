@@ -4,7 +4,7 @@ A block must get the logits of single steps, in the right shape, and a rollback 
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import astuple
 from functools import partial
 from typing import Any
@@ -15,15 +15,15 @@ from spec_plugins import compat, coupling, traits
 from spec_plugins.config import Engine
 from spec_plugins.errors import describe
 from spec_plugins.generators import OwnGenerators
+from spec_plugins.kernels.routing import routed
 from spec_plugins.probe import code, hooks, samples
-from spec_plugins.probe.checks import WIDE, Trial
+from spec_plugins.probe.checks import STEPS, WIDE, Trial
 from spec_plugins.probe.samples import Sample
 from spec_plugins.probe.stand_in import can_be_shallow, stand_in
 from spec_plugins.running import caches
 from spec_plugins.running.runner import BlockError
 from spec_plugins.running.target import Verdict
 
-_SHORT = samples.PROMPT_LENGTH + WIDE  # positions that the short sample covers
 _LONG = 1024  # the long sample has this many, times a power of 4, so that most calls share its verdict
 _ROUGH_TRIES = 3  # in 16 bits, rounding alone may send a token to another expert
 _MAX_KEPT = 256
@@ -127,8 +127,12 @@ class Probe:
         self._kept[key] = value
 
     def _prefill(self, model: Any, sample: Sample) -> None:
-        with OwnGenerators():
+        with OwnGenerators(), self._routed():
             compat.prefill(model, sample.ids, sample.generation_config, sample.own_inputs())
+
+    def _routed(self) -> AbstractContextManager[Any]:
+        """Code that runs whole takes the call's kernels, on which a block costs little more than a step."""
+        return routed(self._model, self._engine.kernels if self._is_custom or self._steering else "off")()
 
     def _once(self, name: Hashable, attempt: Callable[[], Verdict]) -> Verdict:
         if (verdict := self._kept.get((self._key, name))) is None:
@@ -148,13 +152,13 @@ class Probe:
 
     def _try_long(self, length: int) -> Verdict:
         """Some models attend in another way from a certain length on. A made-up cache gets there at once."""
-        length = min(length, _max_length(self._model))
-        if length < _SHORT + 2 * samples.PROMPT_LENGTH:
+        max_length = _max_length(self._model)
+        # The block ends where the call's last one would, which leaves out the last token.
+        cached = min(length - 1 - STEPS, max_length - 2 * STEPS) - samples.PROMPT_LENGTH
+        if cached + STEPS <= WIDE:  # the short sample has got as far
             return Verdict()
         try:
-            return self._try(
-                partial(samples.long, call=self._call, rows=min(2, self._rows), length=length - _SHORT), length
-            )
+            return self._try(partial(samples.long, call=self._call, rows=min(2, self._rows), length=cached), max_length)
         except _Untried:
             return Verdict() if length <= self._length else self._try_long(self._length)
 
@@ -176,8 +180,9 @@ class Probe:
     def _trial(self, make: Maker, max_length: int, seed: int, shallow: bool) -> tuple[Verdict, bool]:
         model, self._has_run = stand_in(self._model, self._steering.keys(), shallow), True
         try:
-            trial = Trial(model, self._engine, make(model, seed), max_length, seed)
-            return trial.verdict(), trial.is_rough
+            with self._routed():
+                trial = Trial(model, self._engine, make(model, seed), max_length, seed)
+                return trial.verdict(), trial.is_rough
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -20,8 +20,8 @@ from spec_plugins.running.workspaces import Pool
 from spec_plugins.stats import Speculation
 
 WIDE = 32  # the longest block of `draft_tokens="auto"`
+STEPS = 3
 
-_STEPS = 3
 # The distance between two vectors of logits that rounding may explain: a share of their spread, and one of their norm.
 _FLOAT32_TOLERANCE, _ROUGH_TOLERANCE = (2e-3, 1e-5), (0.1, 1e-2)
 _EARLY_TOLERANCE = 0.0, 0.025
@@ -38,11 +38,11 @@ class Trial:
         """No pass goes past `max_length` positions."""
         self._model, self._engine, self._sample, self._rows = model, engine, sample, len(sample.ids)
         self._text, self._junk = (samples.tokens(model, self._rows, WIDE, seed + each) for each in (1, 2))
-        self._ranks = Ranks.of(model)
+        self._ranks, self._thorough = Ranks.of(model), not sample.is_long
         plain = self._start(Verdict(blocks="it is the reference"))
         affordable = costs.max_query_len(self._rows, traits.text_config(model).vocab_size)
-        self._width = min(WIDE, max(2 * _STEPS, affordable), max_length - int(plain.cache.get_seq_length()))
-        steps = [self._score(plain, [[row[step]] for row in self._text]) for step in range(min(_STEPS, self._width))]
+        self._width = min(WIDE, max(2 * STEPS, affordable), max_length - int(plain.cache.get_seq_length()))
+        steps = [self._score(plain, [[row[step]] for row in self._text]) for step in range(min(STEPS, self._width))]
         self._steps = torch.cat(steps, dim=1) if steps else torch.empty(0)  # [rows, steps, vocab]
         self._cache, self.is_rough = plain.cache, _is_rough(model, plain.cache)
         self._tolerance = _ROUGH_TOLERANCE if self.is_rough else _FLOAT32_TOLERANCE
@@ -51,25 +51,27 @@ class Trial:
         target = self._start(Verdict())
         if cause := _failure(self._check_blocks, target, "a block"):
             return Verdict(blocks=cause)
-        may_hide_a_fault = self.is_rough and code.is_custom(self._model, self._model)
+        may_hide_a_fault = self._thorough and self.is_rough and code.is_custom(self._model, self._model)
         if may_hide_a_fault and (cause := _failure(self._check_early_layers, self._start(Verdict()), "a block")):
             return Verdict(blocks=cause)
-        is_free = self._width >= 2 * _STEPS and target.allows_ragged_rows(2 * _STEPS)
+        is_free = self._width >= 2 * STEPS and target.allows_ragged_rows(2 * STEPS)
         ragged = (
             _failure(self._check_ragged_rows, target, "rows of two lengths") if is_free and self._rows > 1 else None
         )
         if self._engine.is_static:
             static = _failure(self._check_blocks, self._start(Verdict(), static=True), "a block of static shape")
             return Verdict(ragged_rows=ragged, static_shapes=static)
-        takes_trees = is_free and not ragged and not target.tree_obstacle(2 * _STEPS)
+        takes_trees = is_free and not ragged and not target.tree_obstacle(2 * STEPS)
         return Verdict(ragged_rows=ragged, trees=_failure(self._check_tree, target, "a tree") if takes_trees else None)
 
     def _check_blocks(self, target: Target, what: str) -> None:
         width = min(self._width, target.room)
-        if (count := min(_STEPS, width)) < 2:
+        if (count := min(STEPS, width)) < 2:
             return
         block = self._score(target, [row[:count] for row in self._text])
         self._compare(block, self._steps[:, :count], f"it gives {what} other logits than single steps")
+        if not self._thorough:  # the rest does not depend on the length of the cache
+            return
 
         # The shapes are the same, and so is the rounding, unless a router groups the tokens.
         target.rewind([0] * self._rows, floor=0)
@@ -88,16 +90,16 @@ class Trial:
 
     def _check_early_layers(self, target: Target, what: str) -> None:
         """Rounding builds up with depth, so the first layers' cached values show a fault that the logits would hide."""
-        if min(self._width, target.room) >= _STEPS:
-            self._score(target, [row[:_STEPS] for row in self._text])
-            target.close(_STEPS)
+        if min(self._width, target.room) >= STEPS:
+            self._score(target, [row[:STEPS] for row in self._text])
+            target.close(STEPS)
             for ours, plain in zip(*map(_early_values, (target.cache, self._cache)), strict=True):
                 self._compare(ours, plain, f"it caches other values in {what} than in single steps", _EARLY_TOLERANCE)
 
     def _check_ragged_rows(self, target: Target, what: str) -> None:
         """Let the first row run ahead, which leaves the others a gap in the cache."""
-        target.rewind([_STEPS, *[1] * (self._rows - 1)], floor=0)
-        logits = self._score(target, [row[1:_STEPS] for row in self._text])
+        target.rewind([STEPS, *[1] * (self._rows - 1)], floor=0)
+        logits = self._score(target, [row[1:STEPS] for row in self._text])
         self._compare(logits[1:], self._steps[1:, 1:], f"it gives {what} other logits than single steps")
 
     def _check_tree(self, target: Target, what: str) -> None:
@@ -149,7 +151,7 @@ def _failure(check: Callable[[Target, str], None], target: Target, what: str) ->
 def _early_values(cache: Any) -> list[Tensor]:
     """Return what the first two layers hold of the last steps, each as [rows, steps, width]."""
     layers = filter(compat.holds_keys, caches.own_part(cache).layers[:2])
-    return [layer.values[..., -_STEPS:, :].transpose(1, -2).flatten(2) for layer in layers]
+    return [layer.values[..., -STEPS:, :].transpose(1, -2).flatten(2) for layer in layers]
 
 
 def _is_rough(model: Any, cache: Any) -> bool:

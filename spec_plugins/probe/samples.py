@@ -27,6 +27,7 @@ class Sample:
     ids: Tensor
     inputs: Mapping[str, Any]
     generation_config: Any
+    is_long: bool = False  # whether it lies after a made-up cache
 
     def own_inputs(self) -> dict[str, Any]:
         """Return `inputs` with a copy of the cache, for one run."""
@@ -89,7 +90,7 @@ def long(model: Any, seed: int, call: Sample, rows: int, length: int) -> Sample:
         layer.update(layer.keys[..., columns % stored, :], layer.values[..., columns * stored // len(columns), :])
     mask = inputs.get(traits.mask_key(model))
     mask = F.pad(torch.ones_like(sample.ids) if mask is None else mask, (0, length), value=1)
-    return replace(sample, inputs=inputs | _by_position(model, inputs, mask))
+    return replace(sample, inputs=inputs | _by_position(model, inputs, mask), is_long=True)
 
 
 def _by_position(model: Any, given: Mapping[str, Any], mask: Tensor) -> dict[str, Tensor]:
