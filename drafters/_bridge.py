@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins import Call, ConfigError, UnsupportedError
+from spec_plugins import Call, ConfigError, DraftRunner, UnsupportedError
 
 from ._shared import load_tokenizer, vocab_size
 
@@ -69,12 +69,12 @@ class Bridge:
 class BridgedRunner:
     """A runner that takes the target's tokens, and gives logits for them."""
 
-    def __init__(self, runner: Any, bridge: Bridge) -> None:
+    def __init__(self, runner: DraftRunner, bridge: Bridge) -> None:
         self._runner, self._bridge = runner, bridge
         self._known: dict[int, tuple[list[int], list[int]]] = {}  # by row: the start of a sequence, and its spelling
 
-    def next_logits(self, sequences: Mapping[int, list[int]], guess: Sequence[int]) -> dict[int, Tensor]:
-        logits = self._runner.next_logits({row: self._spell(row, tokens) or [0] for row, tokens in sequences.items()})
+    def next_logits(self, sequences: Mapping[int, Sequence[int]], guess: Sequence[int] = ()) -> dict[int, Tensor]:
+        logits = self._runner.next_logits({row: self._spell(row, list(ids)) or [0] for row, ids in sequences.items()})
         return {row: self._bridge.to_target(found) for row, found in logits.items()}
 
     def draw_on_device(self, requests: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from transformers import AutoTokenizer
 
-from spec_plugins import Call, ConfigError, DraftRequest, DraftState, quantized_copy
+from spec_plugins import Call, ConfigError, DraftRequest, DraftRunner, DraftState, Features, quantized_copy
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
 
@@ -25,18 +25,23 @@ class LanguageModelState(DraftState):
         self.guess_cost = (call.cost(model, 5) - self.cost) / 4
 
     @abstractmethod
-    def runner(self) -> Any:
-        """For this round: something with a runner's methods."""
+    def runner(self) -> DraftRunner:
+        """Return this round's runner."""
+
+    def on_prefill(self, features: Features) -> None:
+        """A runner matches each row's prefix by itself, so a row can take a new request."""
 
     def propose(self, request: DraftRequest) -> list[int]:
         return self.propose_batch([request])[0]
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         drafts: dict[int, list[int]] = {request.row: [] for request in requests}
-        runner: Any = None
+        runner: DraftRunner | None = None
         while requests := [request for request in requests if request.sampler.wants_more()]:
-            if runner is None and (runner := self.runner()).draw_on_device(requests):
-                break  # every draw is verified, so there is no need to return it
+            if runner is None:
+                runner = self.runner()
+                if runner.draw_on_device(requests):
+                    break  # every draw is verified, so there is no need to return it
             sequences = {request.row: [*request.tokens, *drafts[request.row]] for request in requests}
             logits = runner.next_logits(sequences, requests[0].sampler.guess())
             for request in requests:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from spec_plugins import Call, ConfigError, Drafter, DraftState, load_model, quantized_copy
+from spec_plugins import Call, ConfigError, Drafter, DraftRunner, DraftState, load_model, quantized_copy
 
 from ._bridge import Bridge, BridgedRunner, find_bridge
 from ._shared import LanguageModelState, cached_copy, is_quantized
@@ -74,9 +74,10 @@ class ModelState(LanguageModelState):
         self.start_cost = call.cost(draft, call.prompt_length)
         if bridge is not None:
             self.guess_cost = self.cost  # so it is given none
-        self._runner = call.runner(draft) if bridge is None else BridgedRunner(call.runner(draft), bridge)
+        runner = call.runner(draft)
+        self._runner: DraftRunner = runner if bridge is None else BridgedRunner(runner, bridge)
 
-    def runner(self) -> Any:
+    def runner(self) -> DraftRunner:
         return self._runner
 
 

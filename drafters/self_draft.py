@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from spec_plugins import Call, Drafter, DraftState
+from spec_plugins import Call, Drafter, DraftRunner, DraftState
 
 from ._shared import Backend, LanguageModelState, cached_copy
 
@@ -28,5 +28,5 @@ class SelfState(LanguageModelState):
         self.expected_acceptance = 0.97 if copy.quantized_bits == 8 else 0.85
         self._call, self._copy = call, copy
 
-    def runner(self) -> Any:
+    def runner(self) -> DraftRunner:
         return self._call.fork(self._copy)

@@ -107,7 +107,7 @@ def test_threads_sample_while_others_capture():
 
 def test_sampling_survives_a_failed_capture(monkeypatch):
     model = new(max_position_embeddings=64, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    monkeypatch.setattr("spec_plugins.running.graphs.needs_the_host", lambda run: None)
+    monkeypatch.setattr("spec_plugins.runner.static.graphs.needs_the_host", lambda run: None)
     out = run(model, fixed("ngram", engine=GRAPHS), do_sample=True, top_k=1)
     assert "the capture failed" in out.speculation.reasons["target"]
     assert out.sequences.tolist() == run(model, False, do_sample=True, top_k=1).sequences.tolist()

@@ -1,5 +1,7 @@
 """Targets and drafts quantized by the real bitsandbytes."""
 
+import contextlib
+
 import pytest
 import torch
 from helpers import Scripted, batch, fixed, generate, save_with_tokenizer, tiny, tokens
@@ -7,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 from spec_plugins import UnsupportedError, enable
 from spec_plugins.cli import main
-from spec_plugins.running import runner
+from spec_plugins.runner import eager
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOW = {"load_in_8bit": True, "llm_int8_threshold": 2.0}  # at which a tiny model has outliers in most rows
@@ -91,7 +93,7 @@ def test_useless_drafts_do_not_move_the_default_llm_int8(monkeypatch):
     assert moved([1, 17]) < 1e-4
     assert moved([9000, 5, 5, 777, 31, 4, 8]) < 1e-4
     assert all(layer.state.threshold == 6 for layer in model.modules() if hasattr(layer, "state"))
-    monkeypatch.setattr(runner, "has_llm_int8", lambda model: False)
+    monkeypatch.setattr(eager, "as_steps", lambda *_: contextlib.nullcontext())
     assert moved([9000, 5, 5, 777, 31, 4, 8]) > 1e-2
 
 

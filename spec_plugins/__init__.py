@@ -3,31 +3,34 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from spec_plugins.config import load_config
-from spec_plugins.errors import ConfigError, PluginError, SpecPluginsError, UnsupportedError
-from spec_plugins.hookspecs import hookimpl
-from spec_plugins.processors import stateless
-from spec_plugins.protocols import (
+from spec_plugins.api import (
     Block,
+    Call,
     Draft,
     Drafter,
     DraftRequest,
+    DraftRunner,
     DraftState,
+    Features,
     Feedback,
     Position,
+    Sampler,
     Scored,
     Team,
     Verifier,
 )
-from spec_plugins.registry import register_plugin, unregister_plugin
+from spec_plugins.api.hookspecs import hookimpl
+from spec_plugins.config import load_config
+from spec_plugins.errors import ConfigError, PluginError, SpecPluginsError, UnsupportedError
+from spec_plugins.plugins.registry import register_plugin, unregister_plugin
+from spec_plugins.sampling.processors import stateless
 from spec_plugins.stats import Speculation, record
 
 if TYPE_CHECKING:
-    from spec_plugins.call import Call
     from spec_plugins.conformance import check
+    from spec_plugins.hf.loading import load_model
     from spec_plugins.hook import disable, enable
-    from spec_plugins.kernels.model_copy import quantize, quantized_copy
-    from spec_plugins.loading import load_model
+    from spec_plugins.quantization.model_copy import quantize, quantized_copy
 
 __all__ = [
     "Block",
@@ -35,11 +38,14 @@ __all__ = [
     "ConfigError",
     "Draft",
     "DraftRequest",
+    "DraftRunner",
     "DraftState",
     "Drafter",
+    "Features",
     "Feedback",
     "PluginError",
     "Position",
+    "Sampler",
     "Scored",
     "SpecPluginsError",
     "Speculation",
@@ -62,13 +68,12 @@ __all__ = [
 
 # These import torch, which takes seconds, so they load on first use and `spec-plugins --help` stays quick.
 _LAZY = {
-    "Call": "call",
     "check": "conformance",
     "disable": "hook",
     "enable": "hook",
-    "load_model": "loading",
-    "quantize": "kernels.model_copy",
-    "quantized_copy": "kernels.model_copy",
+    "load_model": "hf.loading",
+    "quantize": "quantization.model_copy",
+    "quantized_copy": "quantization.model_copy",
 }
 
 

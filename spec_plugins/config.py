@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from spec_plugins.api import Drafter, Verifier
 from spec_plugins.errors import ConfigError
-from spec_plugins.files import read_text
-from spec_plugins.options import construct
-from spec_plugins.protocols import Drafter, Verifier
+from spec_plugins.utils.files import read_text
+from spec_plugins.utils.options import construct
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -41,6 +41,9 @@ class Engine:
         return self.static or self.graphs or self.compile
 
 
+EngineConfig = Engine  # the class keeps its name because pickles and a saved benchmark's digest hold it
+
+
 @dataclass(frozen=True, kw_only=True)
 class AssistantConfig:
     """A checked `assistant=` setting. Make one with `parse`."""
@@ -50,7 +53,7 @@ class AssistantConfig:
     verifier: str | Verifier | None = None  # None: `rejection` with sampling, else `greedy`
     verifier_options: Mapping[str, Any] = field(default_factory=dict)
     draft_tokens: int | Literal["auto"] = "auto"
-    engine: Engine = Engine()
+    engine: EngineConfig = EngineConfig()
 
     def __post_init__(self) -> None:
         length = self.draft_tokens
@@ -85,7 +88,7 @@ class AssistantConfig:
         engine = own.pop("engine", {})
         if not isinstance(engine, Mapping):
             raise ConfigError(f"engine must be a dict, such as {{'kernels': 'auto'}}, not {engine!r}.")
-        return cls(drafter_options=options, engine=construct(Engine, engine, "engine"), **own)
+        return cls(drafter_options=options, engine=construct(EngineConfig, engine, "engine"), **own)
 
 
 def _check_nesting(value: Any) -> None:

@@ -17,6 +17,10 @@ class UnsupportedError(SpecPluginsError, ValueError):
     """The call is valid, but speculation cannot serve it exactly."""
 
 
+class ForwardError(UnsupportedError):
+    """A model cannot read a block of tokens: its output has the wrong shape, or it is a draft model and has raised."""
+
+
 class PluginError(SpecPluginsError, RuntimeError):
     """A plugin is at fault: it claims a name that is taken, or it breaks the protocol."""
 

@@ -5,16 +5,19 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
-from spec_plugins import compat, support
 from spec_plugins.config import AssistantConfig
-from spec_plugins.decoding import Decoding, resolve
+from spec_plugins.engine.builder import Resources
+from spec_plugins.engine.support import check_supported
 from spec_plugins.errors import ConfigError, UnsupportedError
-from spec_plugins.running.ranks import Ranks
+from spec_plugins.generate.decoding import Decoding
+from spec_plugins.hf import compat
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.plugins.resolve import resolve
+from spec_plugins.runner.ranks import Ranks
 from spec_plugins.stats import publish
-from spec_plugins.store import Store
 
 Model = TypeVar("Model")
 
@@ -61,7 +64,7 @@ class Generate:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._model, self._previous, self._default = state["_model"], state["_previous"], state["_default"]
-        self._plugins, self._store = Store(), Store()
+        self._resources = Resources()
         self._warned: set[str] = set()
         for name in _CONTINUOUS_BATCHING:  # a pickle from an earlier release does not have them
             if hasattr(type(self._model), name):
@@ -70,12 +73,12 @@ class Generate:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """Plain `generate`. Under this name, `inspect.signature` finds it too."""
-        return self._previous or type(self._model).generate.__get__(self._model)
+        return self._previous or self.bound_method("generate")
 
     def set_default(self, assistant: Any) -> None:
         if assistant is not None and assistant is not False:
             assistant = AssistantConfig.parse(assistant)
-            resolve(assistant, False, self._plugins)  # fails now on a wrong name or option, but for a team's members
+            resolve(assistant, False, self._resources.plugins)  # raises now for a wrong name or option
         self._default = assistant
 
     def remove(self) -> None:
@@ -85,8 +88,8 @@ class Generate:
         for name in _CONTINUOUS_BATCHING:
             if isinstance(vars(self._model).get(name), ContinuousBatching):
                 delattr(self._model, name)
-        self._plugins.clear()
-        self._store.clear()
+        self._resources.plugins.clear()
+        self._resources.drafter_cache.clear()
 
     def __call__(self, *args: Any, assistant: Any = None, **kwargs: Any) -> Any:
         plain = self.__wrapped__
@@ -101,11 +104,12 @@ class Generate:
         own = {name: named[name] for name in names if name in named and name not in _STANDARD}  # such as Whisper's
         rest = {name: value for name, value in named.items() if name not in own}
         settings, arguments = compat.resolve_generation_config(self._model, given, rest)
-        resolve(config, bool(settings.do_sample), self._plugins)
+        resolve(config, bool(settings.do_sample), self._resources.plugins)
         try:
-            support.check(self._model, plain, settings, arguments | own)
+            traits = ModelTraits(self._model)
+            check_supported(traits, plain, settings, arguments | own)
             copies = settings.num_return_sequences or 1
-            decoding = Decoding(self._model, config, named, copies, self._plugins, self._store, self._warn_once)
+            decoding = Decoding(traits, config, named, copies, self._resources, self._warn_once)
         except UnsupportedError as error:
             self._refuse(error, asked)
             if (ranks := Ranks.of(self._model)) is None:
@@ -114,7 +118,7 @@ class Generate:
             with ranks.streaming(named | {"generation_config": given}) as keywords:
                 return plain(**keywords)
 
-        named.update(_stop_strings_as_criterion(settings, named), generation_config=given)
+        named.update(compat.stop_strings_as_criterion(settings, named), generation_config=given)
         publish(decoding.stats)
         result = decoding.run(plain, named)
         if isinstance(result, ModelOutput):
@@ -122,12 +126,21 @@ class Generate:
         return result
 
     def _choose(self, assistant: Any, given: Any) -> tuple[Any, bool]:
-        """The call's setting, else the default, else the toggle; and whether it is the call's."""
+        """Return the call's setting, else the default, else generation_config's; and whether it is the call's."""
         toggle, passed = (getattr(config, "assistant", None) for config in (self._model.generation_config, given))
         if assistant is None and passed != toggle:  # a pipeline passes on a mere copy of the toggle
             assistant = passed
         chosen = next((value for value in (assistant, self._default, toggle) if value is not None), False)
         return chosen, assistant is not None
+
+    def bound_method(self, name: str) -> Callable[..., Any]:
+        """Return the method of the model's class, past what stands in for it."""
+        return getattr(type(self._model), name).__get__(self._model)
+
+    def warn_of_continuous_batching(self) -> None:
+        if self._default is not False:
+            cause = "Speculative decoding does not serve generate_batch or continuous batching."
+            self._warn_once(f"{cause} Decoding plainly.", stacklevel=3)
 
     def _refuse(self, error: UnsupportedError, asked: bool) -> None:
         """A call that asks for an assistant gets an error. One that only inherits a default gets one warning."""
@@ -150,30 +163,15 @@ class ContinuousBatching:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        model = self._hook._model
-        return getattr(type(model), self._name).__get__(model)
+        return self._hook.bound_method(self._name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._hook._default is not False:
-            cause = "Speculative decoding does not serve generate_batch or continuous batching."
-            self._hook._warn_once(f"{cause} Decoding plainly.", stacklevel=2)
+        self._hook.warn_of_continuous_batching()
         return self.__wrapped__(*args, **kwargs)
 
 
 def _parameter_names(generate: Callable[..., Any]) -> list[str]:
-    """Those that can be given by position, in order."""
+    """Return the parameters that can be given by position, in order."""
     parameters = inspect.signature(generate).parameters.values()
     names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"]
     return names or list(_STANDARD)[1:-1]
-
-
-def _stop_strings_as_criterion(settings: Any, named: dict[str, Any]) -> dict[str, Any]:
-    """transformers withholds the tokenizer from a custom loop, and then fails on `stop_strings` for lack of one."""
-    if settings.stop_strings is None:
-        return {}
-    if named.get("tokenizer") is None:
-        raise ConfigError("stop_strings needs the model's tokenizer: pass tokenizer= to generate.")
-    criteria = StoppingCriteriaList(named.get("stopping_criteria") or [])
-    if not any(type(criterion) is StopStringCriteria for criterion in criteria):  # the caller's own wins
-        criteria.insert(0, StopStringCriteria(named["tokenizer"], settings.stop_strings))
-    return {"stop_strings": None, "stopping_criteria": criteria}

@@ -7,13 +7,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
-# A kept draft token; the target's own in place of a refused one; its own after a whole draft; its own with no draft.
+# A draft token; the target's own in place of a rejected one; its own after a whole draft; its own with no draft.
 Origin = Literal["accepted", "recovered", "bonus", "plain"]
 
 
 @dataclass
 class Tally:
-    """Drafted tokens, and how many of them were kept."""
+    """Drafted tokens, and how many of them were accepted."""
 
     drafted: int = 0
     accepted: int = 0
@@ -29,7 +29,7 @@ class Speculation(Tally):
 
     new_tokens: int = 0
     target_passes: int = 0  # the prompt's included
-    by_position: list[Tally] = field(default_factory=list)  # by place in the draft
+    by_position: list[Tally] = field(default_factory=list)  # by depth in the draft
     by_drafter: dict[str, Tally] = field(default_factory=dict)
     origins: list[list[Origin]] = field(default_factory=list)  # of each new token, by row
     seconds: dict[str, float] = field(default_factory=dict)  # setup, prompt, draft, score, verify
@@ -47,7 +47,7 @@ class Speculation(Tally):
 
 
 def count_token(stats: Speculation, drafter: str, position: int, accepted: bool) -> None:
-    """One drafted token that was scored."""
+    """Count one drafted token that was verified."""
     stats.by_position.extend(Tally() for _ in range(position + 1 - len(stats.by_position)))
     for tally in (stats, stats.by_drafter[drafter], stats.by_position[position]):
         tally.drafted += 1

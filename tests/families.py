@@ -7,7 +7,7 @@ import torch
 import transformers
 from helpers import VOCAB, tiny
 
-from spec_plugins.running import caches
+from spec_plugins.hf.traits import ModelTraits
 
 SPECIAL = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
 SLIDING = {"sliding_window": 7, "head_dim": 16}
@@ -58,7 +58,7 @@ def served(name, seed=0, **settings):
     """Skips where the installed transformers cannot roll this family back."""
     model = decoder(name, seed, **settings)
     if getattr(model, "_is_stateful", False):
-        pytest.skip(caches.obstacle(model))
+        pytest.skip(ModelTraits(model).unsupported_cache_reason())
     return model
 
 

@@ -4,8 +4,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from spec_plugins import Draft, Drafter, DraftState
-from spec_plugins.compat import CACHE_KEY
+from spec_plugins import Draft, Drafter, DraftState, Verifier
+from spec_plugins.hf.compat import CACHE_KEY
 
 VOCAB = 48
 PROMPT = torch.tensor([[5, 9, 14, 5, 9, 30, 7, 5, 9]])
@@ -151,3 +151,20 @@ def assert_same(ours, plain):
 
 def fixed(drafter, draft_tokens=4, **keys):
     return {"drafter": drafter, "draft_tokens": draft_tokens, **keys}
+
+
+class NoResidual(Verifier):
+    """The classic mistake: after a refusal it draws from q, and not from max(0, q - p)."""
+
+    def choose(self, position):
+        token = position.draft_token
+        if token is not None and torch.rand(()) * position.draft_probs[token] < position.target_probs[token]:
+            return token
+        return int(torch.multinomial(position.target_probs, 1))
+
+
+def passes(model, **options):
+    inputs = options.pop("inputs", {})
+    out = generate(model, fixed("ngram", 8, **options), **inputs)
+    assert out.sequences.tolist() == generate(model, False, **inputs).sequences.tolist()
+    return out.speculation.target_passes

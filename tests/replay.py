@@ -22,7 +22,7 @@ class Tape:
     def capture(self, run):
         Tape.captured += 1
         replay = make_fx(lambda: run())()
-        return lambda: replay().clone()
+        return lambda: tuple(each.clone() for each in replay())
 
 
 class Waits(TorchFunctionMode):

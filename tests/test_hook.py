@@ -19,7 +19,7 @@ from spec_drafters import model as model_drafter
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 from spec_plugins import ConfigError, UnsupportedError, disable, enable
-from spec_plugins.compat import CACHE_KEY
+from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.kernels import formats, native
 
 

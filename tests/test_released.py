@@ -109,7 +109,7 @@ def same_machine(path, monkeypatch):
     cpu_name, threads, torch_version, has_kernel = read(path)["machine"]
     if has_kernel and native.cpu() is None:
         pytest.skip("the calibration is of the native kernel, which does not run on this machine")
-    monkeypatch.setattr("spec_plugins.calibration.cpu_name", lambda: cpu_name)
+    monkeypatch.setattr("spec_plugins.runner.calibration.cpu_name", lambda: cpu_name)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(torch_version))
 

@@ -9,7 +9,7 @@ from timing import DEVICE, HEADING, ON_GPU, interleaved
 from torch import Tensor, nn
 
 from spec_plugins.kernels import quantized
-from spec_plugins.running.graphs import Recorder
+from spec_plugins.runner.static.graphs import Recorder
 
 OUTER, INNER, LAYERS = (14336, 4096, 16) if ON_GPU else (64, 64, 2)  # together, far more than a GPU's cache holds
 
@@ -27,8 +27,8 @@ def torchao(bits: int, layer: nn.Linear) -> nn.Module:
     return holder[0]
 
 
-def through(layers: list[nn.Module], x: Tensor) -> Tensor:
-    return [layer(x) for layer in layers][-1]
+def through(layers: list[nn.Module], x: Tensor) -> tuple[Tensor]:
+    return ([layer(x) for layer in layers][-1],)
 
 
 @torch.no_grad()

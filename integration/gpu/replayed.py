@@ -18,8 +18,9 @@ from timing import DEVICE, ENGINE, HEADING, ON_GPU, baselines, interleaved, llam
 from torch import Tensor
 
 import spec_plugins
-from spec_plugins.running.static import StaticRunner
-from spec_plugins.transfers import upload
+from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
+from spec_plugins.runner.static.runner import StaticRunner
+from spec_plugins.utils.transfers import upload
 
 ROWS = json.loads(Path(__file__).with_name("agreement.json").read_text())["rows"]
 VOCAB, NEW_TOKENS, DRAFT_TOKENS = (128256, 128, 4) if ON_GPU else (256, 12, 4)
@@ -45,17 +46,18 @@ class Replay(spec_plugins.Verifier):
 
 def pass_times(run: Callable[[], object]) -> dict[tuple[str, int], list[float]]:
     """The seconds that the device spends in each static pass of `run`, by model and width."""
-    spans, read = defaultdict(list), StaticRunner.read
+    spans, forward = defaultdict(list), StaticRunner.forward
 
     def mark() -> Any:
         return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if ON_GPU else time.perf_counter()
 
-    def timed(runner: StaticRunner, ids: Tensor, counts: Sequence[int]) -> Tensor:
-        start, logits = mark(), read(runner, ids, counts)
-        spans[runner._part, ids.shape[1]].append((start, mark()))
-        return logits
+    def timed(runner: StaticRunner, batch: ForwardBatch) -> ForwardOutput:
+        start, output = mark(), forward(runner, batch)
+        if batch.query_len <= DRAFT_TOKENS + 1:  # a draft's prompt runs eagerly
+            spans[runner.part, batch.query_len].append((start, mark()))
+        return output
 
-    with patch.object(StaticRunner, "read", timed):
+    with patch.object(StaticRunner, "forward", timed):
         seconds(run)
     return {key: [a.elapsed_time(b) / 1e3 if ON_GPU else b - a for a, b in pairs] for key, pairs in spans.items()}
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from spec_plugins.bench.results import PLAIN, Entry
-from spec_plugins.config import AssistantConfig, Engine
+from spec_plugins.bench.workload import Workload
+from spec_plugins.config import AssistantConfig, EngineConfig
 from spec_plugins.errors import ConfigError
-from spec_plugins.loading import load_model, load_tokenizer
-from spec_plugins.workload import Workload
+from spec_plugins.hf.loading import load_model, load_tokenizer
 
 LOOKUP_TOKENS = 10
 
@@ -110,7 +110,7 @@ def _name(value: Any, short: bool) -> str:
 def _as_dict(config: AssistantConfig) -> dict[str, Any]:
     """The `assistant=` dict that gives `config`, without its defaults."""
     verifier = {"name": config.verifier, **config.verifier_options} if config.verifier_options else config.verifier
-    engine = {key: value for key, value in asdict(config.engine).items() if value != getattr(Engine, key)}
+    engine = {key: value for key, value in asdict(config.engine).items() if value != getattr(EngineConfig, key)}
     length = None if config.draft_tokens == "auto" else config.draft_tokens
     own = {"verifier": verifier, "draft_tokens": length, "engine": engine or None}
     return {"drafter": config.drafter, **config.drafter_options} | {k: v for k, v in own.items() if v is not None}

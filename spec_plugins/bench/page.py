@@ -8,7 +8,7 @@ import jinja2
 
 from spec_plugins.bench import analysis, plots, tables
 from spec_plugins.bench.results import PLAIN, Experiment, Results
-from spec_plugins.terminal import printable
+from spec_plugins.utils.terminal import printable
 
 _MAX_SAMPLES = 12  # of each experiment
 _TEMPLATE = Path(__file__).with_name("page.html")

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from spec_plugins.bench import analysis
 from spec_plugins.bench.results import PLAIN, Experiment
-from spec_plugins.terminal import printable
+from spec_plugins.utils.terminal import printable
 
 P = ParamSpec("P")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from spec_plugins.errors import ConfigError
-from spec_plugins.files import read_text, write
 from spec_plugins.stats import Origin
+from spec_plugins.utils.files import read_text, write
 
 FORMAT = 1
 PLAIN = "plain generate"

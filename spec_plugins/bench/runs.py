@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from spec_plugins import calibration, traits
 from spec_plugins.bench.memory import peak_bytes
+from spec_plugins.bench.placement import is_first_process, processes
 from spec_plugins.bench.plan import Plan, Trial
 from spec_plugins.bench.results import Experiment, Results
 from spec_plugins.bench.timing import Job
 from spec_plugins.errors import ConfigError
+from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.quantized import DequantizingLinear
-from spec_plugins.placement import is_first_process, processes
-from spec_plugins.running.ranks import Ranks
+from spec_plugins.runner import calibration
+from spec_plugins.runner.ranks import Ranks
 
 _WARM_UP_PROMPT = "Count from one to twenty: one, two, three, one, two,"
 _WARM_UP_TOKENS = 6
@@ -87,7 +88,7 @@ class Bench:
                     self.results.peak_bytes[method.name] = peak_bytes(trial.workload, method, longest)
 
     def _note_setting(self, model: Any) -> None:
-        trial, device = self.plan.trials[0], traits.input_device(model)
+        trial, device = self.plan.trials[0], ModelTraits(model).input_device
         cpu = f"{calibration.cpu_name()}, {torch.get_num_threads()} threads"
         rounded = (each for each in model.modules() if isinstance(each, DequantizingLinear))  # these hold buffers
         setting = {

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from spec_plugins.cli.arguments import parser
 from spec_plugins.errors import SpecPluginsError
-from spec_plugins.terminal import printable
+from spec_plugins.utils.terminal import printable
 
 _MODULES = {"generate": "generate", "bench": "bench", "list": "listing", "check": "check", "calibrate": "calibrate"}
 

@@ -6,7 +6,7 @@ from typing import Any
 from spec_plugins import conformance
 from spec_plugins.config import load_config
 from spec_plugins.errors import ConfigError
-from spec_plugins.terminal import printable
+from spec_plugins.utils.terminal import printable
 
 
 def run(args: Namespace) -> int:

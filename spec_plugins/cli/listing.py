@@ -4,9 +4,9 @@ import inspect
 from argparse import Namespace
 from typing import get_args
 
-from spec_plugins.options import describe_options
-from spec_plugins.registry import Kind, registry
-from spec_plugins.terminal import printable
+from spec_plugins.plugins.registry import Kind, registry
+from spec_plugins.utils.options import describe_options
+from spec_plugins.utils.terminal import printable
 
 
 def run(args: Namespace) -> None:

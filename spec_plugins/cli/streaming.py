@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO, get_args
 
-from spec_plugins.pieces import Pieces
 from spec_plugins.stats import Origin, Speculation
-from spec_plugins.terminal import printable
+from spec_plugins.utils.detokenizer import Pieces
+from spec_plugins.utils.terminal import printable
 
 # The underlines show on spaces, and to those who cannot tell the colours apart.
 _COLOURS = {"accepted": "32", "recovered": "4;31", "bonus": "1;4;34"}

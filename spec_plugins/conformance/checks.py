@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from spec_plugins.config import AssistantConfig, Engine
+from spec_plugins.api import Drafter
+from spec_plugins.config import AssistantConfig, EngineConfig
 from spec_plugins.conformance import distribution as statistics
 from spec_plugins.conformance.spy import Spy
 from spec_plugins.conformance.subject import Subject
-from spec_plugins.protocols import Drafter
 from spec_plugins.stats import record
 
 _VOCAB_SIZE = 16
 _PAD = 0
-_STATIC = Engine(static=True)  # where a verifier's choose_block runs
+_STATIC = EngineConfig(static=True)  # where a verifier's choose_block runs
 _PROMPTS = [[5, 9, 14, 5, 9, 3, 7, 5, 9], [2, 11, 2, 11, 2], [8], [*range(1, 16), 4, 5]]
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from spec_plugins.call import Call
+from spec_plugins.api import Call, Draft, Drafter, DraftRequest, DraftState, Feedback, Scored, Team
 from spec_plugins.config import AssistantConfig
-from spec_plugins.decoding import resolve
-from spec_plugins.protocols import Draft, Drafter, DraftRequest, DraftState, Feedback, Scored, Team
-from spec_plugins.store import Store
+from spec_plugins.plugins.resolve import resolve
+from spec_plugins.utils.store import Store
 
 
 class Spy(Drafter):

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spec_plugins.call import Call
+from spec_plugins.api import Call, Drafter, DraftRequest, DraftState, Verifier
 from spec_plugins.config import AssistantConfig
-from spec_plugins.decoding import resolve
 from spec_plugins.errors import unknown
 from spec_plugins.hook import enable
-from spec_plugins.protocols import Drafter, DraftRequest, DraftState, Verifier
-from spec_plugins.registry import registry
-from spec_plugins.store import Store
+from spec_plugins.plugins.registry import registry
+from spec_plugins.plugins.resolve import resolve
+from spec_plugins.utils.store import Store
 
 _NOISE = 0.2  # of a weight's spread: enough for a draft to be wrong often, and right often
 

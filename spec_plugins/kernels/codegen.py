@@ -81,8 +81,8 @@ class _Product(Emitter):
     def _band(self, n: ir.Value) -> None:
         """`y[:, n : n + BAND]`."""
         b, job, lanes = self.b, self.job, self.lanes
-        with self.loop(0, self.index(job.rows, BAND * lanes), lanes) as place:
-            self.store(self.vector(None), self.sums, place)
+        with self.loop(0, self.index(job.rows, BAND * lanes), lanes) as offset:
+            self.store(self.vector(None), self.sums, offset)
         blocks, groups = self._blocks(job.rows), b.udiv(job.inner, I64(GROUP))
         stretches = b.udiv(self.index(job.inner, self.min(job.rows, I64(self.block)), STRETCH * 3 // 4), I64(STRETCH))
         stretches = b.select(b.icmp_signed(">", stretches, I64(0)), stretches, I64(1))
@@ -120,8 +120,8 @@ class _Product(Emitter):
         """Add these `columns` to the sums of `count` rows from `m` on, and one tile. Each sum has a register."""
         b, job, lanes = self.b, self.job, self.lanes
         weight_rows = [b.add(n, b.add(tile, I64(row))) for row in range(TILE)]
-        places = [self._sum(b.add(m, I64(i // TILE)), b.add(tile, I64(i % TILE))) for i in range(count * TILE)]
-        sums = [self.variable(self.load(self.vector, self.sums, place)) for place in places]
+        offsets = [self._sum(b.add(m, I64(i // TILE)), b.add(tile, I64(i % TILE))) for i in range(count * TILE)]
+        sums = [self.variable(self.load(self.vector, self.sums, offset)) for offset in offsets]
         cursor = self.variable(ahead)
         with self.loop(*columns, self.step) as k:
             for row in weight_rows:
@@ -137,8 +137,8 @@ class _Product(Emitter):
                     for w, total in zip(weights, own, strict=True):
                         b.store(self.fma(w, x, b.load(total)), total)
                     self._fence([b.load(total) for total in own])
-        for total, place in zip(sums, places, strict=True):
-            self.store(b.load(total), self.sums, place)
+        for total, offset in zip(sums, offsets, strict=True):
+            self.store(b.load(total), self.sums, offset)
 
     def _fence(self, vectors: list[ir.Value]) -> None:
         """These are worked out before any later load. Left alone, LLVM loads early and runs out of registers."""

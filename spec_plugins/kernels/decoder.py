@@ -16,10 +16,10 @@ from spec_plugins.kernels.quantized import NativeLinear
 _FAMILIES = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 _PROJECTIONS = 7  # in a layer
 
-Rooms = Sequence[tuple[Tensor, ...]]  # each layer's keys and values, [rows, heads, capacity, size]
+KVBuffers = Sequence[tuple[Tensor, ...]]  # each layer's keys and values, [rows, heads, capacity, size]
 
 
-def takes(model: Any) -> bool:
+def supports(model: Any) -> bool:
     """Whether `Decoder` computes what `model` does. Its operators check the tensors' layouts themselves."""
     kind, config = type(model), model.config
     if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.") or native.cpu() is None:
@@ -59,30 +59,32 @@ class Decoder:
         self._buffers = torch.empty((8, MAX_ROWS * widest), dtype=torch.float32, device="cpu")
         self._hidden, self._cos, self._sin, self._normed, self._packed, *self._results = map(Operand, self._buffers)
         self._programs: dict[int, tuple[native.Program, Slots]] = {}  # by the number of tokens
-        self._rooms: list[Tensor] = []  # those that the programs were built for
+        self._kv_buffers: list[Tensor] = []  # those that the programs were built for
 
-    def __call__(self, ids: Tensor, positions: Tensor, places: Tensor, rooms: Rooms, keep: int) -> Tensor:
-        """The logits [keep, vocab] after the last `keep` of `ids`. `places` are as in `Slots`."""
-        program, slots = self._program(len(ids), rooms)
+    def __call__(
+        self, ids: Tensor, positions: Tensor, slot_mapping: Tensor, kv_buffers: KVBuffers, num_logits: int
+    ) -> Tensor:
+        """Return the logits after each of the last `num_logits` of `ids`. `slot_mapping` is as in `Slots`."""
+        program, slots = self._program(len(ids), kv_buffers)
         hidden = self._inner.embed_tokens.weight[ids]
         cos, sin = self._inner.rotary_emb(hidden, positions[None])
         require(cos.shape[-1] == sin.shape[-1] == self._size, "rotary embeddings over the whole head")
         for buffer, source in zip(self._buffers, (hidden, cos, sin), strict=False):
             buffer[: source.numel()] = source.flatten()
-        slots.assign(places)
+        slots.assign(slot_mapping)
         program.run()
-        logits = hidden.new_empty((keep, self._head.codes.shape[0]))
-        if keep:
-            last = self._hidden.view(keep, self._width, start=(len(ids) - keep) * self._width)
+        logits = hidden.new_empty((num_logits, self._head.codes.shape[0]))
+        if num_logits:
+            last = self._hidden.view(num_logits, self._width, start=(len(ids) - num_logits) * self._width)
             native.Program(self._normed_products(last, self._norm, [self._head], [Operand(logits)])).run()
         return logits
 
-    def _program(self, tokens: int, rooms: Rooms) -> tuple[native.Program, Slots]:
-        if list(map(id, chain(*rooms))) != list(map(id, self._rooms)):
-            self._rooms, self._programs = list(chain(*rooms)), {}
+    def _program(self, tokens: int, kv_buffers: KVBuffers) -> tuple[native.Program, Slots]:
+        if list(map(id, chain(*kv_buffers))) != list(map(id, self._kv_buffers)):
+            self._kv_buffers, self._programs = list(chain(*kv_buffers)), {}
         if tokens not in self._programs:
-            require(len(rooms) == len(self._layers), "keys and values for each layer")
-            cache = [list(map(Operand, pair)) for pair in rooms]
+            require(len(kv_buffers) == len(self._layers), "keys and values for each layer")
+            cache = [list(map(Operand, pair)) for pair in kv_buffers]
             rows, _, capacity, _ = cache[0][0].sizes(4)
             slots = Slots(tokens, rows, capacity)
             layers = (self._layer(weights, pair, slots) for weights, pair in zip(self._layers, cache, strict=True))
@@ -108,8 +110,8 @@ class Decoder:
                 flat = heads.view(tokens * heads.shape[1], size)
                 yield calls.norm(flat, weights[name], flat)
             yield calls.rotate(heads, cos, sin)
-        yield calls.keep(keys, cache[0], slots)
-        yield calls.keep(values, cache[1], slots)
+        yield calls.write_cache(keys, cache[0], slots)
+        yield calls.write_cache(values, cache[1], slots)
         yield calls.attend(queries, cache[0], cache[1], slots)
         yield from self._products(outputs[0], [weights["o_proj"]], [update])
         yield calls.add(hidden, update)

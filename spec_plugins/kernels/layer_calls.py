@@ -24,12 +24,14 @@ class Slots:
         self._table = torch.zeros((tokens, 3), dtype=torch.long, device="cpu")
         self.operand = Operand(self._table)
 
-    def assign(self, places: Tensor) -> None:
-        """`places` [tokens, 3] holds each token's row, its column, and the first column that it sees."""
-        require(places.shape == self._table.shape and places.dtype is torch.long, "a place for each token")
-        inside = (0 <= row < self.rows and 0 <= first <= last < self.capacity for row, last, first in places.tolist())
-        require(all(inside), "places inside the cache")
-        self._table.copy_(places)
+    def assign(self, slot_mapping: Tensor) -> None:
+        """`slot_mapping` [tokens, 3] holds each token's row, its index in the cache, and its first visible index."""
+        require(slot_mapping.shape == self._table.shape and slot_mapping.dtype is torch.long, "a slot for each token")
+        inside = (
+            0 <= row < self.rows and 0 <= first <= last < self.capacity for row, last, first in slot_mapping.tolist()
+        )
+        require(all(inside), "slots inside the cache")
+        self._table.copy_(slot_mapping)
 
 
 class LayerCalls:
@@ -60,11 +62,11 @@ class LayerCalls:
         angles = (each.expect(_FLOAT, tokens, self._size) for each in (cos, sin))
         return self._operators["rotate"], x, *angles, tokens, heads
 
-    def keep(self, x: Operand, cache: Operand, slots: Slots) -> Call:
+    def write_cache(self, x: Operand, cache: Operand, slots: Slots) -> Call:
         tokens, heads = self._heads(x)
         cache.expect(_FLOAT, slots.rows, heads, slots.capacity, self._size)
         return (
-            self._operators["keep"],
+            self._operators["write_cache"],
             x,
             cache,
             slots.operand.expect(torch.long, tokens, 3),
@@ -77,8 +79,8 @@ class LayerCalls:
         (tokens, heads), key_heads = self._heads(x), keys.sizes(4)[1]
         require(heads % key_heads == 0, "whole groups of query heads")
         cache = (each.expect(_FLOAT, slots.rows, key_heads, slots.capacity, self._size) for each in (keys, values))
-        places = slots.operand.expect(torch.long, tokens, 3)
-        return self._operators["attend"], x, *cache, places, tokens, heads, key_heads, slots.capacity
+        slot_mapping = slots.operand.expect(torch.long, tokens, 3)
+        return self._operators["attend"], x, *cache, slot_mapping, tokens, heads, key_heads, slots.capacity
 
     def _heads(self, x: Operand) -> tuple[int, int]:
         tokens, heads, _ = x.sizes(3)

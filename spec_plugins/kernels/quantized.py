@@ -136,7 +136,7 @@ def builder(backend: Backend, bits: int, device: torch.device) -> Builder:
     return kind if _agrees(kind, bits, device) else DequantizingLinear
 
 
-def takes(build: Builder, weight: Tensor) -> bool:
+def supports(build: Builder, weight: Tensor) -> bool:
     """Whether `build` takes a weight of this shape, [outer, inner]."""
     # bitsandbytes repacks 4-bit weights in blocks of 32 rows on a CPU with bfloat16 units.
     height = 16 if build is TorchInt4Linear else 32 if build is _bitsandbytes_linear else 1

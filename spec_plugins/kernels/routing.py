@@ -4,7 +4,7 @@ The choice depends on shapes, dtypes and the CPU's features alone, so a call rou
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
@@ -14,12 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from spec_plugins import traits
 from spec_plugins.config import Kernels
+from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native
 from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.operands import LayoutError, Operand
-from spec_plugins.kernels.outliers import has_llm_int8
 from spec_plugins.kernels.quantized import NativeLinear
 
 MIN_ELEMENTS = 1 << 18  # a smaller weight is multiplied sooner than it is routed
@@ -27,9 +26,9 @@ _ONEDNN_MIN_ROWS = 2
 _NATIVE_FLAT_ROWS = {8: 11, 16: 16}  # for float32 weights, by the floats in a vector register
 
 
-def routed(model: nn.Module, kernels: Kernels) -> Callable[[], AbstractContextManager[Any]]:
-    """A context for `model`'s passes. It acts on the current thread only. LLM.int8 keeps its own rounding."""
-    if kernels == "off" or not _large_layers(model) or has_llm_int8(model):
+def routed(traits: ModelTraits, kernels: Kernels) -> Callable[[], AbstractContextManager[Any]]:
+    """Return a context for the model's passes. It acts on the current thread only. LLM.int8 keeps its own rounding."""
+    if kernels == "off" or traits.has_llm_int8 or not any(_large_layers(traits)):
         return nullcontext
     return partial(_Router, native.cpu() if kernels == "auto" else None)
 
@@ -41,14 +40,15 @@ def native_rows(cpu: native.Cpu, dtype: torch.dtype) -> float:
     return 32 if dtype == torch.float32 else math.inf
 
 
-def flat_rows(model: Any, kernels: Kernels) -> float:
-    """Up to how many rows a CPU pass of `model` costs about as much as one."""
-    single = model.dtype == torch.float32
-    if (cpu := native.cpu()) and (bits := {m.bits for m in model.modules() if isinstance(m, NativeLinear)}):
+def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
+    """Return up to how many rows a CPU pass costs about as much as one."""
+    single = traits.model.dtype == torch.float32
+    if (cpu := native.cpu()) and (bits := {m.bits for m in traits.modules if isinstance(m, NativeLinear)}):
         return _NATIVE_FLAT_ROWS[cpu.lanes] / (3 if bits == {8} else 7)
-    if has_llm_int8(model):
+    if traits.has_llm_int8:
         return 8
-    if kernels != "off" and 2 * sum(layer.weight.numel() for layer in _large_layers(model)) > model.num_parameters():
+    routed_weights = sum(layer.weight.numel() for layer in _large_layers(traits))
+    if kernels != "off" and 2 * routed_weights > sum(each.numel() for each in traits.parameters):
         if kernels == "auto" and (cpu := native.cpu()):
             return _NATIVE_FLAT_ROWS[cpu.lanes] / (1 if single else 2.2)
         if single and _onednn_agrees():
@@ -56,11 +56,15 @@ def flat_rows(model: Any, kernels: Kernels) -> float:
     return 2.5
 
 
-def _large_layers(model: nn.Module) -> list[nn.Linear]:
-    """Those that may be routed. An offloaded or sharded weight is a plain one only during its layer's product."""
-    layers = [m for m in model.modules() if isinstance(m, nn.Linear) and m.weight.numel() >= MIN_ELEMENTS]
-    on_cpu = any(device.type == "cpu" for device in traits.devices(model)) if layers else False
-    return [layer for layer in layers if on_cpu and layer.weight.is_floating_point()]
+def _large_layers(traits: ModelTraits) -> Iterator[nn.Linear]:
+    """Yield those that may be routed. An offloaded or sharded weight is a plain one only during its layer's product."""
+    for module in traits.modules if any(device.type == "cpu" for device in traits.devices) else ():
+        if (
+            isinstance(module, nn.Linear)
+            and module.weight.numel() >= MIN_ELEMENTS
+            and module.weight.is_floating_point()
+        ):
+            yield module
 
 
 class _Router(TorchFunctionMode):
@@ -80,7 +84,7 @@ class _Router(TorchFunctionMode):
                 if cpu and native.fits(*weight.shape) and rows <= native_rows(cpu, x.dtype):
                     return native.kernel(FLOAT_FORMATS[weight.dtype])(x, weight, None, bias)
                 if single and rows >= _ONEDNN_MIN_ROWS and _onednn_agrees():
-                    return _onednn_linear(x, weight, bias)
+                    return onednn_linear(x, weight, bias)
         return F.linear(x, weight, bias)
 
 
@@ -104,7 +108,7 @@ def _is_routable(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The operator reads a strided bias as if it were contiguous, so it is behind the native boundary too."""
     x = x.contiguous()
     for tensor in (x, weight) if bias is None else (x, weight, bias):
@@ -120,6 +124,6 @@ def _onednn_agrees() -> bool:
     weight = torch.arange(64 * 64, dtype=torch.float32, device="cpu").sin().view(64, 64)
     x, bias = weight[:4].cos(), weight[0]
     try:
-        return torch.allclose(_onednn_linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-4)
+        return torch.allclose(onednn_linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-4)
     except (AttributeError, RuntimeError, TypeError):
         return False

@@ -1,4 +1,4 @@
-"""Compare each kind of pass that speculation makes with plain decoding's single steps, through `Target` itself."""
+"""Compare each kind of pass that speculation makes with plain decoding's single steps, through `TargetRunner`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,17 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins import compat, costs, coupling, traits
-from spec_plugins.config import Engine
-from spec_plugins.errors import describe
-from spec_plugins.kernels.weights import quantized_bits
+from spec_plugins.config import EngineConfig
+from spec_plugins.errors import ForwardError, describe
+from spec_plugins.hf import caches, compat
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.plan import Conditions, ExecutionPlan, Feature, Verdict
 from spec_plugins.probe import code, samples
-from spec_plugins.running import caches
-from spec_plugins.running.paths import Runners
-from spec_plugins.running.ranks import Ranks
-from spec_plugins.running.runner import BlockError
-from spec_plugins.running.target import Target, Verdict
-from spec_plugins.running.workspaces import Pool
+from spec_plugins.quantization import coupling
+from spec_plugins.quantization.weights import quantized_bits
+from spec_plugins.runner import costs
+from spec_plugins.runner.factory import RunnerFactory
+from spec_plugins.runner.interface import ForwardBatch
+from spec_plugins.runner.prefill import Prefill, prefill
+from spec_plugins.runner.ranks import Ranks
+from spec_plugins.runner.static.workspaces import WorkspacePool
+from spec_plugins.runner.target import TargetRunner
 from spec_plugins.stats import Speculation
 
 WIDE = 32  # the longest block of `draft_tokens="auto"`
@@ -34,92 +38,115 @@ class _Mismatch(Exception):
 class Trial:
     """One model on one sample. It starts with the single steps, and raises whatever they raise."""
 
-    def __init__(self, model: Any, engine: Engine, sample: samples.Sample, max_length: int, seed: int) -> None:
+    def __init__(self, model: Any, engine: EngineConfig, sample: samples.Sample, max_length: int, seed: int) -> None:
         """No pass goes past `max_length` positions."""
-        self._model, self._engine, self._sample, self._rows = model, engine, sample, len(sample.ids)
+        self._traits, self._engine, self._sample, self._rows = ModelTraits(model), engine, sample, len(sample.ids)
         self._text, self._junk = (samples.tokens(model, self._rows, WIDE, seed + each) for each in (1, 2))
         self._ranks, self._thorough = Ranks.of(model), not sample.is_long
-        plain = self._start(Verdict(blocks="it is the reference"))
-        affordable = costs.max_query_len(self._rows, traits.text_config(model).vocab_size)
-        self._width = min(WIDE, max(2 * STEPS, affordable), max_length - int(plain.cache.get_seq_length()))
-        steps = [self._score(plain, [[row[step]] for row in self._text]) for step in range(min(STEPS, self._width))]
+        plain, prefilled, _ = self._start(Verdict(blocks="it is the reference"))
+        affordable = costs.max_query_len(self._rows, self._traits.config.vocab_size)
+        self._width = min(WIDE, max(2 * STEPS, affordable), max_length - prefilled.length)
+        steps = [self._forward(plain, [[row[step]] for row in self._text]) for step in range(min(STEPS, self._width))]
         self._steps = torch.cat(steps, dim=1) if steps else torch.empty(0)  # [rows, steps, vocab]
-        self._cache, self.is_rough = plain.cache, _is_rough(model, plain.cache)
+        self._cache = prefilled.model_kwargs[compat.CACHE_KEY]
+        self.is_rough = _is_rough(self._traits, self._cache)
         self._tolerance = _ROUGH_TOLERANCE if self.is_rough else _FLOAT32_TOLERANCE
 
     def verdict(self) -> Verdict:
-        target = self._start(Verdict())
-        if cause := _failure(self._check_blocks, target, "a block"):
-            return Verdict(blocks=cause)
-        may_hide_a_fault = self._thorough and self.is_rough and code.is_custom(self._model, self._model)
-        if may_hide_a_fault and (cause := _failure(self._check_early_layers, self._start(Verdict()), "a block")):
-            return Verdict(blocks=cause)
-        is_free = self._width >= 2 * STEPS and target.allows_ragged_rows(2 * STEPS)
-        ragged = (
-            _failure(self._check_ragged_rows, target, "rows of two lengths") if is_free and self._rows > 1 else None
-        )
-        if self._engine.is_static:
-            static = _failure(self._check_blocks, self._start(Verdict(), static=True), "a block of static shape")
-            return Verdict(ragged_rows=ragged, static_shapes=static)
-        takes_trees = is_free and not ragged and not target.tree_obstacle(2 * STEPS)
-        return Verdict(ragged_rows=ragged, trees=_failure(self._check_tree, target, "a tree") if takes_trees else None)
+        target, _, plan = self._start(Verdict())
+        if reason := _failure(self._check_blocks, target, "a block"):
+            return Verdict(blocks=reason)
+        may_hide_a_fault = self._thorough and self.is_rough and code.is_custom(self._traits.modules, self._traits.model)
+        if may_hide_a_fault and (reason := _failure(self._check_early_layers, target, "a block")):
+            return Verdict(blocks=reason)
 
-    def _check_blocks(self, target: Target, what: str) -> None:
-        width = min(self._width, target.room)
+        def check(feature: Feature, method: Callable[[TargetRunner, str], None], on: TargetRunner, what: str) -> Any:
+            return _failure(method, on, what) if self._width >= 2 * STEPS and plan.allows(feature) else None
+
+        is_batch = self._rows > 1
+        ragged = check(Feature.RAGGED, self._check_ragged_rows, target, "rows of two lengths") if is_batch else None
+        trees = None if ragged else check(Feature.TREES, self._check_tree, target, "a tree")
+        static = None
+        if self._engine.is_static:
+            static_target = self._start(Verdict(), static=True)[0]
+            static = _failure(self._check_blocks, static_target, "a block of static shape")
+            if not (static or ragged or trees):
+                static = check(Feature.TREES, self._check_tree, static_target, "a tree of static shape")
+        changing = None
+        if is_batch and self._thorough and not ragged:
+            target = self._start(Verdict())[0] if trees else target  # a check that fails may stop halfway
+            changing = check(Feature.LEAVE, self._check_smaller_batch, target, "a batch that a row has left")
+        return Verdict(ragged_rows=ragged, changing_batch=changing, trees=trees, static_shapes=static)
+
+    def _check_blocks(self, target: TargetRunner, what: str) -> None:
+        width = min(self._width, target.max_query_len)
         if (count := min(STEPS, width)) < 2:
             return
-        block = self._score(target, [row[:count] for row in self._text])
+        block = self._forward(target, [row[:count] for row in self._text])
         self._compare(block, self._steps[:, :count], f"it gives {what} other logits than single steps")
         if not self._thorough:  # the rest does not depend on the length of the cache
             return
 
         # The shapes are the same, and so is the rounding, unless a router groups the tokens.
-        target.rewind([0] * self._rows, floor=0)
-        other = self._score(target, [[row[0], *junk[1:count]] for row, junk in self._pairs()])
+        self._truncate(target, 0)
+        other = self._forward(target, [[row[0], *junk[1:count]] for row, junk in self._pairs()])
         cause = f"its logits in {what} depend on later tokens, or on refused ones"
-        self._compare(
-            other[:, :1], block[:, :1], cause, None if traits.has_experts(self._model) else _FLOAT32_TOLERANCE
-        )
+        self._compare(other[:, :1], block[:, :1], cause, None if self._traits.has_experts else _FLOAT32_TOLERANCE)
 
-        target.rewind([1] * self._rows, floor=0)
-        wide = self._score(target, [row[1:width] for row in self._text])
+        self._truncate(target, 1)
+        wide = self._forward(target, [row[1:width] for row in self._text])
         cause = f"after a rollback, it gives {what} other logits than single steps"
         self._compare(wide[:, : count - 1], self._steps[:, 1:count], cause)
-        target.rewind([width - 1] * self._rows, floor=0)
-        self._compare(wide[:, -1:], self._score(target, [row[width - 1 : width] for row in self._text]), cause)
+        self._truncate(target, width - 1)
+        self._compare(wide[:, -1:], self._forward(target, [row[width - 1 : width] for row in self._text]), cause)
 
-    def _check_early_layers(self, target: Target, what: str) -> None:
+    def _check_early_layers(self, _: TargetRunner, what: str) -> None:
         """Rounding builds up with depth, so the first layers' cached values show a fault that the logits would hide."""
-        if min(self._width, target.room) >= STEPS:
-            self._score(target, [row[:STEPS] for row in self._text])
+        target, prefilled, _plan = self._start(Verdict())
+        if min(self._width, target.max_query_len) >= STEPS:
+            self._forward(target, [row[:STEPS] for row in self._text])
             target.close(STEPS)
-            for ours, plain in zip(*map(_early_values, (target.cache, self._cache)), strict=True):
+            both = prefilled.model_kwargs[compat.CACHE_KEY], self._cache
+            for ours, plain in zip(*map(_early_values, both), strict=True):
                 self._compare(ours, plain, f"it caches other values in {what} than in single steps", _EARLY_TOLERANCE)
 
-    def _check_ragged_rows(self, target: Target, what: str) -> None:
+    def _check_ragged_rows(self, target: TargetRunner, what: str) -> None:
         """Let the first row run ahead, which leaves the others a gap in the cache."""
-        target.rewind([STEPS, *[1] * (self._rows - 1)], floor=0)
-        logits = self._score(target, [row[1:STEPS] for row in self._text])
+        target.truncate({row: 1 if row else STEPS for row in range(self._rows)}, 0)
+        logits = self._forward(target, [row[1:STEPS] for row in self._text])
         self._compare(logits[1:], self._steps[1:, 1:], f"it gives {what} other logits than single steps")
 
-    def _check_tree(self, target: Target, what: str) -> None:
-        """Give the second token a sibling before it, keep the path, and read the third."""
-        target.rewind([0] * self._rows, floor=0)
-        tree = self._score(target, [[row[0], junk[1], row[1]] for row, junk in self._pairs()], parents=[-1, 0, 0])
-        target.keep(dict.fromkeys(range(self._rows), (0, 2)))
-        target.rewind([2] * self._rows, floor=0)
-        logits = torch.cat([tree[:, ::2], self._score(target, [row[2:3] for row in self._text])], dim=1)
+    def _check_tree(self, target: TargetRunner, what: str) -> None:
+        """Give the second token a sibling before it, commit the path, and read the third."""
+        self._truncate(target, 0)
+        tree = self._forward(target, [[row[0], junk[1], row[1]] for row, junk in self._pairs()], parents=[-1, 0, 0])
+        target.commit_accepted_path(dict.fromkeys(range(self._rows), (0, 2)))
+        logits = torch.cat([tree[:, ::2], self._forward(target, [row[2:3] for row in self._text])], dim=1)
         self._compare(logits, self._steps, f"it gives {what} other logits than single steps")
 
-    def _start(self, verdict: Verdict, static: bool = False) -> Target:
-        runners = Runners(Engine(kernels="off", trees=self._engine.trees, static=static), Pool, Speculation())
-        target = Target(self._model, runners, self._sample.own_inputs(), True, verdict)
-        target.read_prompt(self._sample.ids, self._sample.generation_config)
-        target.begin(verdict)
-        return target
+    def _check_smaller_batch(self, target: TargetRunner, what: str) -> None:
+        """Remove the first row, whose place the last one takes."""
+        self._truncate(target, 1)
+        target.free([0])
+        output = target.forward(ForwardBatch({row: self._text[row][1:2] for row in range(1, self._rows)}))
+        logits = torch.stack([output.logits_of(row) for row in range(1, self._rows)])
+        self._compare(logits, self._steps[1:, 1:2], f"it gives {what} other logits than the whole batch")
 
-    def _score(self, target: Target, blocks: Sequence[Sequence[int]], parents: Sequence[int] = ()) -> Tensor:
-        return torch.stack(list(target.score(blocks, [parents] * self._rows)))
+    def _start(self, verdict: Verdict, static: bool = False) -> tuple[TargetRunner, Prefill, ExecutionPlan]:
+        engine = EngineConfig(kernels="off", trees=self._engine.trees, static=static)
+        prefilled = prefill(self._traits, self._sample.copy(), "off")
+        known = prefilled.conditions(prefilled.length + 2 * STEPS)
+        plan = ExecutionPlan.make(Conditions(**known, engine=engine, verdict=verdict, settings_by_request=True))
+        factory = RunnerFactory(engine, WorkspacePool, Speculation(), self._traits)
+        return TargetRunner(range(self._rows), prefilled, plan, factory, returns_cache=True), prefilled, plan
+
+    def _forward(self, target: TargetRunner, blocks: Sequence[Sequence[int]], parents: Sequence[int] = ()) -> Tensor:
+        trees = dict.fromkeys(range(self._rows), parents) if parents else {}
+        output = target.forward(ForwardBatch(dict(enumerate(blocks)), trees))
+        return torch.stack([output.logits_of(row) for row in range(self._rows)])
+
+    def _truncate(self, target: TargetRunner, length: int) -> None:
+        target.truncate(dict.fromkeys(range(self._rows), length), 0)
 
     def _pairs(self) -> list[tuple[list[int], list[int]]]:
         return list(zip(self._text, self._junk, strict=True))
@@ -136,10 +163,10 @@ class Trial:
             raise _Mismatch(cause)
 
 
-def _failure(check: Callable[[Target, str], None], target: Target, what: str) -> str | None:
+def _failure(check: Callable[[TargetRunner, str], None], target: TargetRunner, what: str) -> str | None:
     try:
         check(target, what)
-    except (_Mismatch, BlockError) as error:
+    except (_Mismatch, ForwardError) as error:
         return str(error).rstrip(".")
     except torch.OutOfMemoryError:
         raise
@@ -150,18 +177,18 @@ def _failure(check: Callable[[Target, str], None], target: Target, what: str) ->
 
 def _early_values(cache: Any) -> list[Tensor]:
     """Return what the first two layers hold of the last steps, each as [rows, steps, width]."""
-    layers = filter(compat.holds_keys, caches.own_part(cache).layers[:2])
+    layers = filter(compat.holds_keys, caches.self_attention(cache).layers[:2])
     return [layer.values[..., -STEPS:, :].transpose(1, -2).flatten(2) for layer in layers]
 
 
-def _is_rough(model: Any, cache: Any) -> bool:
+def _is_rough(traits: ModelTraits, cache: Any) -> bool:
     """Whether the model computes in less than float32. Autocast inside its `forward` shows in the cache alone."""
-    layers = filter(compat.holds_keys, getattr(caches.own_part(cache), "layers", ()))
-    tensors = [*model.parameters(), *(layer.values for layer in layers)]
-    device = traits.input_device(model)
+    layers = filter(compat.holds_keys, getattr(caches.self_attention(cache), "layers", ()))
+    tensors = [*traits.parameters, *(layer.values for layer in layers)]
+    device = traits.input_device
     return (
         any(tensor.dtype not in (torch.float32, torch.float64) for tensor in tensors)
-        or bool(quantized_bits(model) or coupling.suspects(model))
+        or bool(quantized_bits(traits.model) or coupling.suspects(traits))
         or compat.is_autocast(device)
         or compat.rounds_float32_products(device)
     )

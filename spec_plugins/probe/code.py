@@ -1,12 +1,13 @@
 """Which code a model runs: whether it is known, and what its behaviour depends on."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import nn
 
-from spec_plugins import compat, traits
+from spec_plugins.hf import compat
+from spec_plugins.hf.traits import ModelTraits
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "torchao", "spec_plugins")
 
@@ -16,9 +17,8 @@ def is_from_a_library(code: Any) -> bool:
     return str(getattr(getattr(code, "func", code), "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
-def is_custom(part: nn.Module, model: Any) -> bool:
-    """Whether `part` of `model` has a class, a `forward` or an attention function that is no library's."""
-    modules = list(part.modules())
+def is_custom(modules: Sequence[nn.Module], model: Any) -> bool:
+    """Whether `modules` of `model` have a class, a `forward` or an attention function that is no library's."""
     classes: set[Any] = set(map(type, modules))
     code = [compat.attention_function(model), *classes, *(each.forward for each in classes)]
     code += [getattr(sys.modules.get(each.__module__), "eager_attention_forward", None) for each in classes]
@@ -33,14 +33,14 @@ def kind(module: nn.Module) -> tuple[Any, ...]:
     return type(module), type(module).forward, "forward" in vars(module), switches, weights
 
 
-def facts(model: Any) -> set[Hashable]:
+def facts(traits: ModelTraits) -> set[Hashable]:
     """Return all that a verdict depends on, but for the values of the weights. Some of it may be state."""
-    device = traits.input_device(model)
+    device = traits.input_device
     found: set[Hashable] = {(device, compat.is_autocast(device), compat.rounds_float32_products(device))}
-    found.add(compat.attention_function(model))
-    settings = vars(traits.text_config(model)).items()
+    found.add(compat.attention_function(traits.model))
+    settings = vars(traits.config).items()
     found.update((name, repr(value)) for name, value in settings if not hasattr(value, "to_dict"))
-    for index, module in enumerate(model.modules()):
+    for index, module in enumerate(traits.modules):
         found.add((index, kind(module)))
         found.update((index, name, value) for name, value in vars(module).items() if type(value) in (int, float))
     return found

@@ -1,7 +1,7 @@
 """Tell the user's forward hooks that only watch from those that steer, which are part of what the model computes."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,16 +21,16 @@ def unwatched(hook: Any) -> Any:
 
 def user_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
     """Return the table and the key of each. Libraries' hooks shard, offload or normalize, and always run."""
-    tables = (getattr(module, name) for name in TABLES)
+    tables = (vars(module)[name] for name in TABLES)
     return [
         (table, key) for table in tables for key, hook in [*table.items()] if not is_from_a_library(unwatched(hook))
     ]
 
 
-def identities(model: nn.Module) -> dict[int, tuple[int, Any]]:
+def identities(modules: Sequence[nn.Module]) -> dict[int, tuple[int, Any]]:
     """Return each user hook's module, by index, and its code. They stay the same if it is removed and added again."""
     found = {}
-    for index, module in enumerate(model.modules()):
+    for index, module in enumerate(modules):
         for table, key in user_hooks(module):
             hook = unwatched(table.get(key))
             found[key] = index, getattr(getattr(hook, "func", hook), "__code__", type(hook))
@@ -47,7 +47,7 @@ def steering_hooks(model: nn.Module) -> Iterator[dict[int, bool]]:
     watched = []
     try:
         with _lock:  # threads that share a model share its watchers
-            for table, key in (place for module in model.modules() for place in user_hooks(module)):
+            for table, key in (each for module in model.modules() for each in user_hooks(module)):
                 watcher = table[key] if isinstance(table[key], _Watcher) else _Watcher(table[key])
                 watcher.users += 1
                 watched.append((table, key, watcher))

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from spec_plugins import compat, traits
-from spec_plugins.running import caches
+from spec_plugins.hf import caches, compat
+from spec_plugins.hf.traits import TOKEN_TYPES, ModelTraits
+from spec_plugins.runner.prefill import ModelInputs
 
 PROMPT_LENGTH = 5
 
@@ -21,36 +22,36 @@ _CACHE_BYTES, _CACHE_SHARE = 48 << 20, 32
 
 
 @dataclass(frozen=True)
-class Sample:
-    """What `generate` hands its decoding method."""
-
-    ids: Tensor
-    inputs: Mapping[str, Any]
-    generation_config: Any
+class Sample(ModelInputs):
     is_long: bool = False  # whether it lies after a made-up cache
 
-    def own_inputs(self) -> dict[str, Any]:
-        """Return `inputs` with a copy of the cache, for one run."""
-        return {**self.inputs, compat.CACHE_KEY: copy.deepcopy(self.inputs.get(compat.CACHE_KEY))}
+    def copy(self) -> "Sample":
+        """Return this sample with a cache of its own, for one run."""
+        cache = copy.deepcopy(self.model_kwargs.get(compat.CACHE_KEY))
+        return replace(self, model_kwargs=self.model_kwargs | {compat.CACHE_KEY: cache})
 
-    def end(self) -> int:
-        """Return a bound on the number of positions after the prompt."""
-        embeds = self.inputs.get("inputs_embeds")
-        return self._cached() + max(self.ids.shape[1], 0 if embeds is None else embeds.shape[1])
 
-    def snapshot(self, model: Any) -> "Sample":
-        """Return a sample that stays as this one is now, while the call goes on to fill its cache."""
-        inputs = self.own_inputs() if self._cached() else {**self.inputs, compat.CACHE_KEY: caches.new(model)}
-        return replace(self, inputs=inputs)
+def prompt_end(inputs: ModelInputs) -> int:
+    """Return a bound on the number of positions after the prompt."""
+    embeds = inputs.model_kwargs.get("inputs_embeds")
+    return inputs.num_cached + max(inputs.ids.shape[1], 0 if embeds is None else embeds.shape[1])
 
-    def _cached(self) -> int:
-        cache = self.inputs.get(compat.CACHE_KEY)
-        return 0 if cache is None else int(cache.get_seq_length())
+
+def snapshot(model: Any, inputs: ModelInputs) -> Sample:
+    """Return a sample that stays as `inputs` are now, while the call goes on to fill their cache."""
+    model_kwargs = {name: value for name, value in inputs.model_kwargs.items() if name != "output_hidden_states"}
+    if inputs.num_cached:
+        return Sample(inputs.ids, model_kwargs, inputs.generation_config).copy()
+    return Sample(inputs.ids, model_kwargs | {compat.CACHE_KEY: _empty_cache(model)}, inputs.generation_config)
+
+
+def _empty_cache(model: Any) -> Any:
+    return caches.with_empty_cross_attention(model, caches.default(model))
 
 
 def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:
     """Return ordinary tokens, with no use of PyTorch's shared generator."""
-    vocab_size, barred = traits.text_config(model).vocab_size, traits.placeholders(model)
+    vocab_size, barred = (traits := ModelTraits(model)).config.vocab_size, traits.placeholders
     choices = [
         token for token in range(vocab_size // 16, min(vocab_size, vocab_size // 16 + 512)) if token not in barred
     ]
@@ -61,41 +62,43 @@ def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:
 
 def short(model: Any, seed: int, call: Sample, rows: int, length: int = PROMPT_LENGTH) -> Sample:
     """Return text-only prompts for the first `rows` of the call, on an empty cache."""
-    ids = torch.tensor(tokens(model, rows, length, seed), device=traits.input_device(model))
+    traits = ModelTraits(model)
+    ids = torch.tensor(tokens(model, rows, length, seed), device=traits.input_device)
     inputs: dict[str, Any] = {
-        name: value for name, value in call.inputs.items() if isinstance(value, bool | int | float | str)
+        name: value for name, value in call.model_kwargs.items() if isinstance(value, bool | int | float | str)
     }
     if model.config.is_encoder_decoder:
-        encoded = {name: call.inputs.get(name) for name in ("encoder_outputs", "attention_mask")}
+        encoded = {name: call.model_kwargs.get(name) for name in ("encoder_outputs", "attention_mask")}
         inputs |= tree_map_only(Tensor, lambda tensor: tensor[:rows], encoded)
     mask = torch.ones_like(ids)
-    if call.inputs.get(traits.mask_key(model)) is not None:
+    if call.model_kwargs.get(traits.mask_key) is not None:
         mask[1:, : min(_PADDING, length - 1)] = 0
-    inputs |= _by_position(model, call.inputs, mask) | {compat.CACHE_KEY: caches.new(model)}
+    inputs |= _by_position(model, call.model_kwargs, mask) | {compat.CACHE_KEY: _empty_cache(model)}
     return Sample(ids, inputs, compat.for_another_prompt(call.generation_config))
 
 
 def long(model: Any, seed: int, call: Sample, rows: int, length: int) -> Sample:
     """Return such a prompt after `length` cached positions, or as many as fit, made by repeating its own entries."""
     sample = short(model, seed, call, rows)
-    inputs = dict(sample.inputs)
+    inputs = dict(sample.model_kwargs)
     compat.prefill(model, sample.ids, sample.generation_config, dict(inputs))
-    layers = list(filter(compat.holds_keys, caches.own_part(inputs[compat.CACHE_KEY]).layers))
+    layers = list(filter(compat.holds_keys, caches.self_attention(inputs[compat.CACHE_KEY]).layers))
     position_bytes = sum(layer.keys[..., :1, :].nbytes + layer.values[..., :1, :].nbytes for layer in layers)
     budget = max(_CACHE_BYTES, sum(each.numel() * each.element_size() for each in model.parameters()) // _CACHE_SHARE)
     length = min(length, max(2 * PROMPT_LENGTH, budget // position_bytes))
     for layer in layers:
-        columns, stored = torch.arange(length - PROMPT_LENGTH, device=layer.keys.device), layer.keys.shape[-2]
-        # Values repeat at another period than keys, so that it matters which columns a query attends to.
-        layer.update(layer.keys[..., columns % stored, :], layer.values[..., columns * stored // len(columns), :])
-    mask = inputs.get(traits.mask_key(model))
+        indices, stored = torch.arange(length - PROMPT_LENGTH, device=layer.keys.device), layer.keys.shape[-2]
+        # Values repeat at another period than keys, so that it matters which indices a query attends to.
+        layer.update(layer.keys[..., indices % stored, :], layer.values[..., indices * stored // len(indices), :])
+    mask = inputs.get(ModelTraits(model).mask_key)
     mask = F.pad(torch.ones_like(sample.ids) if mask is None else mask, (0, length), value=1)
-    return replace(sample, inputs=inputs | _by_position(model, inputs, mask), is_long=True)
+    return replace(sample, model_kwargs=inputs | _by_position(model, inputs, mask), is_long=True)
 
 
 def _by_position(model: Any, given: Mapping[str, Any], mask: Tensor) -> dict[str, Tensor]:
     """Return the inputs with an entry for each position of `mask`, of the kinds that are `given`."""
-    made = {traits.mask_key(model): mask, traits.position_key(model): (mask.cumsum(-1) - 1).clamp_min(0)}
-    made |= dict.fromkeys(traits.TOKEN_TYPES, torch.zeros_like(mask))
+    traits = ModelTraits(model)
+    made = {traits.mask_key: mask, traits.position_key: (mask.cumsum(-1) - 1).clamp_min(0)}
+    made |= dict.fromkeys(TOKEN_TYPES, torch.zeros_like(mask))
     kinds = {name: given[name] for name in made if given.get(name) is not None}
     return {name: made[name].expand(*like.shape[:-2], *mask.shape) for name, like in kinds.items()}

@@ -10,37 +10,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spec_plugins import traits
+from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.probe import code, hooks
-from spec_plugins.running import caches
 
 _MIN_LAYERS = 2  # the second reads keys that depend on the first's attention
 _MAX_STATE_BYTES = 1 << 20  # a larger tensor is a table or a weight, and is shared
 
 
-def stand_in(model: Any, live_hooks: Set[int], shallow: bool) -> Any:
+def stand_in(traits: ModelTraits, live_hooks: Set[int], shallow: bool) -> Any:
     """Return one that runs only the user's `live_hooks`. If `shallow`, it stops once each kind of layer has run."""
     twins: dict[nn.Module, nn.Module] = {}
-    twin = _twin(model, live_hooks, twins)
-    for stack, depth in _shallow_stacks(model).items() if shallow else ():
+    twin = _twin(traits.model, live_hooks, twins)
+    for stack, depth in _shallow_stacks(traits).items() if shallow else ():
         twins[stack]._modules = dict(list(twins[stack]._modules.items())[:depth])
     return twin
 
 
-def can_be_shallow(model: Any) -> bool:
-    return bool(_shallow_stacks(model))
+def can_be_shallow(traits: ModelTraits) -> bool:
+    return bool(_shallow_stacks(traits))
 
 
-def _shallow_stacks(model: Any) -> dict[nn.Module, int]:
+def _shallow_stacks(traits: ModelTraits) -> dict[nn.Module, int]:
     """Return the decoder's list of layers, with how many of them hold every kind. Unknown code runs whole."""
-    windows, types = caches.windows(model), getattr(traits.text_config(model), "layer_types", None)
-    stepped = set(traits.stepped_modules(model))
+    windows, types = traits.cache_windows, getattr(traits.config, "layer_types", None)
+    stepped = set(traits.decoder_modules)
     stacks: dict[nn.Module, int] = {}
     for parent in stepped:
         for stack in parent.children():
             if stack not in stepped or type(stack) is not nn.ModuleList or len(stack) != len(windows):
                 continue
-            if code.is_custom(parent, model):
+            if code.is_custom(list(parent.modules()), traits.model):
                 continue
             kinds = [
                 (windows[index], types and types[index : index + 1], list(map(code.kind, layer.modules())))

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from spec_plugins.errors import ConfigError
-from spec_plugins.files import read_text
 from spec_plugins.prompts import foreign, json_rows, table_rows
 from spec_plugins.prompts.layouts import Row, to_prompt
 from spec_plugins.prompts.prompt import Content, Conversation, Message, Prompt, joined
+from spec_plugins.utils.files import read_text
 
 __all__ = ["Content", "Conversation", "Message", "Prompt", "joined", "read", "select"]
 

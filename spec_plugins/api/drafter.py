@@ -1,0 +1,183 @@
+"""What a drafter implements, and what it is handed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+@runtime_checkable
+class Call(Protocol):
+    """What `Drafter.start` may use of the call that it serves."""
+
+    target: Any  # the user's model: read it, and never change it
+    rows: int  # the batch size; every `row` is below it
+    prompt_length: int  # with padding
+    device: torch.device  # where the target runs, even if its weights are offloaded
+    tokenizer: Any  # the one that `generate` was given, or None
+
+    def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
+        """Return `build()`, run once for this target and `key`, and again when `version` changes or it was evicted."""
+
+    def version(self, model: Any) -> Any:
+        """Return a `version` for `cached` that changes with the weights and the peft adapters of `model`."""
+
+    def runner(self, model: Any) -> DraftRunner:
+        """Return a runner for a draft model, with an empty KV cache of its own."""
+
+    def fork(self, model: Any) -> DraftRunner:
+        """Return a runner for a copy of the target, on the target's KV cache. It is valid until `propose` returns."""
+
+    def cost(self, model: Any, tokens: int = 1) -> float:
+        """Return the time of a pass of `model` over so many `tokens` of each row, in target steps."""
+
+
+@runtime_checkable
+class DraftRunner(Protocol):
+    """A draft model as a function from sequences to next-token logits. It reads only the tokens that are new to it."""
+
+    def next_logits(self, sequences: Mapping[int, Sequence[int]], guess: Sequence[int] = ()) -> dict[int, Tensor]:
+        """Return, by row, the logits [vocab] of the token after each sequence.
+
+        A `guess` at what follows a single sequence is read in the same pass. While later sequences match the guess,
+        they need no pass of their own.
+        """
+
+    def draw_on_device(self, requests: Sequence[DraftRequest]) -> bool:
+        """Draw each request's whole draft with no host sync, or else draw nothing and return False."""
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    """Draws one row's draft for one round, left to right, and records each distribution for the verifier.
+
+    Every random draw is verified, whatever `propose` returns. A drafter that could drop or swap a token after
+    seeing it would change the distribution that the token came from, and with it the output's.
+    """
+
+    def wants_more(self) -> bool:
+        """Return whether another draw is worth its cost: False at the round's limit, after EOS, and when unsure."""
+
+    def draw(self, logits: Tensor) -> int:
+        """Draw the next token from raw `logits` [vocab], under the request's sampling settings."""
+
+    def draw_block(self, logits: Tensor) -> list[int]:
+        """Draw a token from each row of raw `logits` [positions, vocab], for as long as `wants_more` holds."""
+
+    def guess(self) -> list[int]:
+        """Return what the cheaper drafters of a team expect the next draws to be, for `DraftRunner.next_logits`.
+
+        It is empty while the draws match the last guess, whose logits the drafter already has.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftRequest:
+    """One round's request for one row's draft."""
+
+    tokens: Sequence[int]  # the prompt, without padding, and the output so far; it grows between rounds
+    max_tokens: int  # at least 1; tokens past it are dropped
+    sampler: Sampler  # for drafters that have logits
+    row: int = 0  # of the batch
+    source: Sequence[int] = ()  # the encoder's input, where that is text
+    ahead: int = 0  # how many of `tokens`, at their end, are another drafter's; only for a state that `looks_ahead`
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Proposed tokens, for a drafter that has more to say than a list of ids."""
+
+    tokens: Sequence[int]
+    confidence: Sequence[float] | None = None  # for each token, its probability of acceptance after its parent
+    parents: Sequence[int] | None = None  # for a tree: the index of the earlier token that each follows, or -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feedback:
+    """What became of a round, including one in which no draft was asked for."""
+
+    tokens: Sequence[int]  # the row's whole text so far: the prompt, without padding, and the output of all rounds
+    drafted: int
+    accepted: int
+    row: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """What the target made of one row's tokens in one pass, the rejected ones included."""
+
+    before: Sequence[int]  # the row's tokens before the first of them
+    tokens: Sequence[int]
+    parents: Sequence[int]  # the index of the token that each follows, or -1 for the first
+    logits: Tensor  # [tokens, vocab], after each token and before any processor; valid only until `learn` returns
+    row: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """The target's hidden states at consecutive positions of one row."""
+
+    tokens: Sequence[int]  # the token that the target read at each position; -1 where it was given an embedding
+    hidden_states: Mapping[int, Tensor]  # for each of the state's `target_layers`: [tokens, width]
+    row: int = 0
+
+
+class DraftState(ABC):
+    """A drafter's state for one row of one call, or for all its rows if it `supports_batches`."""
+
+    supports_batches: bool = False  # if so, it is asked through `propose_batch`
+    supports_trees: bool = False  # if so, `max_tokens` counts the tokens of a tree, and may be more than its depth
+    looks_ahead: bool = False  # if so, in a team it is also asked what follows another drafter's tokens
+    reads_logits: bool = False  # if so, `learn` hears of the target's passes
+    target_layers: Sequence[int] = ()  # the indices, in transformers' `hidden_states`, that its `Features` hold
+    cost: float = 0.0  # of drafting one token, as a share of one target step
+    round_cost: float = 0.0  # in that unit, of a proposal whatever its length, as for a block drawn in one pass
+    guess_cost: float = 0.0  # in that unit, of reading one token of `sampler.guess()` in the same step
+    start_cost: float = 0.0  # in that unit, of what comes before the first draft, such as reading the prompt
+    expected_acceptance: float = 0.7  # the share of tokens accepted; a prior, which each call corrects
+
+    @abstractmethod
+    def propose(self, request: DraftRequest) -> Sequence[int] | Draft:
+        """Guess the tokens that follow `request.tokens`. An empty list passes."""
+
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> Sequence[Sequence[int] | Draft]:
+        """A proposal for each request. Rows that need no draft in this round are left out."""
+        return [self.propose(request) for request in requests]
+
+    def observe(self, feedback: Feedback) -> None:  # noqa: B027
+        """Hear how many drafted tokens were accepted."""
+
+    def learn(self, scored: Scored) -> None:  # noqa: B027
+        """Hear the target's logits, if the state `reads_logits`."""
+
+    def on_prefill(self, features: Features) -> None:  # noqa: B027
+        """Hear the features of a row's prompt, without padding, before the row's first `propose`."""
+
+    def on_accept(self, features: Features) -> None:  # noqa: B027
+        """Hear, after every round, the features of the row's previous last token and of the accepted draft tokens."""
+
+    def on_finish(self) -> None:  # noqa: B027
+        """Release what the state holds: all of its rows have ended, for whatever cause."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """Drafters that work together, the cheapest first. Each is given in any form that `assistant=` takes."""
+
+    drafters: Sequence[Any]
+
+
+class Drafter(ABC):
+    """A way to guess tokens. Calls and threads share one object, so what changes belongs in the state."""
+
+    @abstractmethod
+    def start(self, call: Call) -> DraftState | Team:
+        """Fresh state. It is called for each row of a batch, unless it gives a team or a state for all rows."""

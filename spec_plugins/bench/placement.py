@@ -1,0 +1,101 @@
+"""Load the command's target as its flags say: quantized, split over devices, offloaded, or sharded by torchrun."""
+
+import atexit
+import logging
+import os
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers.distributed import DistributedConfig
+
+from spec_plugins.errors import ConfigError, require
+from spec_plugins.hf.loading import load_model, load_skeleton
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.quantization.model_copy import quantize
+
+_BITSANDBYTES: dict[str | None, dict[str, Any]] = {
+    "bnb-8bit": {"load_in_8bit": True},
+    "bnb-4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+}
+
+
+def processes() -> int:
+    """How many torchrun has started."""
+    return (
+        int(os.environ["WORLD_SIZE"])
+        if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched()
+        else 1
+    )
+
+
+def is_first_process() -> bool:
+    return processes() == 1 or os.environ["RANK"] == "0"
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """LLM.int8 says in every layer of every pass that it casts its input to float16."""
+    return "inputs will be cast" not in record.getMessage()
+
+
+@dataclass(frozen=True)
+class Placement:
+    dtype: str
+    device: str | None
+    quantize: str | None
+    disk_layers: int
+
+    def load(self, name: str) -> Any:
+        if processes() > 1:
+            return self._sharded(name)
+        device, options = self._device(), {}
+        if self.quantize in _BITSANDBYTES:
+            require(f"--quantize {self.quantize}", "bitsandbytes", "accelerate")
+            options["quantization_config"] = transformers.BitsAndBytesConfig(**_BITSANDBYTES[self.quantize])
+            options["device_map"] = device
+            logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+        if self.disk_layers or device == "auto":
+            require("--disk-layers" if self.disk_layers else "--device auto", "accelerate")
+            if self.quantize == "int8" or (self.disk_layers and (self.quantize or device == "auto")):
+                raise ConfigError("Give only one of --disk-layers, --device auto and --quantize.")
+            folder = tempfile.TemporaryDirectory(prefix="spec-plugins-")
+            atexit.register(folder.cleanup)
+            options["offload_folder"] = folder.name
+            options["device_map"] = self._device_map(name, device) if self.disk_layers else device
+        model = load_model(name, dtype=self.dtype, **options)
+        model = model if options else model.to(device)
+        return quantize(model) if self.quantize == "int8" else model
+
+    def _sharded(self, name: str) -> Any:
+        if self.device or self.quantize or self.disk_layers:
+            raise ConfigError(
+                "Under torchrun the target is sharded by tensor, with no --device, --quantize or --disk-layers."
+            )
+        model = load_model(name, dtype=self.dtype, distributed_config=DistributedConfig(tp_size=processes()))
+        atexit.register(torch.distributed.destroy_process_group)
+        return model
+
+    def _device(self) -> str:
+        device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            if device != "auto":
+                torch.zeros(1, device=device).item()
+        except (AssertionError, ImportError, RuntimeError) as error:
+            raise ConfigError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
+        return device
+
+    def _device_map(self, name: str, device: str) -> dict[str, str]:
+        """The last `disk_layers` of the decoder on disk, and all else on `device`."""
+        model = load_skeleton(name)
+        stepped = set(ModelTraits(model).decoder_modules)
+        lists = {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and m in stepped}
+        path = max(lists, key=lambda each: sum(map(torch.numel, lists[each].parameters())))
+        count = len(lists[path])
+        if self.disk_layers > count:
+            raise ConfigError(f"--disk-layers is {self.disk_layers}, and {name} has {count} layers.")
+        tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+        others = (key.rpartition(".")[0] or key for key, _ in tensors if not key.startswith(f"{path}."))
+        layers = {f"{path}.{i}": "disk" if i >= count - self.disk_layers else device for i in range(count)}
+        return dict.fromkeys(others, device) | layers

@@ -1,0 +1,94 @@
+"""A target model and generation settings, as the command line describes them."""
+
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from spec_plugins.bench.placement import Placement
+from spec_plugins.errors import ConfigError
+from spec_plugins.hf.loading import load_tokenizer
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.hook import enable
+from spec_plugins.prompts import Content, Message, Prompt, joined
+from spec_plugins.prompts.quoting import excerpt
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    placement: Placement
+    raw: bool  # no chat template
+    settings: dict[str, Any]  # keywords of `generate`
+
+    def load(self) -> tuple[Any, Any]:
+        """The enabled model and its tokenizer."""
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
+        model = self.placement.load(self.model)
+        if model.main_input_name != "input_ids":
+            raise ConfigError(f"The command takes text, and {self.model} reads {model.main_input_name}.")
+        return enable(model), load_tokenizer(self.model)
+
+    def arguments(self, model: Any, tokenizer: Any, prompts: Sequence[Content]) -> dict[str, Any]:
+        """The keywords of `generate` for a batch of `prompts`, with the length cut to what the context holds."""
+        rows = [self._encode(tokenizer, prompt) for prompt in prompts]
+        length, context = max(map(len, rows)), ModelTraits(model).context_length
+        room = context - (1 if model.config.is_encoder_decoder else length)
+        if length > context or room < 1:
+            raise ConfigError(f"The prompt has {length} tokens, and the context of {self.model} holds {context}.")
+        wanted = self.settings["max_new_tokens"]
+        arguments = {**self.settings, "use_cache": True, "max_new_tokens": min(wanted, room)}
+        arguments |= {"num_beams": 1, "num_return_sequences": 1}  # BART's checkpoints, among others, ask for more
+        pad = model.generation_config.pad_token_id
+        if pad is None:  # or transformers announces its own choice at each call
+            pad = arguments["pad_token_id"] = tokenizer.eos_token_id
+        side = "right" if model.config.is_encoder_decoder else "left"
+        ids = pad_sequence(rows, batch_first=True, padding_value=pad or 0, padding_side=side)
+        mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side)
+        device = ModelTraits(model).input_device
+        return {"input_ids": ids.to(device), "attention_mask": mask.to(device), **arguments}
+
+    def batch_arguments(self, model: Any, tokenizer: Any, batch: Sequence[Prompt]) -> dict[str, Any]:
+        """`arguments` for prompts from a file. Each is tried alone first, so that an error names the one at fault."""
+        for prompt in batch:
+            try:
+                self.arguments(model, tokenizer, [prompt.content])
+            except ConfigError as error:
+                raise ConfigError(f"Line {prompt.line}: {error} The prompt begins {excerpt(prompt.text)}.") from error
+        return self.arguments(model, tokenizer, [prompt.content for prompt in batch])
+
+    def _encode(self, tokenizer: Any, prompt: Content) -> torch.Tensor:
+        text = joined(prompt)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ConfigError(f"The prompt is not valid UTF-8 at character {error.start + 1}.") from error
+        if self.raw or not tokenizer.chat_template:
+            encoded = tokenizer(text, return_tensors="pt", verbose=False)
+        else:
+            encoded = self._apply_template(tokenizer, [Message("user", prompt)] if isinstance(prompt, str) else prompt)
+        if not encoded["input_ids"].numel():
+            raise ConfigError(f"The prompt has no tokens. Is the tokenizer of {self.model!r} complete?")
+        return encoded["input_ids"][0]
+
+    def _apply_template(self, tokenizer: Any, messages: Sequence[Message]) -> Any:
+        try:
+            return tokenizer.apply_chat_template(
+                [message._asdict() for message in messages],
+                add_generation_prompt=True,
+                return_dict=True,
+                return_tensors="pt",
+                tokenizer_kwargs={"verbose": False},
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            cause = textwrap.shorten(str(error), 200).rstrip(".")
+            raise ConfigError(
+                f"The chat template of {self.model} refuses the prompt: {cause}. --raw leaves the template out."
+            ) from error

@@ -1,0 +1,1 @@
+"""Run requests, which may join and leave between steps."""

@@ -1,0 +1,66 @@
+"""Decide which requests run in a step, and when each one ends."""
+
+import sys
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from spec_plugins.request import Request
+
+
+class Scheduler:
+    """First come, first served, and each request advances by itself. A client may subclass it to tie them together."""
+
+    ends_together = False  # whether the client waits for the slowest request before it returns any
+
+    def __init__(self, max_num_seqs: int) -> None:
+        self.max_num_seqs = max_num_seqs
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+
+    @property
+    def committed_len(self) -> int:
+        """How many of a request's cached new tokens are final. A subclass that drops tokens lowers it."""
+        return sys.maxsize
+
+    def start(self, request: Request) -> None:
+        """Give `request` the lowest free slot."""
+        request.slot = min(set(range(self.max_num_seqs)) - {each.slot for each in self.running})
+        self.running.append(request)
+
+    def schedule(self) -> list[list[Request]]:
+        """Return the requests of the next round, in groups. A rejection in one request ends the round for its group."""
+        return [[request] for request in self.running if self.can_advance(request)]
+
+    def can_advance(self, request: Request) -> bool:
+        return request.finish_reason is None
+
+    def max_draft_len(self, request: Request) -> int:
+        """Return the depth of the deepest draft that can be accepted whole, with its bonus token."""
+        return request.params.max_new_tokens - len(request.output_ids) - 1
+
+    def process_logits(self, group: Sequence[Request], logits: Tensor) -> Tensor:
+        """Return the scores [group, vocab] of each request's next token."""
+        scores = []
+        for request, row in zip(group, logits.split(1), strict=True):
+            with request.generator:
+                scores.append(request.pipeline.process(request.output_ids, row))
+        return scores[0] if len(scores) == 1 else torch.cat(scores)
+
+    def update(self, group: Sequence[Request]) -> None:
+        """Check whether the token that each request has just gained ends it."""
+        for request in group:
+            if request.noise:
+                request.noise.forget(len(request.output_ids) - 1)
+            scores = tuple(each.scores[None] for each in request.outputs) if request.params.output_scores else None
+            with request.generator:
+                stops = request.stopping_criteria(request.pipeline.input_ids(request.output_ids), scores)
+            if len(request.output_ids) >= request.params.max_new_tokens:
+                request.finish_reason = "stop" if request.output_ids[-1] in request.params.stop_tokens else "length"
+            elif stops:
+                request.finish_reason = "stop"
+
+    def end_round(self) -> None:
+        """Hear that every group has been verified. A subclass may end requests here, or drop their last tokens."""

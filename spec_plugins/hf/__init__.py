@@ -1,0 +1,1 @@
+"""What this package knows of transformers: its private names, its caches and its architectures."""

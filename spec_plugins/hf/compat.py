@@ -1,0 +1,216 @@
+"""transformers' private names, and the differences between its versions."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from spec_plugins.errors import ConfigError
+
+VERSION = transformers.__version__
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
+CACHE_KEY = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # what a caller may write
+
+# These call the standard `generate`, once or several times, and pass on the keywords that they do not know.
+_OUTER_LOOPS = {"WhisperGenerationMixin.generate"}
+
+
+def resolve_generation_config(model: Any, given: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The settings that `generate` will use, as a copy, and the keywords that are not settings."""
+    return model._prepare_generation_config(given, **kwargs)
+
+
+def stop_strings_as_criterion(settings: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """transformers withholds the tokenizer from a custom loop, and then fails on `stop_strings` for lack of one."""
+    if settings.stop_strings is None:
+        return {}
+    if named.get("tokenizer") is None:
+        raise ConfigError("stop_strings needs the model's tokenizer: pass tokenizer= to generate.")
+    criteria = StoppingCriteriaList(named.get("stopping_criteria") or [])
+    if not any(type(criterion) is StopStringCriteria for criterion in criteria):  # the caller's own wins
+        criteria.insert(0, StopStringCriteria(named["tokenizer"], settings.stop_strings))
+    return {"stop_strings": None, "stopping_criteria": criteria}
+
+
+def keep_custom_keys(generation_config: Any) -> None:
+    """Loading drops custom keys, the toggle among them, from a file that was saved with this flag set."""
+    if generation_config._from_model_config:
+        generation_config._from_model_config = False
+
+
+def pad_token(generation_config: Any) -> int | None:
+    token = generation_config._pad_token_tensor
+    return None if token is None else int(token)
+
+
+def prefill(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """Plain decoding's own pass over the prompt."""
+    return model._prefill(ids, generation_config, model_kwargs)
+
+
+def for_another_prompt(generation_config: Any) -> Any:
+    """Return a copy for `prefill` to read a short prompt with, which holds no token that is cached."""
+    config = copy.copy(generation_config)
+    config.prefill_chunk_size, config._mask_length = None, -1
+    return config
+
+
+def continued(model: Any, model_kwargs: dict[str, Any], steps: int) -> dict[str, Any]:
+    """`model_kwargs` as plain decoding has them after `steps` new tokens."""
+    return model._update_model_kwargs_for_generation({}, dict(model_kwargs), model.config.is_encoder_decoder, steps)
+
+
+def keeps_some_logits(model: Any) -> bool:
+    return model._supports_logits_to_keep()
+
+
+def attention_backend(model: Any) -> str:
+    return model.config.get_text_config(decoder=True)._attn_implementation or model.config._attn_implementation
+
+
+def attention_function(model: Any) -> Any:
+    """Return the function registered for the model's back end. Eager attention has none: each model brings its own."""
+    return ALL_ATTENTION_FUNCTIONS.get(attention_backend(model))
+
+
+def first_layer_config(config: Any) -> Any:
+    """A config raises when it is asked for a setting in which its layers differ."""
+    return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+
+
+def supports_static_shapes(model: Any) -> bool:
+    """Whether transformers compiles the model, and its inputs need no preparing beyond Phi-3's change of cache."""
+    preparer = type(model).prepare_inputs_for_generation
+    standard = preparer is GenerationMixin.prepare_inputs_for_generation or model.config.model_type == "phi3"
+    return standard and model._can_compile_fullgraph
+
+
+def kept_in_float(model: Any) -> set[str]:
+    """The names of modules that the model's own code expects to be unquantized."""
+    return set(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
+def has_standard_loop(model: Any, generate: Any) -> bool:
+    """Whether `generate`, the model's plain one, runs the loop that ours reproduces."""
+    innermost = inspect.unwrap(generate)  # through decorators and functools.wraps
+    innermost = getattr(innermost, "__func__", innermost)
+    known = (
+        innermost is inspect.unwrap(GenerationMixin.generate) or getattr(innermost, "__qualname__", "") in _OUTER_LOOPS
+    )
+    return known and all(
+        getattr(type(model), name) is getattr(GenerationMixin, name)
+        for name in ("_sample", "_update_model_kwargs_for_generation")
+    )
+
+
+def is_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def rounds_float32_products(device: torch.device) -> bool:
+    """Whether they may run in TF32 or bfloat16. The older getter raises once the newer setting has been used."""
+    backend: Any = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    return backend.matmul.fp32_precision not in ("none", "ieee")
+
+
+def uncompiled(model: Any) -> Any:
+    """The model inside torch.compile's wrapper, whose `generate` is the one that runs."""
+    return getattr(model, "_orig_mod", model)
+
+
+def has_standard_cache(model: Any) -> bool:
+    """The versions that cannot roll a recurrent state back mark the models that have one."""
+    return model._supports_default_dynamic_cache() and not getattr(model, "_is_stateful", False)
+
+
+def checkpoints_activations(model: Any) -> bool:
+    """Whether gradient checkpointing is at work, which turns the cache off."""
+    renamed = hasattr(type(model), "is_activation_checkpointing")
+    return model.training and (model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing)
+
+
+def given_cache(arguments: Mapping[str, Any]) -> Any:
+    """The cache among the arguments of `generate`, or None."""
+    return next((arguments[key] for key in CACHE_KEYS if arguments.get(key) is not None), None)
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether DeepSpeed, FSDP or a tensor-parallel plan has sharded the model."""
+    group = torch.distributed
+    has_peers = group.is_available() and group.is_initialized() and group.get_world_size() > 1
+    if has_peers and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model)):
+        return True
+    return (getattr(model, "_tp_size", None) or 1) > 1
+
+
+def tensor_parallel_group(model: Any) -> Any:
+    """The process group of a model that is sharded by transformers' tensor-parallel plan and in no other way."""
+    mesh, size = getattr(model, "_device_mesh", None), getattr(model, "_tp_size", None) or 1
+    if mesh is None or size == 1 or mesh.size() != size:
+        return None
+    return mesh.get_group() if mesh.ndim == 1 else mesh.get_group("tp")
+
+
+def holds_keys(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is not None and layer.keys.numel() > 0
+
+
+def is_sliding(layer: Any) -> bool:
+    return getattr(layer, "is_sliding", False)
+
+
+def count_dropped_positions(layer: Any, count: int) -> None:
+    """Tell a sliding-window layer of positions that came and left its window without passing through it."""
+    if count:
+        name = "cumulative_length_int" if hasattr(layer, "cumulative_length_int") else "cumulative_length"
+        setattr(layer, name, getattr(layer, name) + count)
+
+
+def start_recording(layer: Any) -> None:
+    """While it records, a layer keeps what `crop` needs."""
+    if hasattr(layer, "activate_past_recording"):
+        layer.activate_past_recording()
+
+
+def record_states(layer: Any, count: int) -> None:
+    """Have the next pass keep the recurrent state before each of its last `count` tokens."""
+    if hasattr(layer, "recurrent_states_to_keep"):
+        layer.recurrent_states_to_keep = count
+
+
+def can_undo(layer: Any, count: int) -> bool:
+    states = [index for index, used in getattr(layer, "is_recurrent_states_initialized", {}).items() if used]
+    return all(len(getattr(layer, "recurrent_states_history", {}).get(index, ())) >= count for index in states)
+
+
+def stop_recording(layer: Any) -> None:
+    if hasattr(layer, "record_past"):
+        layer.record_past = False
+
+
+def decoder_hidden_states(model: Any, outputs: Any) -> tuple[Tensor, ...]:
+    """Return those in the `outputs` of a pass. Custom code may return none."""
+    return tuple(outputs.get("decoder_hidden_states" if model.config.is_encoder_decoder else "hidden_states") or ())
+
+
+def generate_output(
+    model: Any, model_kwargs: Mapping[str, Any], sequences: Tensor, scores: Any, logits: Any, hidden_states: Any
+) -> Any:
+    """Return what plain decoding does with `return_dict_in_generate`."""
+    fields = {"sequences": sequences, "scores": scores, "logits": logits, CACHE_KEY: model_kwargs[CACHE_KEY]}
+    if not model.config.is_encoder_decoder:
+        return GenerateDecoderOnlyOutput(**fields, hidden_states=hidden_states)
+    encoder_states = model_kwargs["encoder_outputs"].get("hidden_states") if hidden_states else None
+    return GenerateEncoderDecoderOutput(
+        **fields, encoder_hidden_states=encoder_states, decoder_hidden_states=hidden_states
+    )

@@ -1,0 +1,120 @@
+"""One attention layer's keys and values, in buffers that grow in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+_HEADROOM = 256
+
+
+class GrowingLayer(DynamicLayer):
+    """Writes into spare capacity, where a `DynamicLayer` copies all that it holds at every step."""
+
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, window: int | None = None, start: int = 0) -> None:
+        super().__init__()
+        self.window, self.is_sliding = window, window is not None
+        self.kv_buffers: tuple[Tensor, ...] = ()  # keys and values, [batch, heads, capacity, head_size]
+        self.start = start  # the position at index 0 of the buffers; a window has dropped those before it
+        self.end = start  # the position at which the next block is written
+        self.committed_len = 0  # no row will be truncated below it
+        self.shifts: Tensor | None = None  # [batch]: how far to move each row to the right in what `update` returns
+
+    @classmethod
+    def from_hf_layer(cls, original: Any, length: int, window: int | None) -> "GrowingLayer":
+        """Take over what a dynamic or static layer holds. `window` is the model's."""
+        keys, values = original.keys[..., :length, :], original.values[..., :length, :]
+        # The original's limit may be a static length below the window. If it is above, the caller gets as much back.
+        window = max(window, original.get_max_length()) if window and original.is_sliding else None
+        layer = cls(window, length - keys.shape[-2])
+        layer.update(keys, values)
+        if type(original) is DynamicLayer:  # or the prompt would be held twice
+            original.keys, original.values = keys[..., :0, :].clone(), values[..., :0, :].clone()
+        return layer
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        first, stop = self._first_visible(), self.end + keys.shape[-2]
+        self.reserve((keys, values), stop)
+        for buffer, block in zip(self.kv_buffers, (keys, values), strict=True):
+            buffer[..., self.end - self.start : stop - self.start, :] = block
+        self.keys, self.values = self.span(first, stop) if self.shifts is None else self._shifted(first, stop)
+        self.end = stop
+        if (self.keys.dtype, self.values.dtype) == (keys.dtype, values.dtype):
+            return self.keys, self.values
+        return self.keys.to(keys.dtype), self.values.to(values.dtype)  # for a fork of a target that runs in autocast
+
+    def get_seq_length(self) -> int:
+        return self.end
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        first = self._first_visible()
+        return self.end - first + query_length, first
+
+    def reserve(self, like: Sequence[Tensor], stop: int) -> None:
+        """Make the buffers reach position `stop`. New ones leave behind what no window can reach any more."""
+        if self.kv_buffers and self.start + self.kv_buffers[0].shape[-2] >= stop:
+            return
+        start = self.start if self.window is None else max(self.start, self.committed_len - self.window)
+        size = _capacity(stop - start)
+        buffers = tuple(each.new_empty((*each.shape[:-2], size, each.shape[-1])) for each in like)
+        self.copy_into(buffers, start, self.end)
+        self.kv_buffers, self.start = buffers, start
+
+    def span(self, first: int, stop: int) -> list[Tensor]:
+        return [buffer[..., first - self.start : stop - self.start, :] for buffer in self.kv_buffers]
+
+    def copy_into(self, buffers: Sequence[Tensor], start: int, stop: int) -> None:
+        """Copy the positions below `stop` into `buffers`, whose index 0 is position `start`."""
+        first = max(start, self.start)
+        for buffer, held in zip(buffers, self.span(first, stop), strict=False):
+            buffer[..., first - start : stop - start, :] = held
+
+    def move(self, rows: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """In each of `rows`, copy the position in `sources` to the one in `targets`."""
+        device = self.kv_buffers[0].device
+        rows, sources, targets = rows.to(device), (sources - self.start).to(device), (targets - self.start).to(device)
+        for buffer in self.kv_buffers:
+            by_position = buffer.transpose(1, -2)
+            by_position[rows, targets] = by_position[rows, sources]
+
+    def select_rows(self, rows: Sequence[int], stop: int) -> None:
+        """Keep only `rows`, in place. No row may come from an index that is kept as another row."""
+        for held in self.span(self.start, stop):
+            for new, old in enumerate(rows):
+                if new != old:
+                    held[new] = held[old]
+        self.kv_buffers = tuple(buffer[: len(rows)] for buffer in self.kv_buffers)
+
+    def add_rows(self, stop: int, other: "GrowingLayer", other_stop: int) -> None:
+        """Append the rows of `other`. Gaps are zeroed, since a mask does not hide a NaN."""
+        start, count, added = min(self.start, other.start), len(self.kv_buffers[0]), len(other.kv_buffers[0])
+        size = _capacity(max(stop, other_stop) - start)
+        buffers = tuple(
+            each.new_zeros((count + added, *each.shape[1:-2], size, each.shape[-1])) for each in self.kv_buffers
+        )
+        self.copy_into([buffer[:count] for buffer in buffers], start, stop)
+        other.copy_into([buffer[count:] for buffer in buffers], start, other_stop)
+        self.kv_buffers, self.start, self.committed_len = buffers, start, 0
+
+    def _first_visible(self) -> int:
+        return 0 if self.window is None else max(0, self.end - self.window + 1)
+
+    def _shifted(self, first: int, stop: int) -> list[Tensor]:
+        assert self.shifts is not None
+        shifts = self.shifts.to(self.kv_buffers[0].device)[:, None]
+        positions = torch.arange(first, stop, device=shifts.device)
+        # What the clamp repeats is masked, or lies outside the window.
+        sources = (positions - shifts * (positions < self.end) - self.start).clamp_min(0)
+        rows = torch.arange(len(shifts), device=shifts.device)[:, None]
+        return [buffer.transpose(1, -2)[rows, sources].transpose(1, -2) for buffer in self.kv_buffers]
+
+
+def _capacity(length: int) -> int:
+    return length + max(_HEADROOM, length // 16)

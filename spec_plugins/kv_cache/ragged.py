@@ -1,0 +1,165 @@
+"""A KV cache for attention layers, in which each row has its own length.
+
+Every row holds its entries at the indices where plain decoding would, so truncation only lowers a number. A pass
+writes its block after the longest row, which leaves the other rows a gap before it. The mask hides the gap, and after
+the pass each block moves up to its row. Where a gap would distort the distances that the model sees, the pass gets a
+right-aligned copy instead.
+"""
+
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from spec_plugins.errors import UnsupportedError
+from spec_plugins.hf import compat
+from spec_plugins.kv_cache.layer import GrowingLayer
+
+KVBuffers = Sequence[tuple[Tensor, ...]]  # each layer's keys and values, [batch, heads, capacity, head_size]
+
+
+class RaggedKVCache:
+    """Implements `KVCache`, and lends its buffers to the runners that write into them directly."""
+
+    is_ragged = True
+    min_length = 0
+
+    def __init__(self, hf_cache: Any, lengths: dict[int, int], original_layers: Sequence[Any] = ()) -> None:
+        self.hf_cache, self.lengths = hf_cache, lengths
+        self._original_layers = original_layers
+
+    @classmethod
+    def empty(cls, slots: Iterable[int]) -> "RaggedKVCache":
+        """Return a cache that drops no position, so it rolls back any distance. Masks do the windowing."""
+        hf_cache = DynamicCache()
+        hf_cache.layer_class_to_replicate = GrowingLayer
+        return cls(hf_cache, dict.fromkeys(slots, 0))
+
+    @classmethod
+    def from_hf_cache(
+        cls, original: Any, slots: Iterable[int], length: int, windows: Mapping[int, int | None]
+    ) -> "RaggedKVCache":
+        """Take over what a dynamic or static cache holds, until `write_back`. `windows` are the model's, by layer."""
+        hf_cache = copy.copy(original)
+        hf_cache.layers = [
+            GrowingLayer.from_hf_layer(layer, length, windows.get(index)) if compat.holds_keys(layer) else layer
+            for index, layer in enumerate(original.layers)
+        ]
+        return cls(hf_cache, dict.fromkeys(slots, length), original.layers)
+
+    @property
+    def max_length(self) -> int:
+        return max(self.lengths.values())
+
+    @contextmanager
+    def append(self, counts: Sequence[int], num_undoable: int, shifts: Tensor | None) -> Iterator[None]:
+        end = self.max_length
+        for layer in self._layers():
+            layer.end, layer.shifts = end, shifts
+        yield
+        if {layer.end for layer in self._layers() if layer.kv_buffers} != {end + max(counts)}:
+            raise UnsupportedError("The model did not cache one position for each token, so it cannot be rolled back.")
+        self._move(
+            (row, end + step, length + step)
+            for row, (length, count) in enumerate(zip(self.lengths.values(), counts, strict=True))
+            for step in range(count if length < end else 0)
+        )
+        self.advance(counts)
+
+    def advance(self, counts: Sequence[int]) -> None:
+        """Lengthen each row by its count of tokens, whose entries are in the buffers already."""
+        self.lengths = {slot: old + count for (slot, old), count in zip(self.lengths.items(), counts, strict=True)}
+
+    def commit_path(self, paths: Mapping[int, Sequence[int]]) -> None:
+        self._move(
+            (row, length + index, length + depth)
+            for row, (slot, length) in enumerate(self.lengths.items())
+            for depth, index in enumerate(paths.get(slot, ()))
+            if index != depth
+        )
+        self.advance([len(paths.get(slot, ())) for slot in self.lengths])
+
+    def truncate(self, lengths: Mapping[int, int], committed_len: int = 0) -> None:
+        self.lengths = {**self.lengths, **lengths}
+        for layer in self._layers():
+            layer.committed_len = committed_len
+
+    def allocate(self, other: "RaggedKVCache") -> None:
+        for layer, added in zip(self.hf_cache.layers, other.hf_cache.layers, strict=True):
+            if getattr(layer, "kv_buffers", ()):
+                layer.add_rows(self.max_length, added, other.max_length)
+        self.lengths = self.lengths | other.lengths
+
+    def free(self, slots: Collection[int]) -> list[int]:
+        """The last rows fill the holes, so no other row is copied."""
+        old = list(self.lengths)
+        remaining = [row for row, slot in enumerate(old) if slot not in slots]
+        movers = iter(row for row in remaining if row >= len(remaining))
+        rows = [next(movers) if old[row] in slots else row for row in range(len(remaining))]
+        for layer in self._layers():
+            layer.select_rows(rows, self.max_length)
+        self.lengths = {old[row]: self.lengths[old[row]] for row in rows}
+        return rows
+
+    def fork(self) -> "RaggedKVCache":
+        hf_cache = copy.copy(self.hf_cache)
+        hf_cache.layers = [copy.copy(layer) for layer in self.hf_cache.layers]
+        return RaggedKVCache(hf_cache, dict(self.lengths))
+
+    def write_back(self, length: int) -> None:
+        for original, layer in zip(self._original_layers, self.hf_cache.layers, strict=True):
+            if layer is not original:
+                held = int(original.get_seq_length())
+                first = max(held, layer.start)
+                if first < length:
+                    original.update(*layer.span(first, length))
+                    compat.count_dropped_positions(original, first - held)
+                # Free one layer before the next is copied.
+                layer.kv_buffers, layer.keys, layer.values = (), original.keys, original.values
+
+    def reserve(self, count: int) -> KVBuffers:
+        """Return the buffers with capacity for `count` more positions, or none before a first pass or with a window."""
+        layers, end = self._layers(), self.max_length
+        if not all(layer.kv_buffers and layer.window is None for layer in layers):
+            return []
+        for layer in layers:
+            layer.end = end
+            layer.reserve(layer.kv_buffers, end + count)
+        return [layer.kv_buffers for layer in layers]
+
+    def layer_shapes(self) -> tuple[tuple[tuple[int, int, torch.dtype], ...], ...]:
+        """Return the heads, head size and dtype of each layer's keys and values."""
+        pairs = (getattr(layer, "kv_buffers", ()) for layer in self.hf_cache.layers)
+        return tuple(tuple((each.shape[1], each.shape[3], each.dtype) for each in pair) for pair in pairs)
+
+    def move_to(self, kv_buffers: KVBuffers) -> None:
+        """Hold the entries in `kv_buffers` from now on. Their index 0 is position 0."""
+        for layer, pair in zip(self.hf_cache.layers, kv_buffers, strict=True):
+            if pair:
+                layer.copy_into(pair, 0, self.max_length)
+                layer.kv_buffers, layer.start, (layer.keys, layer.values) = pair, 0, pair
+
+    def lies_in(self, kv_buffers: KVBuffers) -> bool:
+        """Return False once an eager pass has outgrown `kv_buffers`, or the batch has changed."""
+        pairs = zip(self.hf_cache.layers, kv_buffers, strict=True)
+        return all(layer.kv_buffers is pair for layer, pair in pairs if pair)
+
+    def drop_buffers(self) -> None:
+        """Let go of the buffers, which another call may now use."""
+        for layer in self._layers():
+            layer.kv_buffers = ()
+
+    def _move(self, moves: Iterable[tuple[int, int, int]]) -> None:
+        """Each move is a row, a position in it, and the position to copy that to."""
+        if listed := list(moves):
+            indices = torch.tensor(listed, device="cpu").T
+            for layer in self._layers():
+                if layer.kv_buffers:
+                    layer.move(*indices)
+
+    def _layers(self) -> list[GrowingLayer]:
+        return [layer for layer in self.hf_cache.layers if isinstance(layer, GrowingLayer)]

@@ -1,0 +1,192 @@
+"""Decide, once for each call, which features run, and record why each of the others does not.
+
+`RULES` is the only place where features exclude each other. docs/features.md shows it as a table.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from spec_plugins.api import Verifier
+from spec_plugins.config import EngineConfig
+from spec_plugins.hf import compat
+from spec_plugins.hf.traits import ModelTraits
+
+_TEXT_INPUTS = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", compat.CACHE_KEY}
+_ENCODER_INPUTS = {"encoder_outputs", "decoder_attention_mask", "decoder_position_ids"}
+
+
+class Feature(Enum):
+    DRAFTS = "drafts"  # the target reads several tokens in one pass
+    RAGGED = "rows apart"  # each row of a batch has its own accepted length
+    LEAVE = "rows leave"  # a finished row leaves the batch
+    JOIN = "rows join"  # a request joins a running batch
+    TREES = "trees"
+    STATIC = "static"  # passes of a few fixed shapes
+    DEVICE_VERIFY = "verify on device"  # a round has one host sync
+    BLOCK_VERIFY = "block rule"  # a verifier that needs the whole draft gets it on the host
+
+
+DRAFTS, RAGGED, LEAVE, JOIN, TREES, STATIC, DEVICE_VERIFY, BLOCK_VERIFY = Feature
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The probe's findings: for each kind of pass that the model gets wrong, the reason."""
+
+    blocks: str | None = None
+    ragged_rows: str | None = None
+    changing_batch: str | None = None
+    trees: str | None = None
+    static_shapes: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """All that the plan depends on. The defaults rule nothing out."""
+
+    traits: ModelTraits
+    engine: EngineConfig
+    model_kwargs: Mapping[str, Any]
+    verdict: Verdict = Verdict()
+    batch_size: int = 1
+    cache_is_aligned: bool = True  # it holds one position for each token of the prompt
+    counts_own_positions: bool = False  # the model takes position ids, and a padded prompt came without them
+    crosses_boundary: bool = False  # the length limit lies past one of the model's `Boundaries`
+    has_steering_hooks: bool = False
+    returns_cache: bool = False
+    ids_on_other_device: bool = False
+    verifier: Verifier | None = None
+    shares_noise: bool = False  # the call samples, with a verifier that shares plain decoding's noise
+    stateful_processor: str | None = None  # the class name of the first
+    has_observer: bool = False  # a streamer or a custom stopping criterion
+    settings_by_request: bool = False  # each request has its own sampling settings
+
+
+@dataclass(frozen=True)
+class ExecutionPlan:
+    reasons: dict[Feature, str] = field(default_factory=dict)  # for each feature that is off
+
+    @classmethod
+    def make(cls, conditions: Conditions) -> "ExecutionPlan":
+        plan = cls()
+        for rule in RULES:
+            if any(map(plan.allows, rule.disables)) and (found := rule.applies(conditions, plan)):
+                for feature in rule.disables:
+                    plan.reasons.setdefault(feature, found if isinstance(found, str) else rule.reason)
+        return plan
+
+    def allows(self, feature: Feature) -> bool:
+        return feature not in self.reasons
+
+
+class Rule(NamedTuple):
+    reason: str
+    disables: tuple[Feature, ...]
+    applies: Callable[[Conditions, ExecutionPlan], object]  # sees the rules above; a string is a more exact reason
+
+
+def _other_input(conditions: Conditions, known: set[str]) -> str | None:
+    inputs = conditions.model_kwargs
+    others = {name for name, value in inputs.items() if isinstance(value, Tensor | Mapping | list | tuple)} - known
+    if others or getattr(inputs.get("position_ids"), "ndim", 2) != 2:
+        return f"the call has the input {min(others, default='position_ids')}"
+    return None
+
+
+def _lacks_choose_block(verifier: Verifier | None) -> str | None:
+    """A subclass that overrides only `choose` means its own rule, not its parent's `choose_block`."""
+    if verifier is None:
+        return None
+    owner = next(each for each in type(verifier).__mro__ if {"choose", "choose_block"} & vars(each).keys())
+    has_its_own = owner is not Verifier and "choose_block" in vars(owner)
+    return None if has_its_own else f"{type(verifier).__name__} has no choose_block"
+
+
+_OWN_POSITIONS = (RAGGED, LEAVE, JOIN, TREES, DEVICE_VERIFY)  # these give a token a position of their own choosing
+_OWN_MASKS = (TREES, STATIC)  # these hand the model a 4D mask
+_WHOLE_DRAFT = (DEVICE_VERIFY, BLOCK_VERIFY)  # these process all positions before any is accepted
+
+RULES = (
+    Rule("the model fails the probe with a block", tuple(Feature), lambda c, _: c.verdict.blocks),
+    Rule("engine.static is off", (STATIC,), lambda c, _: not c.engine.is_static),
+    Rule("engine.trees is off", (TREES,), lambda c, _: not c.engine.trees),
+    # The model and its inputs.
+    Rule("the cache does not hold one position for each token", _OWN_POSITIONS, lambda c, _: not c.cache_is_aligned),
+    Rule("the model has recurrent layers", (*_OWN_POSITIONS, STATIC), lambda c, _: c.traits.is_recurrent),
+    Rule("the model has an encoder", (JOIN, *_OWN_MASKS), lambda c, _: c.traits.is_encoder_decoder),
+    Rule("LLM.int8 picks its outliers anew in each pass", _OWN_MASKS, lambda c, _: c.traits.has_llm_int8),
+    Rule(
+        "the model is offloaded, or spread over devices",
+        (STATIC,),
+        lambda c, _: c.traits.is_offloaded or len(c.traits.devices) > 1,
+    ),
+    Rule("engine.compile is on for a sharded model", (STATIC,), lambda c, _: c.engine.compile and c.traits.is_sharded),
+    Rule(
+        "the attention back end is neither sdpa nor eager",
+        _OWN_MASKS,
+        lambda c, _: compat.attention_backend(c.traits.model) not in ("sdpa", "eager"),
+    ),
+    Rule("the model makes its own masks", _OWN_MASKS, lambda c, _: not c.traits.supports_4d_masks),
+    Rule(
+        "the layers have windows of several lengths",
+        _OWN_MASKS,
+        lambda c, _: len(set(c.traits.cache_windows.values()) - {None}) > 1,
+    ),
+    Rule(
+        "the call has other inputs than text, such as images",
+        (LEAVE, JOIN, *_OWN_MASKS),
+        lambda c, _: _other_input(c, _TEXT_INPUTS | _ENCODER_INPUTS),
+    ),
+    Rule(
+        "the model counts positions from the cache's length",
+        _OWN_POSITIONS,
+        lambda c, _: c.counts_own_positions or not c.traits.supports_ragged_rows,
+    ),
+    Rule(
+        "the call may reach a change of RoPE frequencies, or the last position",
+        _OWN_POSITIONS,
+        lambda c, _: c.crosses_boundary,
+    ),
+    Rule(
+        "a hook that steers the model, or peft's adapter_names, may hold a value for each row",
+        (LEAVE, JOIN),
+        lambda c, _: c.batch_size > 1 and (c.has_steering_hooks or c.traits.has_adapters_by_row),
+    ),
+    Rule("the model fails the probe with rows of two lengths", _OWN_POSITIONS, lambda c, _: c.verdict.ragged_rows),
+    Rule("the model fails the probe when a row leaves", (LEAVE, JOIN), lambda c, _: c.verdict.changing_batch),
+    Rule("the model fails the probe with a tree", (TREES,), lambda c, _: c.verdict.trees),
+    Rule("the model fails the probe with static shapes", (STATIC,), lambda c, _: c.verdict.static_shapes),
+    # The call's settings.
+    Rule("the target runs eagerly", (DEVICE_VERIFY,), lambda _, plan: not plan.allows(STATIC)),
+    Rule("input_ids are on another device than the target", (DEVICE_VERIFY,), lambda c, _: c.ids_on_other_device),
+    Rule("each request has its own sampling settings", (DEVICE_VERIFY,), lambda c, _: c.settings_by_request),
+    Rule("the verifier has no choose_block", _WHOLE_DRAFT, lambda c, _: _lacks_choose_block(c.verifier)),
+    Rule("shared noise is drawn a position at a time", _WHOLE_DRAFT, lambda c, _: c.shares_noise),
+    Rule(
+        "a logits processor may keep state",
+        (RAGGED, *_WHOLE_DRAFT),
+        lambda c, _: c.stateful_processor and f"the processor {c.stateful_processor} may keep state",
+    ),
+    Rule(
+        "shared noise must not be drawn before a streamer or a custom criterion has heard the last token",
+        (RAGGED,),
+        lambda c, _: c.shares_noise and c.has_observer,
+    ),
+    Rule("the cache is returned, with every row's padding", (LEAVE,), lambda c, _: c.returns_cache),
+    # What follows from the rules above.
+    Rule(
+        "the rows of a batch advance in step",
+        (LEAVE, JOIN, TREES, BLOCK_VERIFY),
+        lambda c, plan: c.batch_size > 1 and not c.settings_by_request and not plan.allows(RAGGED),
+    ),
+    Rule(
+        "static shapes would be captured anew for each batch size",
+        (LEAVE,),
+        lambda c, plan: plan.allows(STATIC) and not c.settings_by_request,
+    ),
+    Rule("a round on the device verifies chains", (TREES,), lambda _, plan: plan.allows(DEVICE_VERIFY)),
+)

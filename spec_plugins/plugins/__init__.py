@@ -1,0 +1,1 @@
+"""Find the installed drafters and verifiers."""

@@ -1,0 +1,1 @@
+"""Quantize a model, and run the layers of other quantizers exactly."""

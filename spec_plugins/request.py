@@ -1,0 +1,94 @@
+"""One sequence being generated, with all that is its own."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from spec_plugins.api import DraftState, Verifier
+from spec_plugins.runner.prefill import ModelInputs
+from spec_plugins.sampling.noise import Noise
+from spec_plugins.sampling.pipeline import LogitsPipeline
+from spec_plugins.stats import Origin
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """The settings that the engine itself reads. Temperature, top-k and the like are logits processors."""
+
+    do_sample: bool
+    max_new_tokens: int
+    stop_tokens: frozenset[int] = frozenset()  # each is sure to end the request
+    output_scores: bool = False
+    output_logits: bool = False
+    output_hidden_states: bool = False
+
+    @classmethod
+    def from_hf(cls, inputs: ModelInputs, criteria: Any) -> "SamplingParams":
+        """Read the stop tokens from the `criteria`, since a caller's own EosTokenCriteria replaces the config's."""
+        config = inputs.generation_config
+        stops = [each.eos_token_id for each in criteria if type(each) is transformers.EosTokenCriteria]
+        names = ("output_scores", "output_logits", "output_hidden_states")
+        return cls(
+            bool(config.do_sample),
+            criteria.max_length - inputs.ids.shape[1],
+            frozenset(token for each in stops for token in torch.as_tensor(each).flatten().tolist()),
+            *(bool(config.return_dict_in_generate and getattr(config, name)) for name in names),
+        )
+
+    @property
+    def has_outputs(self) -> bool:
+        return self.output_scores or self.output_logits or self.output_hidden_states
+
+
+class TokenOutput(NamedTuple):
+    """What the target computed on the way to one new token."""
+
+    scores: Tensor  # [vocab]
+    logits: Tensor  # [vocab]
+    hidden_states: Sequence[Tensor]  # by layer, [..., width]; empty unless they are asked for
+
+
+class EncoderInput(NamedTuple):
+    """What an encoder reads for one request."""
+
+    inputs: Tensor  # [1, ...], with padding
+    mask: Tensor | None
+    token_ids: list[int]  # without padding; empty unless the input is text
+
+
+@dataclass(eq=False, kw_only=True)
+class Request:
+    inputs: ModelInputs  # the batch that its prompt is prefilled in
+    row: int = 0  # its row in `inputs` and in `noise`
+    params: SamplingParams
+    pipeline: LogitsPipeline
+    verifier: Verifier
+    stopping_criteria: Any = None  # called on its own `input_ids` after each token
+    generator: AbstractContextManager[Any] = field(default_factory=nullcontext)  # wraps each of its random draws
+    noise: Noise | None = None  # if it samples, with a verifier that `shares_noise`
+    encoder_input: EncoderInput | None = None
+
+    slot: int = -1  # its number in the KV cache, and `row` to its drafters; fixed from its prefill to its end
+    output_ids: list[int] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)  # one for each of `output_ids` that was not forced
+    outputs: deque[TokenOutput] = field(default_factory=deque)  # if `params.has_outputs`; the client may pop them
+    forced_token: int | None = None  # once set, every further token is this one, and nothing is drafted
+    finish_reason: FinishReason | None = None
+    num_passes: int = 0  # of the target, in which it gained a token that was not forced
+    draft_states: dict[str, DraftState] = field(default_factory=dict)  # by the drafter's name
+    drafter_ids: list[int] = field(default_factory=list)  # the drafters' copy of its prompt and output, unpadded
+
+    def append(self, token: int, origin: Origin, output: TokenOutput) -> None:
+        self.output_ids.append(token)
+        if self.forced_token is None:
+            self.origins.append(origin)
+        if self.params.has_outputs:
+            self.outputs.append(output)

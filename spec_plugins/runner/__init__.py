@@ -1,0 +1,1 @@
+"""Run a model on a KV cache: `ForwardBatch` in, `ForwardOutput` out."""

@@ -1,0 +1,223 @@
+"""Time a model's linear layers by row count, once for each machine and shape of model, and keep the result on disk.
+
+Every later call and process reads the same numbers, so they plan alike. Where they cannot be kept, none are taken.
+Those of a busy machine would mislead every later call, so they are not kept.
+"""
+
+import hashlib
+import json
+import os
+import platform
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, cycle, product
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from spec_plugins.config import Kernels
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import native, routing
+from spec_plugins.kernels.quantized import NativeLinear
+from spec_plugins.quantization.stepwise import as_steps
+from spec_plugins.utils.generators import OwnGenerators
+
+FORMAT = 1
+ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 64)
+MIN_BYTES = 1 << 26  # smaller weights stay in the CPU's caches, and their step's time goes elsewhere
+
+_BUSY = "the machine was too busy to time the model"
+_JUDGED_BYTES = MIN_BYTES  # of a model whose stored costs are judged again when they are read
+_SAMPLES, _MAX_ATTEMPTS = 5, 15
+_LONG_SAMPLE = 0.1  # seconds; one of these is enough
+_MAX_LOST_SECONDS = 2.0  # that other work may take from a measurement before it is given up
+_SLOW_LAYER, _SLOW_BYTES_A_SECOND = 5e-4, 2e9  # no idle machine takes so long for one row, unless more rows take longer
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What `afresh` did for one model."""
+
+    model: Any
+    path: Path | None  # None for a model that is not timed
+    failure: str | None  # why nothing new was stored
+
+    @property
+    def stored(self) -> list[float] | None:
+        return None if self.path is None else _read(self.path)
+
+
+_afresh: ContextVar[list[Measurement] | None] = ContextVar("spec_plugins.calibration", default=None)
+_given_up: set[Path] = set()  # this process plans from estimates for these, so that its calls plan alike
+
+
+def folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "spec-plugins")
+
+
+@contextmanager
+def afresh() -> Iterator[list[Measurement]]:
+    """Measure each model that a call inside plans for, whatever is stored."""
+    measurements: list[Measurement] = []
+    token = _afresh.set(measurements)
+    try:
+        yield measurements
+    finally:
+        _afresh.reset(token)
+
+
+def linear_seconds(traits: ModelTraits, kernels: Kernels, weight_bytes: int) -> list[float] | None:
+    """Return the time that a pass spends in linear layers for each count in `ROWS`, or None if it is not timed."""
+    groups: dict[str, list[nn.Module]] = {}
+    model, measurements, path = traits.model, _afresh.get(), None
+    if not (failure := _untimed_reason(traits, weight_bytes)):
+        for layer in _layers(model, set(traits.decoder_modules)):
+            groups.setdefault(_kind(layer), []).append(layer)
+        subject = {
+            "format": FORMAT,
+            "machine": [cpu_name(), torch.get_num_threads(), torch.__version__, native.cpu() is not None],
+            "model": [str(model.dtype), kernels, {kind: len(layers) for kind, layers in groups.items()}],
+        }
+        path = folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
+        kinds = list(groups.values())
+        stored = _read(path)
+        # An earlier version kept a busy machine's costs too.
+        is_stale = bool(stored and weight_bytes >= _JUDGED_BYTES and not _is_plausible(stored, kinds, weight_bytes))
+        if groups and (measurements is not None or (path not in _given_up and (stored is None or is_stale))):
+            measure = partial(_plausible_seconds, traits, kernels, kinds, weight_bytes)
+            failure = _store(path, subject, measure, outdated=stored)
+            _given_up.update([path] if failure and (stored is None or is_stale) else [])
+    if measurements is not None:
+        measurements.append(Measurement(model, path, failure))
+    elif failure == _BUSY:
+        warnings.warn(f"Planning from estimates: {_BUSY}. Run `spec-plugins calibrate` when it is idle.", stacklevel=1)
+    return None if path is None or path in _given_up else _read(path)
+
+
+def _untimed_reason(traits: ModelTraits, weight_bytes: int) -> str | None:
+    if traits.is_offloaded or traits.is_sharded or traits.devices != [torch.device("cpu")]:
+        return "it does not lie whole in this CPU's memory"
+    if torch.is_autocast_enabled("cpu"):
+        return "it runs under autocast"
+    return f"it has less than {MIN_BYTES >> 20} MB of weights" if weight_bytes < MIN_BYTES else None
+
+
+def _store(path: Path, subject: dict[str, Any], measure: Callable[[], list[float] | None], outdated: Any) -> str | None:
+    """Replace the `outdated` costs, unless another process just has. Returns why that failed, if it did."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if _read(path) == outdated:
+                if (seconds := measure()) is None:
+                    return _BUSY
+                fresh = path.with_suffix(".new")  # other processes read with no lock
+                fresh.write_text(json.dumps(subject | {"rows": ROWS, "seconds": seconds}), encoding="utf-8")
+                fresh.replace(path)
+    except OSError as error:
+        return f"{path.parent} cannot be written ({error.strerror})"
+    _given_up.discard(path)
+    return None
+
+
+def _plausible_seconds(
+    traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], weight_bytes: int
+) -> list[float] | None:
+    seconds = _measure(traits, kernels, groups)
+    return seconds if seconds and _is_plausible(seconds, groups, weight_bytes) else None
+
+
+def _is_plausible(seconds: list[float], groups: list[list[Any]], weight_bytes: int) -> bool:
+    """Where threads wait for a core, each layer takes a time slice, whatever its rows: the curve is high and flat.
+
+    So is that of a layer that widens its whole weight for every product, which cannot be judged.
+    """
+    layers = [getattr(layer, "base_layer", layer) for group in groups for layer in group]
+    is_high = seconds[0] > len(layers) * _SLOW_LAYER + weight_bytes / _SLOW_BYTES_A_SECOND
+    is_judged = all(type(layer) in (nn.Linear, Conv1D, NativeLinear) for layer in layers)
+    return not (is_judged and is_high and seconds[-1] < 2.5 * seconds[0])
+
+
+def _read(path: Path) -> list[float] | None:
+    try:
+        seconds = [float(each) for each in json.loads(path.read_bytes())["seconds"]]
+    except (KeyError, OSError, RecursionError, TypeError, ValueError):
+        return None
+    return seconds if len(seconds) == len(ROWS) and all(each > 0 for each in seconds) else None
+
+
+@torch.no_grad()
+def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]]) -> list[float] | None:
+    """Each sample takes the next layer of its kind, whose weights are not in the caches. No hook runs.
+
+    A sample in which this thread was off its core is taken again. Returns None if too many were.
+    """
+    model, routed, llm_int8 = traits.model, routing.routed(traits, kernels), traits.has_llm_int8
+
+    def sample(layer: Any, rows: int) -> tuple[float, float]:
+        """Return the seconds that it took, and how many of them the thread was off its core."""
+        dtype = layer.weight.dtype if type(layer) is nn.Linear else model.dtype  # T5 keeps some layers in float32
+        x = torch.arange(rows * _shape(layer)[1], device="cpu").sin().view(1, rows, -1).to(dtype)
+        with OwnGenerators() if model.training else nullcontext(), routed(), as_steps(rows, llm_int8):  # for dropout
+            start, running = time.perf_counter(), time.thread_time()
+            layer.forward(x)
+            seconds = time.perf_counter() - start
+        # Windows counts a thread's time in steps of 16 ms, and on macOS a product may run while this thread sleeps.
+        return seconds, seconds - (time.thread_time() - running) if sys.platform == "linux" else 0.0
+
+    def runs(layer: Any) -> bool:
+        """The first use compiles the kernel, or repacks the weight. peft's embedding only looks like a linear layer."""
+        try:
+            sample(layer, 1)
+        except (IndexError, RuntimeError, TypeError, ValueError):
+            return False
+        return True
+
+    groups = [working for layers in groups if (working := list(filter(runs, layers)))]
+    samples: list[dict[int, list[float]]] = [{rows: [] for rows in ROWS} for _ in groups]
+    turns, lost = list(map(cycle, groups)), 0.0
+    for _, rows, (turn, found) in product(range(_MAX_ATTEMPTS), ROWS, zip(turns, samples, strict=True)):
+        if len(found[rows]) < _SAMPLES and sum(found[rows]) < _LONG_SAMPLE:
+            seconds, waited = sample(next(turn), rows)
+            if waited < max(1e-3, seconds / 4):
+                found[rows].append(seconds)
+            elif (lost := lost + waited) > _MAX_LOST_SECONDS:
+                return None
+    if not all(each for found in samples for each in found.values()):
+        return None
+    pairs = list(zip(groups, samples, strict=True))
+    totals = [sum(len(layers) * statistics.median_low(found[rows]) for layers, found in pairs) for rows in ROWS]
+    return list(accumulate(reversed(totals), min))[::-1]  # noise only adds time, and more rows never take less
+
+
+def _layers(module: nn.Module, stepped: set[nn.Module]) -> Iterator[nn.Module]:
+    """A peft wrapper counts as one layer with all that it holds."""
+    for child in module.children():
+        if child in stepped and (isinstance(child, Conv1D) or {"in_features", "out_features"} <= vars(child).keys()):
+            yield child
+        else:
+            yield from _layers(child, stepped)
+
+
+def _shape(layer: Any) -> tuple[int, int]:
+    return (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
+
+
+def _kind(layer: Any) -> str:
+    inner = getattr(layer, "base_layer", layer)
+    return f"{type(layer).__module__} {type(inner).__name__} {getattr(inner, 'bits', '')} {_shape(layer)}"
+
+
+def cpu_name() -> str:
+    cpu = native.cpu()
+    return f"{platform.machine()} {cpu.name if cpu else torch.backends.cpu.get_cpu_capability()}"

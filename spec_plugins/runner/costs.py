@@ -1,0 +1,133 @@
+"""What a forward pass costs: from a kept calibration, or from a model's size and the device's features."""
+
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from spec_plugins.config import EngineConfig
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import routing
+from spec_plugins.runner import calibration, fused
+
+_OFFLOAD_FACTOR = 4  # fetching an offloaded weight and reading it, against reading it
+_ROW_SHARE = 0.03  # of a pass, that a further row costs where a pass is nearly flat
+_BLOCK_SHARE = 0.15  # of the overhead, that a pass over more than one token adds
+_FUSED_SHARE = 0.05  # of the overhead, that the native step leaves
+_ASKING = 2e-4  # seconds that it takes to ask one drafter for one row, and to weigh its answer
+_CONTEXT_STEP = 128  # tokens after which the costs are worked out again
+_LOGITS_BYTES = 96 << 20  # that the logits of one pass may take
+
+
+@dataclass(frozen=True)
+class _Device:
+    """A typical one of its kind. Only ratios matter."""
+
+    bytes_a_second: float
+    flops: float
+    layer_seconds: float  # Python and kernel launches for one layer
+    token_seconds: float  # to process and sample one entry of a row's logits
+
+
+_CPU, _ACCELERATOR = _Device(14e9, 1e11, 1.2e-3, 2e-8), _Device(2e12, 1e14, 2.5e-4, 0)
+
+
+class ModelCost:
+    """Seconds for one pass of a model."""
+
+    def __init__(self, traits: ModelTraits, engine: EngineConfig, is_draft: bool) -> None:
+        config, on_cpu = traits.config, traits.input_device.type == "cpu"
+        self._device = device = _CPU if on_cpu else _ACCELERATOR
+        layers = getattr(config, "num_hidden_layers", 1)
+        self._overhead = layers * device.layer_seconds
+        if is_draft and fused.supports(traits, engine):
+            self._overhead *= _FUSED_SHARE
+        self._sampling = getattr(config, "vocab_size", 0) * device.token_seconds
+        held, offloaded, experts = _weight_bytes(traits)
+        self._experts = experts / device.bytes_a_second
+        self._unused_experts = 1 - config.num_experts_per_tok / _expert_count(config) if experts else 0
+        self._reading = (held + _OFFLOAD_FACTOR * offloaded) / device.bytes_a_second
+        # Fetching offloaded weights takes no longer for more rows.
+        self._flat_rows = routing.flat_rows(traits, engine.kernels) if on_cpu else 64
+        self._flat_rows *= (held + _OFFLOAD_FACTOR * offloaded) / max(1, held + offloaded)
+        self._row = _ROW_SHARE * held / device.bytes_a_second * (1 if on_cpu else 0.1)
+        self._measured = calibration.linear_seconds(traits, engine.kernels, held) if engine.calibrate else None
+        width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", None) or 1
+        shared = (getattr(config, "num_key_value_heads", None) or heads) / heads if isinstance(heads, int) else 1
+        self._cache_read = 2 * layers * width * shared * traits.model.dtype.itemsize / device.bytes_a_second
+        self._attending = 4 * layers * width / device.flops
+
+    def __call__(self, rows: int, width: int, context: int) -> float:
+        """Return them for `rows` rows that hold `context` tokens, and read `width` more."""
+        tokens = rows * width
+        attention = rows * context * (self._cache_read + width * self._attending)
+        experts = self._experts * (1 - self._unused_experts**tokens)
+        overhead = self._overhead * (1 + _BLOCK_SHARE * (width > 1)) + rows * self._sampling
+        return overhead + self._linear(tokens) + experts + attention
+
+    def _linear(self, tokens: int) -> float:
+        if self._measured is None:
+            return self._reading * max(1.0, tokens / self._flat_rows) + self._row * (tokens - 1)
+        counts, seconds = calibration.ROWS, self._measured
+        if tokens >= counts[-1]:
+            return seconds[-1] * tokens / counts[-1]
+        high = bisect(counts, tokens)
+        share = (tokens - counts[high - 1]) / (counts[high] - counts[high - 1])
+        return seconds[high - 1] + share * (seconds[high] - seconds[high - 1])
+
+
+class RoundCosts:
+    """The cost of the target's pass by `query_len`, in plain steps at the present batch size and context length."""
+
+    def __init__(self, cost: Callable[[int, int, int], float], batch_size: int, prompt_length: int) -> None:
+        self._cost, self._prompt_length = cost, prompt_length
+        self._batch_size, self._context = batch_size, prompt_length
+        self._seconds: dict[int, float] = {}
+
+    def resize(self, batch_size: int, prompt_length: int, new_tokens: int) -> None:
+        context = max(prompt_length, self._prompt_length) + new_tokens - new_tokens % _CONTEXT_STEP
+        if (batch_size, context) != (self._batch_size, self._context):
+            self._batch_size, self._context, self._seconds = batch_size, context, {}
+
+    def __call__(self, query_len: int) -> float:
+        return self._seconds_for(query_len) / self._seconds_for(1)
+
+    @property
+    def asking(self) -> float:
+        """The cost of asking one drafter for every row, whatever it answers."""
+        return self._batch_size * _ASKING / self._seconds_for(1)
+
+    def slope(self, query_len: int) -> float:
+        """Return what one more token costs a pass of about this length."""
+        low, high = max(1, query_len - 1), query_len + 2
+        return (self(high) - self(low)) / (high - low)
+
+    def _seconds_for(self, query_len: int) -> float:
+        if query_len not in self._seconds:
+            self._seconds[query_len] = self._cost(self._batch_size, query_len, self._context)
+        return self._seconds[query_len]
+
+
+def max_query_len(rows: int, vocab_size: int) -> int:
+    """Return how many positions of each row may get logits in one pass. A draft of two always fits."""
+    return max(3, _LOGITS_BYTES // (4 * rows * vocab_size))
+
+
+def _weight_bytes(traits: ModelTraits) -> tuple[int, int, int]:
+    """Return the bytes in memory, offloaded, and in fused experts. A step reads only one row of the embedding."""
+    embedding, experts = traits.model.get_input_embeddings(), _expert_count(traits.config)
+    modules = (module for module in traits.decoder_modules if module is not embedding)
+    tensors = chain.from_iterable(chain(m._parameters.values(), m._buffers.values()) for m in modules)
+    sizes = [0, 0, 0]
+    for tensor in tensors:
+        if tensor is not None:
+            is_expert = tensor.dim() == 3 and len(tensor) == experts
+            sizes[1 if tensor.is_meta else 2 * is_expert] += tensor.numel() * tensor.element_size()
+    return sizes[0], sizes[1], sizes[2]
+
+
+def _expert_count(config: Any) -> int:
+    counts = (getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
+    known = isinstance(getattr(config, "num_experts_per_tok", None), int)
+    return next((count for count in counts if known and isinstance(count, int)), 0)

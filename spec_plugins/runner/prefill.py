@@ -1,0 +1,94 @@
+"""The target's pass over the prompt. It is transformers' own, so it takes every input that `generate` does."""
+
+import threading
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from spec_plugins.config import Kernels
+from spec_plugins.hf import caches, compat
+from spec_plugins.hf.traits import Boundaries, ModelTraits
+from spec_plugins.kernels.routing import routed
+from spec_plugins.quantization.outliers import SeparateOutliers
+from spec_plugins.runner.positions import Positions
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """A batch of prompts, as `generate` hands it to its decoding method."""
+
+    ids: Tensor  # [batch, prompt]
+    model_kwargs: dict[str, Any]
+    generation_config: Any
+
+    @property
+    def num_cached(self) -> int:
+        cache = self.model_kwargs.get(compat.CACHE_KEY)
+        return 0 if cache is None else int(cache.get_seq_length())
+
+
+@dataclass(frozen=True)
+class Prefill:
+    ids: Tensor  # [batch, prompt]
+    model_kwargs: dict[str, Any]  # with the filled cache, which is what `generate` returns in the end
+    length: int  # the positions that the cache holds for each row
+    logits: Tensor  # [batch, vocab], after the prompt
+    hidden_states: list[tuple[Tensor, ...]]  # for each chunk of the prompt and each layer: [..., batch, chunk, width]
+    positions: Positions
+    boundaries: Boundaries
+
+    def conditions(self, max_length: int) -> dict[str, Any]:
+        """Return the fields of `Conditions` that the prompt decides, for rows of up to `max_length` positions."""
+        return {
+            "traits": self.positions.traits,
+            "model_kwargs": self.model_kwargs,
+            "cache_is_aligned": caches.holds_exactly(self.model_kwargs[compat.CACHE_KEY], self.length),
+            "counts_own_positions": self.positions.left_to_the_model,
+            "crosses_boundary": self.boundaries.lie_within(self.length, max_length),
+        }
+
+
+def prefill(traits: ModelTraits, inputs: ModelInputs, kernels: Kernels, with_hidden_states: bool = False) -> Prefill:
+    model, ids, model_kwargs, device = traits.model, inputs.ids, dict(inputs.model_kwargs), traits.input_device
+    if with_hidden_states:
+        model_kwargs["output_hidden_states"] = True
+    chunks: list[tuple[Tensor, ...]] = []
+    with routed(traits, kernels)(), _separate_prompts(traits, inputs), ExitStack() as stack:
+        if with_hidden_states and inputs.generation_config.prefill_chunk_size:
+            stack.enter_context(_collecting_hidden_states(model, chunks))
+        outputs = compat.prefill(model, ids, inputs.generation_config, model_kwargs)
+    if with_hidden_states and not chunks:
+        chunks = [compat.decoder_hidden_states(model, outputs)]
+
+    model_kwargs.pop("output_hidden_states", None)  # each later pass says whether it needs them
+    given_cache = model_kwargs.pop(compat.CACHE_KEY, None)
+    if ids.device != device:  # plain decoding then moves every input at every step
+        model_kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), model_kwargs)
+    model_kwargs[compat.CACHE_KEY] = cache = outputs.get(compat.CACHE_KEY, given_cache)
+    length = int(cache.get_seq_length())
+    positions = Positions.after_prompt(traits, model_kwargs, len(ids), length, explicit=len(ids) > 1)
+    logits = outputs.logits[:, -1].clone()  # a view would hold the logits of the whole prompt
+    return Prefill(ids, model_kwargs, length, logits, chunks, positions, traits.boundaries(positions.max_offset))
+
+
+def _separate_prompts(traits: ModelTraits, inputs: ModelInputs) -> AbstractContextManager[Any]:
+    """Plain LLM.int8 couples the rows of a batch. Here each gets what it would get alone."""
+    if len(inputs.ids) == 1 or traits.is_encoder_decoder or not traits.has_llm_int8:
+        return nullcontext()
+    mask = inputs.model_kwargs.get("attention_mask")
+    return SeparateOutliers((torch.ones_like(inputs.ids) if mask is None else mask)[:, inputs.num_cached :])
+
+
+def _collecting_hidden_states(model: Any, chunks: list[tuple[Tensor, ...]]) -> AbstractContextManager[Any]:
+    """Append those of this thread's passes to `chunks`. A chunked prefill returns only its last chunk's."""
+    thread = threading.get_ident()
+
+    def collect(module: Any, args: Any, outputs: Any) -> None:
+        if threading.get_ident() == thread:
+            chunks.append(compat.decoder_hidden_states(model, outputs))
+
+    return model.register_forward_hook(collect)

@@ -1,0 +1,141 @@
+"""Record a pass as a CUDA graph, and find out beforehand whether it can be."""
+
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.utils.generators import CAPTURING
+
+Pass = Callable[[], tuple[Tensor, ...]]  # it reads fixed buffers, and running it twice does no harm
+
+
+class Captures:
+    """One model's graphs on one workspace. They hold addresses, so they are valid for one `layout` of the model."""
+
+    def __init__(self, layout: Any, device: torch.device) -> None:
+        self.layout = layout
+        self.failure: str | None = None  # why a pass could not be captured; none is tried or replayed after that
+        self._recorder = Recorder(device)
+        self._graphs: dict[Hashable, Pass] = {}
+
+    def get(self, key: Hashable, run: Pass, uncompiled: Pass) -> Pass:
+        """Return the graph of `run`, which is captured at the first use of `key`, or else `run` itself."""
+        if key not in self._graphs and self.failure is None:
+            uncompiled()  # a first pass may set things up that later ones do not
+            if operator := needs_the_host(uncompiled):
+                self.failure = f"its pass needs the host, in {operator}"
+            else:
+                try:
+                    self._graphs[key] = self._recorder.capture(run)
+                except RuntimeError as error:
+                    self.failure = f"the capture failed: {str(error).strip().splitlines()[0]}"
+        return run if self.failure else self._graphs[key]
+
+
+def unsupported_reason(traits: ModelTraits) -> str | None:
+    """Return why the model's passes are not to be captured, as far as that shows without running one."""
+    model = traits.model
+    if traits.is_sharded:
+        return "it is sharded over processes"
+    if not Recorder.runs_on(model.device):
+        return f"it runs on {model.device.type}, which has no CUDA graphs"
+    if torch.is_autocast_enabled(model.device.type):
+        return "autocast is on"
+    watchers = [hook for module in traits.modules for hook in _hooks(module)]
+    if watchers or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "it has forward hooks, which a graph would not call"
+    return None
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    """Return the module's hooks, but for transformers' own, which collect hidden states only when asked to."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
+
+
+def needs_the_host(run: Pass) -> str | None:
+    """Run a pass, and name the first of its operators that waits for the host or makes the host wait."""
+    with _outside_inference_mode(), _Watch() as watch:
+        run()
+    return watch.found
+
+
+class _Watch(TorchDispatchMode):
+    found: str | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.found is None and _crosses(func, args, result):
+            self.found = str(func)
+        return result
+
+
+def _crosses(func: Any, args: Any, result: Any) -> bool:
+    aten = torch.ops.aten
+    if func in (aten.index.Tensor, aten.index_put_.default):
+        return any(i is not None and (i.dtype == torch.bool or i.device != args[0].device) for i in args[1])
+    if "grouped_mm" in str(func):  # expert routing, which reads its offsets on the host in all but one kernel
+        return func.namespace != "aten" or result.dtype != torch.bfloat16
+    if func is aten.lift_fresh.default:  # a tensor made from Python's numbers
+        return not result.is_cpu
+    if func in (aten._to_copy.default, aten.copy_.default):
+        return any(isinstance(arg, Tensor) and arg.device != result.device for arg in args)
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+class Recorder:
+    """Captures passes that never run at the same time, so that they can share their memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    @staticmethod
+    def runs_on(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def capture(self, run: Pass) -> Pass:
+        """Return a replay of `run`. It holds no reference to `run`, and so none to its model."""
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
+        with CAPTURING, torch.cuda.device(self._device), _outside_inference_mode():
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):  # it also restores the stream when a capture fails
+                run()  # what initialises itself at first use must do so outside the graph
+                with self._guarded(), torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                    outputs = run()
+            torch.cuda.current_stream().wait_stream(stream)
+
+        def replay() -> tuple[Tensor, ...]:
+            graph.replay()
+            return tuple(each.clone() for each in outputs)  # the next replay writes over them
+
+        return replay
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        collects = gc.isenabled()
+        gc.disable()  # freeing an old graph would spoil the capture
+        torch._C._cuda_clearCublasWorkspaces()  # so that cuBLAS takes its scratch memory from the graph's own pool
+        try:
+            yield
+        except BaseException:
+            # A failed capture leaves the random generator refusing to draw, until another one ends.
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), None, torch.cuda.Stream(), capture_error_mode="thread_local"):
+                torch.zeros(1, device=self._device)
+            raise
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
+            if collects:
+                gc.enable()
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """In inference mode, operators are not decomposed, and what a capture allocates could not be used outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,1 +1,0 @@
-"""Run a model over rows of tokens that grow and are cut back."""

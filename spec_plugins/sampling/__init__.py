@@ -1,0 +1,1 @@
+"""Turn a request's logits into the scores that it samples from."""

@@ -1,0 +1,88 @@
+"""Which logits processors may be called in another order than plain decoding's: for a draft, or for one row."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_MARK = "_spec_plugins_stateless"
+
+_SHORTLIST = 1024  # tokens
+# transformers' own that look at the scores alone, and not at which token has which.
+_BY_VALUE = {
+    "EpsilonLogitsWarper",
+    "EtaLogitsWarper",
+    "InfNanRemoveLogitsProcessor",
+    "LogitNormalization",
+    "MinPLogitsWarper",
+    "TemperatureLogitsWarper",
+    "TopKLogitsWarper",
+    "TopPLogitsWarper",
+    "TypicalLogitsWarper",
+}
+# Those that do not look at the text at all, so that one call serves every position of a block.
+_IGNORE_IDS = _BY_VALUE | {"SuppressTokensLogitsProcessor"}
+# transformers' own that keep no state and treat each row by itself. A subclass of one may do otherwise.
+_BUILT_IN = _IGNORE_IDS | {
+    "ExponentialDecayLengthPenalty",
+    "ForcedBOSTokenLogitsProcessor",
+    "ForcedEOSTokenLogitsProcessor",
+    "MinLengthLogitsProcessor",
+    "MinNewTokensLengthLogitsProcessor",
+    "NoBadWordsLogitsProcessor",
+    "NoRepeatNGramLogitsProcessor",
+    "RepetitionPenaltyLogitsProcessor",
+    "SequenceBiasLogitsProcessor",
+    "SuppressTokensAtBeginLogitsProcessor",
+    "WhisperTimeStampLogitsProcessor",
+}
+
+
+def stateless(processor: T) -> T:
+    """Vouch that a logits processor, or every instance of exactly this class, needs only the row that it is given.
+
+    It may then shape drafts, which raises acceptance, and the rows of a batch need not wait for each other.
+    """
+    setattr(processor, _MARK, True)
+    return processor
+
+
+def is_stateless(processor: Any) -> bool:
+    return (
+        _is_among(_BUILT_IN, processor) or _MARK in vars(type(processor)) or _MARK in getattr(processor, "__dict__", ())
+    )
+
+
+def ignores_ids(processor: Any) -> bool:
+    return _is_among(_IGNORE_IDS, processor)
+
+
+def apply_to_draft(processors: Sequence[Any], ids: Any, scores: Any) -> Any:
+    """Return nearly what `processors` make of `scores` [1, vocab]. Any recorded distribution does for a draft.
+
+    Top-p sorts the whole vocabulary, which can take as long as a draft step. Here it sorts the likeliest tokens.
+    """
+    for index, processor in enumerate(processors):
+        rest = processors[index:]
+        sorts = _is_among({"TopPLogitsWarper"}, processor) and scores.shape[-1] > _SHORTLIST
+        if sorts and all(_is_among(_BY_VALUE, each) for each in rest):
+            top = scores.topk(_SHORTLIST, sorted=False)
+            kept = apply_to_draft(rest, ids, top.values)
+            return scores.new_full(scores.shape, -math.inf).scatter_(-1, top.indices, kept)
+        scores = processor(ids, scores)
+    return scores
+
+
+def _is_among(names: set[str], processor: Any) -> bool:
+    return type(processor).__module__ == "transformers.generation.logits_process" and type(processor).__name__ in names
+
+
+def for_row(processor: Any, row: int) -> Any:
+    """Return a processor as it acts on one row. The repetition penalty may hold each row's length of padding."""
+    lengths: Any = getattr(processor, "prompt_ignore_length", None)
+    if getattr(lengths, "ndim", 0) == 1 and is_stateless(processor):
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = lengths[row : row + 1]
+    return processor

@@ -1,0 +1,69 @@
+"""The `Call` that drafters are started with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from spec_plugins.api import Call, DraftRunner
+from spec_plugins.errors import UnsupportedError
+from spec_plugins.hf import compat, fingerprints
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.runner.factory import RunnerFactory
+from spec_plugins.spec_decode.draft_runner import DraftRunners
+from spec_plugins.utils.store import Store
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class CallShape:
+    """What is known of the requests before any is prefilled."""
+
+    batch_size: int
+    prompt_length: int = 1
+    tokenizer: Any = None
+    has_encoder_input: bool = True  # False if an encoder-decoder is given only its encoder's outputs
+
+
+class DraftCall(Call):
+    def __init__(
+        self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, runners: DraftRunners, store: Store
+    ) -> None:
+        self.target, self.device, self.tokenizer = traits.model, traits.input_device, shape.tokenizer
+        self.rows, self.prompt_length = shape.batch_size, shape.prompt_length
+        self._traits, self._shape, self._factory, self._runners, self._store = traits, shape, factory, runners, store
+
+    def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
+        return self._store.get(key, build, version)
+
+    def version(self, model: Any) -> Any:
+        return fingerprints.contents(model)
+
+    def runner(self, model: Any) -> DraftRunner:
+        traits = self._factory.traits(model)
+        if traits.is_sharded:
+            raise UnsupportedError("A draft model cannot be sharded over processes: rank 0 alone runs it.")
+        if compat.checkpoints_activations(model):
+            raise UnsupportedError("A draft model has no cache with gradient checkpointing in training mode.")
+        if reason := traits.unsupported_cache_reason() or self._unsupported_encoder_reason(traits):
+            raise UnsupportedError(f"A draft model cannot be run with {reason}.")
+        return self._runners.with_own_cache(traits)
+
+    def fork(self, model: Any) -> DraftRunner:
+        return self._runners.forked(self._factory.traits(model))
+
+    def cost(self, model: Any, tokens: int = 1) -> float:
+        step = self._factory.cost(self._traits, is_draft=False)(self.rows, 1, self.prompt_length)
+        cost = self._factory.cost(self._factory.traits(model), is_draft=True)
+        return cost(self.rows, tokens, max(0, self.prompt_length - tokens // 2)) / step
+
+    def _unsupported_encoder_reason(self, draft: ModelTraits) -> str | None:
+        if not draft.is_encoder_decoder:
+            return None
+        input_name = draft.model.main_input_name
+        bins = {getattr(each.config, "num_mel_bins", None) for each in (draft.model, self.target)}
+        if not self._traits.is_encoder_decoder or input_name != self.target.main_input_name or len(bins) > 1:
+            return f"{draft.name}, whose encoder cannot read the target's input"
+        if not self._shape.has_encoder_input:
+            return f"{draft.name} in a call that gives its encoder no {input_name}"
+        return None

@@ -1,0 +1,101 @@
+"""The rows of a draft model that share one KV cache, with the tokens that each has read."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from spec_plugins.errors import ForwardError, describe
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.runner.costs import max_query_len
+from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
+from spec_plugins.spec_decode.sampler import DraftSampler, draw_on_device
+from spec_plugins.utils.transfers import Token
+
+Sequences = Mapping[int, list[int]]  # by row
+
+_RECENT = 64  # a sequence nearly always differs from the cached one within this many tokens of its end
+_MAX_SPREAD = 16  # blocks whose lengths differ by more get their logits in a pass of their own
+
+
+class DraftBatch:
+    def __init__(self, traits: ModelTraits, runner: ModelRunner, tokens: dict[int, list[int]]) -> None:
+        self.runner, self.tokens = runner, tokens
+        self._name, self._vocab_size = traits.name, traits.config.vocab_size
+
+    def match_prefix(self, row: int, sequence: list[int], num_logits: int) -> int:
+        """Return how much of `sequence` the row's cache can supply. The tokens that need logits are read again."""
+        cached = self.tokens[row]
+        length = min(len(cached), len(sequence) - num_logits)
+        if cached[:length] == sequence[:length]:
+            return length
+        start = max(0, length - _RECENT)
+        start = start if cached[:start] == sequence[:start] else 0
+        return next(index for index in range(start, length) if cached[index] != sequence[index])
+
+    def truncate_for(self, sequences: Sequences, num_logits: int) -> bool:
+        """Truncate each row to its matching prefix. Return False if the cache cannot go back so far."""
+        cache = self.runner.state.cache
+        kept = {row: self.match_prefix(row, each, num_logits) for row, each in sequences.items() if row in self.tokens}
+        lengths = {row: cache.lengths[row] - len(self.tokens[row]) + count for row, count in kept.items()}
+        if min(lengths.values()) < cache.min_length:
+            return False
+        if not lengths.items() <= cache.lengths.items():
+            cache.truncate(lengths)
+            for row, count in kept.items():
+                del self.tokens[row][count:]
+        return True
+
+    def length_after(self, sequences: Sequences) -> int:
+        """Return the cache's length during the next pass, which writes every row's block after the longest row."""
+        return self.runner.state.cache.max_length + max(map(len, self._unread(sequences).values()))
+
+    def forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
+        """Read the rest of each sequence, after `truncate_for`. Return each row's logits [num_logits, vocab]."""
+        unread = self._unread(sequences)
+        # An id that this model cannot embed is read as another. That spoils the draft, and nothing else.
+        blocks = {row: [each if 0 <= each < self._vocab_size else 0 for each in new] for row, new in unread.items()}
+        counts = list(map(len, blocks.values()))
+        if max(counts) - min(counts) > min(_MAX_SPREAD, max_query_len(len(self.tokens), self._vocab_size)):
+            self._forward({row: block[:-1] for row, block in blocks.items() if block[1:]}, num_logits=0)
+            blocks = {row: block[-1:] for row, block in blocks.items()}
+        output = self._forward(blocks, num_logits)
+        for row, new in unread.items():
+            self.tokens[row] += new
+        return {row: output.logits_of(row) for row in blocks}
+
+    def draw_on_device(self, samplers: Mapping[int, DraftSampler], logits: Tensor, context_length: int) -> None:
+        """Draw whole drafts, starting from `logits` [samplers, vocab].
+
+        The host does not know the tokens read here, so the cache drops them. The accepted ones are read next round.
+        """
+        cache = self.runner.state.cache
+        lengths = cache.lengths
+        while True:
+            drawn = draw_on_device(list(samplers.values()), logits).clamp_max(self._vocab_size - 1)
+            blocks = {row: [token] for row, token in zip(samplers, drawn, strict=True) if samplers[row].wants_more()}
+            if not blocks or cache.max_length >= context_length:
+                break
+            output, samplers = self._forward(blocks, 1), {row: samplers[row] for row in blocks}
+            logits = torch.cat([output.logits_of(row) for row in blocks])
+        cache.truncate(lengths)
+
+    def merge(self, other: "DraftBatch") -> None:
+        self.runner.state.allocate(other.runner.state)
+        self.tokens |= other.tokens
+        other.runner.close()
+
+    def free(self, row: int) -> None:
+        self.runner.state.free([row])
+        del self.tokens[row]
+
+    def _unread(self, sequences: Sequences) -> dict[int, list[int]]:
+        return {row: each[len(self.tokens[row]) :] for row, each in sequences.items() if row in self.tokens}
+
+    def _forward(self, blocks: Mapping[int, Sequence[Token]], num_logits: int) -> ForwardOutput:
+        try:
+            return self.runner.forward(ForwardBatch(blocks, num_logits=num_logits))
+        except (ForwardError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # from the draft's own code, which must not end a call that can do without it
+            raise ForwardError(f"{self._name} failed on a block ({describe(error)}).") from error

@@ -1,0 +1,194 @@
+"""Run a draft model on whole sequences, by working out what its KV cache holds of each already."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from spec_plugins.api import DraftRequest
+from spec_plugins.errors import PluginError
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.request import EncoderInput, Request
+from spec_plugins.runner.factory import RunnerFactory
+from spec_plugins.runner.state import DecoderState
+from spec_plugins.runner.target import Target
+from spec_plugins.spec_decode.draft_batch import DraftBatch, Sequences
+from spec_plugins.spec_decode.sampler import DraftSampler
+
+
+class BaseRunner:
+    """Implements `DraftRunner` on the batches that a subclass provides."""
+
+    def __init__(self, traits: ModelTraits, context_length: int, batches: list[DraftBatch]) -> None:
+        self._traits, self._context_length, self._batches = traits, context_length, batches
+        self._guessed: tuple[int, list[int], Tensor] | None = None  # the row, tokens and logits of a pass with a guess
+
+    def next_logits(self, sequences: Mapping[int, Sequence[int]], guess: Sequence[int] = ()) -> dict[int, Tensor]:
+        windows = {row: self._window(tokens) for row, tokens in sequences.items()}
+        if len(windows) > 1:
+            return {row: logits[0] for row, logits in self._forward(windows, 1).items()}
+        ((row, tokens),) = windows.items()
+        if self._guessed is not None:
+            guessed_row, read, logits = self._guessed
+            if row == guessed_row and 0 <= len(read) - len(tokens) < len(logits) and read[: len(tokens)] == tokens:
+                return {row: logits[len(tokens) - len(read) - 1]}
+        guess = () if self._traits.is_recurrent else guess[: self._context_length - len(tokens)]
+        logits = self._forward({row: [*tokens, *guess]}, 1 + len(guess))[row]
+        self._guessed = (row, [*tokens, *guess], logits.clone()) if guess else None  # a static pass reuses its output
+        return {row: logits[0]}
+
+    def draw_on_device(self, requests: Sequence[DraftRequest]) -> bool:
+        samplers = {each.row: each.sampler for each in requests if isinstance(each.sampler, DraftSampler)}
+        if len(samplers) < len(requests) or self._traits.is_recurrent:
+            return False
+        if not all(sampler.on_device for sampler in samplers.values()):
+            return False
+        logits = self.next_logits({request.row: request.tokens for request in requests})
+        for batch in self._batches:
+            if own := {row: samplers[row] for row in batch.tokens if row in samplers}:
+                batch.draw_on_device(own, torch.stack([logits[row] for row in own]), self._context_length)
+        return True
+
+    def _forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
+        """Return, by row, the logits after each of the sequence's last `num_logits` tokens."""
+        raise NotImplementedError
+
+    def _window(self, tokens: Sequence[int]) -> list[int]:
+        """Return the end of `tokens` that fits the context. It slides by half a context, since a slide is read anew."""
+        if not tokens:
+            raise PluginError("A runner needs at least one token in each sequence.")
+        excess, stride = len(tokens) - self._context_length, max(1, self._context_length // 2)
+        return list(tokens[-(-excess // stride) * stride :] if excess > 0 else tokens)
+
+
+class OwnCacheRunner(BaseRunner):
+    """Caches each row that it is asked about. Rows that it is asked about together run as one batch."""
+
+    def __init__(
+        self, traits: ModelTraits, factory: RunnerFactory, encoder_input: Callable[[int], EncoderInput]
+    ) -> None:
+        super().__init__(traits, traits.first_boundary, [])
+        self._factory, self._encoder_input = factory, encoder_input
+        self._is_ragged = traits.supports_ragged_rows and not traits.is_recurrent
+
+    def free(self, row: int) -> None:
+        """Drop a row's cache. With static shapes, the row idles until all of its batch is dropped."""
+        self._guessed = None
+        for batch in [each for each in self._batches if row in each.tokens]:
+            if len(batch.tokens) == 1:
+                self._batches.remove(batch)
+                batch.runner.close()
+            elif not self._factory.engine.is_static:
+                batch.free(row)
+
+    def close(self) -> None:
+        while self._batches:
+            self._batches.pop().runner.close()
+
+    def _forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
+        if new := [row for row in sequences if not any(row in batch.tokens for batch in self._batches)]:
+            self._batches += map(self._start, [new] if self._is_ragged else [[row] for row in new])
+        logits: dict[int, Tensor] = {}
+        asked = [index for index, batch in enumerate(self._batches) if not batch.tokens.keys().isdisjoint(sequences)]
+        for index in asked:
+            batch = self._batches[index]
+            if not (
+                batch.truncate_for(sequences, num_logits) and batch.length_after(sequences) <= self._context_length
+            ):
+                batch.runner.close()
+                self._batches[index] = batch = self._start(list(batch.tokens))
+            logits |= batch.forward(sequences, num_logits)
+        if self._is_ragged and not self._traits.is_encoder_decoder:  # new rows have read their prompts by themselves
+            for index in reversed(asked[1:]):
+                self._batches[asked[0]].merge(self._batches.pop(index))
+        return logits
+
+    def _start(self, rows: Sequence[int]) -> DraftBatch:
+        state = DecoderState.empty(self._traits, rows, self._encode(rows) if self._traits.is_encoder_decoder else {})
+        return DraftBatch(self._traits, self._factory.for_draft(self._traits, state), {row: [] for row in rows})
+
+    def _encode(self, rows: Sequence[int]) -> dict[str, Any]:
+        model, sources, model_kwargs = self._traits.model, list(map(self._encoder_input, rows)), {}
+        inputs = torch.cat([each.inputs for each in sources]).to(self._traits.input_device)
+        if inputs.is_floating_point():
+            inputs = inputs.to(model.dtype)
+        else:
+            inputs = torch.where(inputs < self._traits.config.vocab_size, inputs, 0)[:, : self._context_length]
+            if masks := [each.mask for each in sources if each.mask is not None]:
+                model_kwargs["attention_mask"] = torch.cat(masks)[:, : self._context_length].to(inputs.device)
+        return {"encoder_outputs": model.get_encoder()(inputs, **model_kwargs, return_dict=True), **model_kwargs}
+
+
+class ForkedRunner(BaseRunner):
+    """Runs a copy of the target on the target's cache, which holds all of each request's tokens but the last."""
+
+    def __init__(self, traits: ModelTraits, target: Target, requests: Mapping[int, Request]) -> None:
+        tokens = {slot: request.drafter_ids[:-1] for slot, request in requests.items()}
+        self._shared_lens = {slot: len(each) for slot, each in tokens.items()}
+        super().__init__(traits, sys.maxsize, [DraftBatch(traits, target.fork(traits), tokens)])
+
+    def _forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
+        (batch,), padded, shared = self._batches, dict(sequences), self._shared_lens
+        for row, tokens in sequences.items():  # or it would write over the target's own entries
+            if row not in shared or batch.match_prefix(row, tokens, num_logits) < shared[row]:
+                raise PluginError("A forked runner can only continue request.tokens.")
+        if not batch.runner.state.cache.is_ragged:  # every row has to read as many tokens as the others
+            extra = max(len(tokens) - shared[row] for row, tokens in sequences.items())
+            for row, tokens in batch.tokens.items():
+                padded.setdefault(row, (tokens + [0] * extra)[: shared[row] + extra])
+        if not batch.truncate_for(padded, num_logits):
+            raise PluginError("A forked runner on a recurrent model cannot go back.")
+        return {row: logits for row, logits in batch.forward(padded, num_logits).items() if row in sequences}
+
+
+class DraftRunners:
+    """Makes the runners that drafters ask for, and drops a finished request's rows from all of them."""
+
+    def __init__(self, factory: RunnerFactory) -> None:
+        self._factory = factory
+        self._runners: WeakSet[OwnCacheRunner] = WeakSet()
+        self._requests: dict[int, Request] = {}  # the running ones, by slot
+        self._encoder_inputs: dict[int, EncoderInput] = {}  # by slot; a static batch may outlive a request
+        self._target: Target | None = None  # while the drafters propose
+
+    def with_own_cache(self, traits: ModelTraits) -> OwnCacheRunner:
+        self._runners.add(runner := OwnCacheRunner(traits, self._factory, self._encoder_input))
+        return runner
+
+    def forked(self, traits: ModelTraits) -> ForkedRunner:
+        return ForkedRunner(traits, self._proposing_target(), self._requests)
+
+    @contextmanager
+    def proposing(self, target: Target) -> Iterator[None]:
+        self._target = target
+        try:
+            yield
+        finally:
+            self._target = None
+
+    def add(self, request: Request) -> None:
+        self._requests[request.slot] = request
+        if request.encoder_input is not None:
+            self._encoder_inputs[request.slot] = request.encoder_input
+
+    def remove(self, request: Request) -> None:
+        self._requests.pop(request.slot, None)
+        for runner in self._runners:
+            runner.free(request.slot)
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
+
+    def _encoder_input(self, row: int) -> EncoderInput:
+        self._proposing_target()
+        return self._encoder_inputs[row]
+
+    def _proposing_target(self) -> Target:
+        if self._target is None:
+            raise PluginError("A drafter may fork or run a model only inside propose.")
+        return self._target

@@ -1,0 +1,54 @@
+"""The lifetime of one drafter's states: which state serves which request, and when each hears `on_finish`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from spec_plugins.api import DraftState
+from spec_plugins.errors import PluginError
+from spec_plugins.request import Request
+
+
+class DraftStates:
+    """A request gets a state of its own, unless the state `supports_batches`.
+
+    A batch state knows its requests by slot. It gets a second request in a slot only if it has `on_prefill`, which is
+    how it learns of the change. Otherwise that request, and those after it, get a new batch state.
+    """
+
+    def __init__(self, name: str, first: DraftState, start: Callable[[], object]) -> None:
+        self._name, self._start = name, start
+        self._unused: DraftState | None = first
+        self._shared: DraftState | None = None  # the batch state that new requests join
+        self._shared_slots: set[int] = set()  # those that it has ever served
+        self._serving: dict[Request, DraftState] = {}
+
+    def assign(self, request: Request) -> DraftState:
+        state = self._shared
+        if state is None or (request.slot in self._shared_slots and type(state).on_prefill is DraftState.on_prefill):
+            state = self._new_state()
+            self._shared, self._shared_slots = state if state.supports_batches else None, set()
+        self._shared_slots.add(request.slot)
+        self._serving[request] = request.draft_states[self._name] = state
+        return state
+
+    def release(self, request: Request) -> None:
+        if (state := self._serving.pop(request, None)) is None:
+            return
+        del request.draft_states[self._name]
+        if not (state.supports_batches and any(each is state for each in self._serving.values())):
+            self._shared = None if state is self._shared else self._shared
+            state.on_finish()
+
+    def close(self) -> None:
+        """Finish every state, the one that no request got included, even if one of them raises."""
+        with ExitStack() as stack:
+            if self._unused is not None:
+                stack.callback(self._new_state().on_finish)
+            for request in list(self._serving):
+                stack.callback(self.release, request)
+
+    def _new_state(self) -> DraftState:
+        state, self._unused = self._start() if self._unused is None else self._unused, None
+        if not isinstance(state, DraftState):
+            raise PluginError(f"The drafter {self._name!r} must return a DraftState for every row.")
+        return state

@@ -1,0 +1,149 @@
+"""Ask one drafter for its proposals, and add them to the round's trees."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spec_plugins.api import DraftRequest, DraftState
+from spec_plugins.errors import ForwardError, PluginError
+from spec_plugins.request import Request
+from spec_plugins.spec_decode import exactness
+from spec_plugins.spec_decode.drafter_slot import MAX_GUESS, DrafterSlot
+from spec_plugins.spec_decode.policy import DraftPolicy, Paths, lookahead
+from spec_plugins.spec_decode.proposals import add_proposal
+from spec_plugins.spec_decode.sampler import DraftSampler, Vocabulary
+from spec_plugins.spec_decode.tree import path_probability
+
+
+@dataclass(frozen=True)
+class DraftContext:
+    """What the steps of one round share."""
+
+    policy: DraftPolicy
+    vocabulary: Vocabulary
+    max_draft_len: int  # nodes in a tree, without its root
+    allow_branches: bool
+    on_device: bool  # the round is verified on the device
+    grouped: bool  # one rejection ends the round for all requests
+
+
+class DraftStep:
+    """One drafter's proposals at the end of `paths`: for the target, or as a guess for a costlier `reader`."""
+
+    def __init__(
+        self,
+        context: DraftContext,
+        drafter: DrafterSlot,
+        paths: Paths,
+        max_depths: Mapping[Request, int],
+        leads: bool = False,
+        reader: DrafterSlot | None = None,
+    ) -> None:
+        self._context, self._paths, self._max_depths, self._reader = context, paths, max_depths, reader
+        self.drafter, self.vocabulary, self.on_device = drafter, context.vocabulary, context.on_device
+        self.leads = leads and exactness.may_lead(paths)
+        self.keeps_greedy_draws = context.policy.verifies_every_draw or context.on_device or context.grouped
+        self.num_alternatives = context.policy.num_alternatives if context.allow_branches else 0
+        self.cost = 0.0  # in target steps, with its helpers'
+        self._decisions: dict[int, bool] = {}  # of `wants_more`, by the number of draws; each holds for all requests
+        self._samplers = {
+            request: DraftSampler(self, request, path, min(context.max_draft_len, max_depths[request] - path[-1].depth))
+            for request, path in paths.items()
+        }
+
+    def run(self) -> bool:
+        """Return whether the drafter proposed anything."""
+        drafter, min_probability = self.drafter, self._context.policy.min_probability
+        asked = {request: self._draft_request(sampler) for request, sampler in self._samplers.items()}
+        for request, proposal in self._ask(asked).items():
+            sampler, max_tokens = self._samplers[request], asked[request].max_tokens
+            add_proposal(proposal, drafter.proposal_estimator, sampler, max_tokens, min_probability)
+        self._count_costs()
+        self._samplers = {}  # breaks the cycle through their host, which would hold every `draft_probs`
+        return any(drafter.has_proposed(child) for path in self._paths.values() for child in path[-1].children)
+
+    def wants_more(self, sampler: DraftSampler) -> bool:
+        num_drawn = len(sampler.drawn)
+        if not num_drawn and not (self.drafter.is_free and sampler.must_verify):
+            return True  # the policy chose this drafter for it, or it is free and may be dropped
+        if self._reader is not None:
+            return lookahead.is_profitable(self._reader, path_probability(sampler.path[-num_drawn - 1 :]), self.drafter)
+        if num_drawn not in self._decisions:
+            paths = {request: each.path for request, each in self._samplers.items()}
+            arguments = num_drawn, max(self._max_depths.values()), sampler.pending_guess is not None
+            self._decisions[num_drawn] = self._context.policy.wants_more(self.drafter, paths, *arguments)
+        return self._decisions[num_drawn]
+
+    def guess(self, sampler: DraftSampler) -> list[int]:
+        drafter, request, tip = self.drafter, sampler.request, sampler.path[-1]
+        if not drafter.helpers:
+            return []
+        max_tokens, helper = min(MAX_GUESS, sampler.max_tokens - len(sampler.drawn) - 1), drafter.costly_helper
+        if helper is not None and max_tokens > 0 and lookahead.is_profitable(drafter, 1.0, helper):
+            max_depths = {request: tip.depth + max_tokens}
+            step = DraftStep(self._context, helper, {request: sampler.path}, max_depths, reader=drafter)
+            step.run()
+            self.cost += step.cost
+        guess = lookahead.best_guess(drafter, tip, max_tokens)
+        self.cost += len(guess) * drafter.declared.guess_cost
+        return guess
+
+    def after_draw(self, sampler: DraftSampler) -> None:
+        """Have the free helpers propose what follows the draw, unless they have already."""
+        request, tip = sampler.request, sampler.path[-1]
+        if tip.depth >= self._max_depths[request] or tip.token in request.params.stop_tokens:
+            return
+        for helper in self.drafter.helpers:
+            if helper.is_free and not any(map(helper.has_proposed, tip.children)):
+                DraftStep(self._context, helper, {request: sampler.path}, self._max_depths, reader=self.drafter).run()
+
+    def _draft_request(self, sampler: DraftSampler) -> DraftRequest:
+        request, ahead = sampler.request, [node.token for node in sampler.path[1:]]
+        is_tree = self._context.allow_branches and self.drafter.declared.supports_trees
+        return DraftRequest(
+            tokens=request.drafter_ids + ahead if ahead else request.drafter_ids,
+            max_tokens=self._context.max_draft_len if is_tree else sampler.max_tokens,
+            sampler=sampler,
+            row=request.slot,
+            source=request.encoder_input.token_ids if request.encoder_input else [],
+            ahead=len(ahead),
+        )
+
+    def _ask(self, asked: Mapping[Request, DraftRequest]) -> dict[Request, Any]:
+        """A drafter whose model cannot read a block passes from then on. What it has drawn is still verified."""
+        drafter = self.drafter
+        drafter.was_asked = True
+        by_state: dict[int, list[Request]] = {}
+        for request in asked if drafter.failure is None else ():
+            by_state.setdefault(id(request.draft_states[drafter.name]), []).append(request)
+        proposals: dict[Request, Any] = {}
+        try:
+            for requests in by_state.values():
+                found = self._propose(requests[0].draft_states[drafter.name], [asked[each] for each in requests])
+                proposals.update(zip(requests, found, strict=True))
+        except ForwardError as error:
+            drafter.failure = str(error)
+        return proposals
+
+    def _propose(self, state: DraftState, requests: list[DraftRequest]) -> Sequence[Any]:
+        if not state.supports_batches:
+            return [state.propose(request) for request in requests]
+        proposals = state.propose_batch(requests)
+        if not isinstance(proposals, Sequence) or len(proposals) != len(requests):
+            raise PluginError(f"The drafter {self.drafter.name!r} must return a list with a proposal for each request.")
+        return proposals
+
+    def _count_costs(self) -> None:
+        drafter, declared, samplers = self.drafter, self.drafter.declared, self._samplers.values()
+        steps, tokens = max(each.num_steps for each in samplers), max(len(each.drawn) for each in samplers)
+        if tokens or not drafter.is_free:
+            drafter.idle_rounds = 0
+        if drafter.is_free:
+            return
+        if not tokens:  # it returned ids without drawing them
+            steps = tokens = max(1, *(len(list(path[-1].likeliest_chain())) for path in self._paths.values()))
+        calls = 1 if declared.supports_batches else len(samplers)
+        self.cost += calls * steps * declared.cost
+        drafter.step_cost.add(self.cost / steps)
+        drafter.tokens_per_step.add(tokens / steps)
+        self.cost += calls * declared.round_cost

@@ -1,0 +1,40 @@
+"""The two rules that keep a sample's distribution the target's, whatever the drafters and the policy do.
+
+1. Below any node, at most one drafter draws at random. The verifier's rule needs one `draft_probs` for the child that
+   it tests. Every other child is a fixed guess, which has no distribution to bias, so it may be dropped at will.
+2. Every random draw is verified. To drop one after seeing it would change the distribution that it came from.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from spec_plugins.request import Request
+from spec_plugins.spec_decode.drafter_slot import DrawMode
+from spec_plugins.spec_decode.policy import DraftPolicy, Paths
+from spec_plugins.spec_decode.tree import Ranking, Tree
+
+
+def may_lead(paths: Paths) -> bool:
+    """Apply rule 1: return whether a drafter that continues `paths` may make the draws that must be verified."""
+    return all(path[-1].must_verify is None for path in paths.values())
+
+
+def draw_mode(request: Request) -> DrawMode:
+    """Return how a leading drafter draws. Only "random" draws have `draft_probs`; the others take an argmax."""
+    return "coupled" if request.noise else "random" if request.params.do_sample else "greedy"
+
+
+def schedule(trees: Mapping[Request, Tree], rankings: Sequence[Ranking], policy: DraftPolicy, grouped: bool) -> None:
+    """Apply rule 2: schedule each tree's draws, and as many of its other nodes as the policy wants."""
+    num_draws = max(each.num_must_verify for each in rankings)
+    probabilities = {request: each.probabilities for request, each in zip(trees, rankings, strict=True)}
+    draft_len = max(num_draws, policy.draft_len(probabilities, at_least=num_draws))
+    if grouped:
+        # The round ends with the shortest draft. But another request's draw at the next depth may be why that draft is
+        # so short, so those draws are verified too.
+        shortest = min(len(each.nodes) for each in rankings)
+        samples = any(request.params.do_sample for request in trees)
+        draft_len = shortest + 1 if num_draws > shortest and samples else min(draft_len, shortest)
+    for tree, ranking in zip(trees.values(), rankings, strict=True):
+        tree.schedule(ranking.nodes[:draft_len])
+        if grouped and len(ranking.nodes) < draft_len:
+            tree.pad()

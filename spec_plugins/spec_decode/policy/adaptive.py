@@ -1,0 +1,165 @@
+"""The policy of `draft_tokens="auto"`: the most expected tokens per unit of time.
+
+Time is counted in plain steps of the target, and is worth the tokens that it has yielded of late, the `throughput`. So
+a choice is profitable if its expected tokens exceed its cost times the throughput. Choices depend on the tokens so far
+and on costs that are known beforehand, never on the clock.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, chain, repeat
+
+from spec_plugins.request import Request
+from spec_plugins.runner.costs import RoundCosts, max_query_len
+from spec_plugins.spec_decode.acceptance import MovingAverage
+from spec_plugins.spec_decode.drafter_slot import DrafterSlot
+from spec_plugins.spec_decode.policy import Paths
+from spec_plugins.spec_decode.tree import Node, path_probability
+
+MAX_DRAFT_LEN = 31
+
+_MAX_LONE_COST = 0.5
+_MAX_PAUSE = 16
+_PROBE_SHARE = 0.015
+_START_SHARE = 0.02
+_LAG = 6.0
+_LAG_ROWS = 4
+_MEMORY = 0.95
+_FIRST = 4 / 3
+
+
+class AdaptivePolicy:
+    num_alternatives = 7
+    min_probability = 0.01
+    verifies_every_draw = False
+
+    def __init__(
+        self, team: Sequence[DrafterSlot], costs: RoundCosts, vocab_size: int, max_new_tokens: int, ends_together: bool
+    ) -> None:
+        """If the requests' results are returned together, `ends_together`, the slowest requests count most."""
+        self._costs, self._vocab_size, self._ends_together = costs, vocab_size, ends_together
+        self._is_alone = len(team) == 1
+        self.drafters: Sequence[DrafterSlot] = [
+            each for each in team if self._is_alone or self._is_worth_starting(each, max_new_tokens)
+        ]
+        self._tokens = MovingAverage(max([_FIRST, *map(self._prior_throughput, self.drafters)]), 2, _MEMORY)
+        self._time, self._draft_len = MovingAverage(1.0, 2, _MEMORY), MovingAverage(2.0, 2, _MEMORY)
+        self._retry_after = dict.fromkeys(team, 0)  # idle rounds after which an unprofitable drafter is tried
+        self._weights: dict[Request, float] = {}  # of this round's requests; they sum to 1
+        self._grouped = False
+        self._surplus, self._cooldown, self._next_cooldown = 1.0, 0, 2
+
+    def begin_round(self, requests: Sequence[Request], batch_size: int, grouped: bool) -> int:
+        """Return 0 during a cooldown, which follows rounds in which asking the drafters cost more than it gained."""
+        shortest = min(requests, key=lambda request: len(request.output_ids))
+        self._costs.resize(batch_size, shortest.inputs.ids.shape[1], len(shortest.output_ids))
+        lag = _LAG * min(1, _LAG_ROWS / len(requests)) if self._ends_together else math.inf
+        weights = [math.exp((len(shortest.output_ids) - len(each.output_ids)) / lag) for each in requests]
+        self._weights = dict(zip(requests, (weight / sum(weights) for weight in weights), strict=True))
+        self._grouped = grouped
+        self._cooldown -= 1
+        return 0 if self._cooldown >= 0 else min(MAX_DRAFT_LEN, max_query_len(batch_size, self._vocab_size) - 1)
+
+    def choose_drafters(self, costly: Sequence[DrafterSlot], roots: Paths, max_depth: int) -> Sequence[DrafterSlot]:
+        """Return the profitable ones, the best first. If there is none, each is still tried at growing intervals."""
+        profit = {each: max(self._profits(each, roots, 0, max_depth, False), default=0) for each in costly}
+        if profitable := sorted((each for each in costly if profit[each] > 0), key=profit.__getitem__, reverse=True):
+            self._retry_after[profitable[0]] = 0
+            return profitable
+        for drafter in costly:
+            longest = max(_MAX_PAUSE, round((drafter.declared.cost + drafter.declared.round_cost) / _PROBE_SHARE))
+            if drafter.idle_rounds >= max(self._retry_after[drafter], 0 if self._is_alone else longest // 4):
+                self._retry_after[drafter] = min(max(2, 2 * drafter.idle_rounds), longest)
+                return [drafter]
+        return []
+
+    def wants_more(self, drafter: DrafterSlot, paths: Paths, num_drawn: int, max_depth: int, prepaid: bool) -> bool:
+        if not num_drawn and drafter.idle_rounds >= _MAX_PAUSE:
+            return True
+        return any(profit > 0 for profit in self._profits(drafter, paths, num_drawn, max_depth, prepaid))
+
+    def draft_len(self, probabilities: Mapping[Request, Sequence[float]], at_least: int) -> int:
+        longest, throughput = max(map(len, probabilities.values())), self._throughput
+        gains = (
+            self._batch_gain({key: each[index] if index < len(each) else 0.0 for key, each in probabilities.items()})
+            for index in range(longest)
+        )
+        profits = [
+            gain - throughput * self._costs(1 + size) for size, gain in enumerate(accumulate(gains, initial=0.0))
+        ]
+        return max(range(at_least, longest + 1), key=profits.__getitem__)
+
+    def update(self, num_emitted: Mapping[Request, int], draft_len: int, drafting_cost: float) -> None:
+        tokens, asked = sum(self._weights[each] * count for each, count in num_emitted.items()), self._cooldown < 0
+        cost = self._costs(1 + draft_len) + drafting_cost + asked * self._costs.asking * len(self.drafters)
+        self._tokens.add(tokens)
+        self._time.add(cost)
+        self._draft_len.add(draft_len)
+        if asked and self._costs.asking > _PROBE_SHARE / 4:
+            self._surplus = self._surplus * 0.9 + tokens - cost
+            if tokens > cost:
+                self._next_cooldown = 2
+            elif self._surplus < 0:
+                self._cooldown, self._next_cooldown = self._next_cooldown, min(2 * self._next_cooldown, 2 * _MAX_PAUSE)
+
+    @property
+    def _throughput(self) -> float:
+        return max(1.0, self._tokens.value / self._time.value)
+
+    def _profits(
+        self, drafter: DrafterSlot, paths: Paths, num_drawn: int, max_depth: int, prepaid: bool
+    ) -> Iterator[float]:
+        """Yield the profit, in tokens, of one more draw, then of two, and so on."""
+        throughput, declared = self._throughput, drafter.declared
+        token_cost = min(drafter.token_cost, _MAX_LONE_COST) if self._is_alone else drafter.token_cost
+        forecasts = {key: _forecast(path[: num_drawn + 1], drafter) for key, path in paths.items() if path[num_drawn:]}
+        profit, cost = 0.0, (0.0 if prepaid else token_cost) + (0.0 if num_drawn else declared.round_cost)
+        for depth in range(num_drawn + 1, max_depth + 1):
+            at_depth = {key: next(forecast) for key, forecast in forecasts.items()}
+            with_draws, without = (self._batch_gain({key: each[i] for key, each in at_depth.items()}) for i in (0, 1))
+            verify_cost = throughput * self._costs.slope(max(depth, round(self._draft_len.value)))
+            if with_draws <= verify_cost:
+                return
+            profit += with_draws - max(without, verify_cost) - throughput * cost
+            yield profit
+            cost = token_cost
+            if drafter.helpers:  # a step whose token the helpers have guessed costs only the reading of that token
+                cost = min(cost, declared.guess_cost + (1 - next(iter(at_depth.values()))[2]) * declared.cost)
+
+    def _batch_gain(self, probabilities: Mapping[Request, float]) -> float:
+        """Return the tokens that the batch gains from one token of each request. Absent requests count as average."""
+        if len(self._weights) == 1:
+            return next(iter(probabilities.values()))
+        if self._grouped:
+            return math.prod(probabilities.values()) ** (len(self._weights) / len(probabilities))
+        weights = [self._weights[request] + 1e-12 for request in probabilities]
+        return sum(map(float.__mul__, weights, probabilities.values())) / sum(weights)
+
+    def _prior_throughput(self, drafter: DrafterSlot) -> float:
+        """Return the throughput of `drafter` alone, at its best fixed length and its expected acceptance."""
+        if drafter.is_free:
+            return 1.0
+        declared = drafter.declared
+        gains = accumulate(drafter.acceptance.value**size for size in range(MAX_DRAFT_LEN))
+        times = (
+            self._costs(1 + size) + size * declared.cost + (size > 0) * declared.round_cost
+            for size in range(MAX_DRAFT_LEN)
+        )
+        return max(gain / time for gain, time in zip(gains, times, strict=True))
+
+    def _is_worth_starting(self, drafter: DrafterSlot, max_new_tokens: int) -> bool:
+        saved = max_new_tokens * max(_START_SHARE, 1 - 1 / self._prior_throughput(drafter))
+        return drafter.declared.start_cost <= saved
+
+
+def _forecast(path: Sequence[Node], drafter: DrafterSlot) -> Iterator[tuple[float, float, float]]:
+    """Yield three probabilities for each depth below `path`.
+
+    They are: to be accepted that deep with `drafter`'s draws; with only the nodes that are in the tree already; and for
+    the tree's node at that depth, given its parent.
+    """
+    with_draws = without = path_probability(path)
+    for probability in chain((each for _, each in path[-1].likeliest_chain()), repeat(0.0)):
+        with_draws *= 1 - (1 - probability) * (1 - drafter.acceptance.value)
+        without *= probability
+        yield with_draws, without, probability

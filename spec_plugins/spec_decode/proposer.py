@@ -1,0 +1,160 @@
+"""The boundary between the engine and the drafters: whatever they do, the engine gets a valid tree for each request."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from spec_plugins.api import Feedback, Scored
+from spec_plugins.config import MAX_DRAFT_TOKENS
+from spec_plugins.errors import PluginError
+from spec_plugins.plan import ExecutionPlan, Feature
+from spec_plugins.request import Request
+from spec_plugins.runner.interface import ForwardOutput
+from spec_plugins.runner.prefill import Prefill
+from spec_plugins.runner.target import Target
+from spec_plugins.spec_decode import exactness, features
+from spec_plugins.spec_decode.draft_runner import DraftRunners
+from spec_plugins.spec_decode.draft_step import DraftContext, DraftStep
+from spec_plugins.spec_decode.policy import DraftPolicy
+from spec_plugins.spec_decode.sampler import Vocabulary
+from spec_plugins.spec_decode.tree import Node, Tree
+from spec_plugins.stats import Speculation, Tally, count_token
+
+
+@dataclass
+class Drafts:
+    """One round's trees."""
+
+    trees: dict[Request, Tree] = field(default_factory=dict)
+    lengths: dict[Request, int] = field(default_factory=dict)  # the output so far of each request that is not forced
+    drafters_ran: bool = False
+    cost: float = 0.0  # of drafting, in target steps
+
+
+class Proposer:
+    def __init__(
+        self,
+        policy: DraftPolicy,
+        plan: ExecutionPlan,
+        vocabulary: Vocabulary,
+        runners: DraftRunners,
+        isolation: AbstractContextManager[Any],
+        stats: Speculation,
+    ) -> None:
+        """The drafters' own code runs inside `isolation`."""
+        self._policy, self._plan, self._vocabulary, self._drafters = policy, plan, vocabulary, policy.drafters
+        self._runners, self._isolation, self._stats = runners, isolation, stats
+        self.layers = sorted({layer for each in self._drafters for layer in each.declared.target_layers})
+        for drafter in self._drafters:
+            stats.by_drafter.setdefault(drafter.name, Tally())
+
+    def add(self, request: Request, prefill: Prefill) -> None:
+        """Give a request that was just prefilled its drafter states."""
+        request.drafter_ids = features.prompt_ids(request, prefill)
+        self._runners.add(request)
+        for drafter in self._drafters:
+            layers = drafter.declared.target_layers
+            if layers and not all(-(count := len(prefill.hidden_states[-1])) <= layer < count for layer in layers):
+                found = f"the target has {count} hidden states"
+                raise PluginError(f"The drafter {drafter.name!r} has target_layers={layers}, and {found}.")
+            with self._isolation:
+                drafter.states.assign(request).on_prefill(features.of_prompt(request, prefill, layers))
+
+    def extend_ids(self, request: Request, start: int) -> None:
+        """Pass the output from `start` on to the drafters' copy."""
+        request.drafter_ids += request.output_ids[start : len(request.origins)]
+
+    def remove(self, request: Request) -> None:
+        self._runners.remove(request)
+        with self._isolation, ExitStack() as stack:
+            for drafter in self._drafters:
+                stack.callback(drafter.states.release, request)
+
+    def propose(self, max_depths: Mapping[Request, int], target: Target, grouped: bool) -> Drafts:
+        """Return a tree for each request, at most its `max_depths` deep. A forced request gets a chain of its token."""
+        trees = {request: Tree(request.output_ids[-1]) for request in max_depths if request.forced_token is None}
+        drafts = Drafts(dict(trees), {request: len(request.output_ids) for request in trees})
+        max_draft_len = self._policy.begin_round(list(trees), target.batch_size, grouped) if trees else 0
+        drafts.drafters_ran = max_draft_len > 0
+        if depths := {each: depth for each in trees if (depth := min(max_depths[each], max_draft_len))}:
+            branches, on_device = map(self._plan.allows, (Feature.TREES, Feature.DEVICE_VERIFY))
+            context = DraftContext(self._policy, self._vocabulary, max_draft_len, branches, on_device, grouped)
+            with self._isolation, self._runners.proposing(target):
+                drafts.cost = self._grow(context, trees, depths)
+            rankings = [tree.rank(branches, max_draft_len, depths.get(each, 0)) for each, tree in trees.items()]
+            exactness.schedule(trees, rankings, self._policy, grouped)
+        draft_len = max((len(tree.nodes) - 1 for tree in trees.values()), default=MAX_DRAFT_TOKENS)
+        for request, max_depth in max_depths.items():
+            if request.forced_token is not None:
+                chain = [request.forced_token] * min(max_depth, draft_len)
+                drafts.trees[request] = Tree(request.output_ids[-1], chain)
+        return drafts
+
+    def update(self, drafts: Drafts, output: ForwardOutput) -> None:
+        """Tell the policy, the statistics and the drafters how a round was verified."""
+        if not (trees := {request: drafts.trees[request] for request in drafts.lengths}):
+            return
+        draft_len = max(len(tree.nodes) for tree in trees.values()) - 1
+        self._policy.update({request: len(tree.emitted) for request, tree in trees.items()}, draft_len, drafts.cost)
+        for drafter in self._drafters:
+            drafter.idle_rounds += 1
+            drafter.acceptance.age()
+        for request, tree in trees.items():
+            if tree.root.children:
+                self._count_acceptance(tree)
+            with self._isolation:
+                self._notify(request, tree, drafts, output)
+
+    def _grow(self, context: DraftContext, trees: Mapping[Request, Tree], depths: Mapping[Request, int]) -> float:
+        """Run the free drafters, then one costly one, which those before it may help. Return the cost."""
+        roots, cost = {request: [trees[request].root] for request in depths}, 0.0
+        costly = [drafter for drafter in self._drafters if not drafter.is_free]
+        may_help = len(trees) == 1 and not context.on_device  # a batch fills a drafter's steps by itself
+        for index, drafter in enumerate(self._drafters):
+            earlier = self._drafters[:index] if may_help else ()
+            drafter.helpers = [each for each in earlier if each.declared.looks_ahead and not each.declared.round_cost]
+            if drafter.is_free:
+                DraftStep(context, drafter, roots, depths, leads=not costly).run()
+        for drafter in self._policy.choose_drafters(costly, roots, max(depths.values())) if costly else ():
+            step = DraftStep(context, drafter, roots, depths, leads=True)
+            proposed = step.run()
+            cost += step.cost
+            if proposed:
+                break
+        return cost
+
+    def _count_acceptance(self, tree: Tree) -> None:
+        accepted = set(tree.accepted)
+        for node in tree.nodes[1:]:
+            if node.evidence:
+                count_token(self._stats, _surest_drafter(node), node.depth - 1, node in accepted)
+        for node, token in tree.emitted:
+            for drafter in self._drafters:
+                drafter.update_acceptance(node, token)
+            node.update_estimators(token)
+
+    def _notify(self, request: Request, tree: Tree, drafts: Drafts, output: ForwardOutput) -> None:
+        """Call the states' hooks. A request's last round gets only `on_accept`."""
+        start, slot = drafts.lengths[request], request.slot
+        states = [(drafter, request.draft_states[drafter.name]) for drafter in self._drafters]
+        continues = request.finish_reason is None and request.forced_token is None
+        if continues and drafts.drafters_ran and (readers := [state for _, state in states if state.reads_logits]):
+            tokens, before, logits = (
+                [node.token for node in tree.nodes],
+                request.drafter_ids[:-1],
+                output.logits_of(slot),
+            )
+            for state in readers:
+                state.learn(Scored(before=before, tokens=tokens, parents=tree.parents, logits=logits, row=slot))
+        self.extend_ids(request, start)
+        for drafter, state in states:
+            if (count := len(request.origins) - start) > 0:  # a client may have dropped the round's last tokens
+                state.on_accept(features.of_accepted_path(request, tree, count, output, drafter.declared.target_layers))
+            if continues:
+                drafted, accepted = (sum(map(drafter.has_proposed, nodes)) for nodes in (tree.nodes, tree.accepted))
+                state.observe(Feedback(tokens=request.drafter_ids, drafted=drafted, accepted=accepted, row=slot))
+
+
+def _surest_drafter(node: Node) -> str:
+    return max(node.evidence, key=lambda estimator: estimator.odds(node.evidence[estimator])).drafter

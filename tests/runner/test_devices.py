@@ -1,0 +1,41 @@
+"""What an accelerator would refuse or get wrong, checked without one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from families import decoder
+from helpers import branching, fixed, generate, oracle, tokens
+
+from spec_plugins import enable
+
+
+@pytest.mark.slow
+def test_on_simulated_accelerators():
+    cases = Path(__file__).parents[1] / "on_simdevice.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-o", f"python_files={cases.name}", str(cases)]
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTEST_ADDOPTS": ""})
+    assert run.returncode == 0, run.stdout[-6000:]
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3"])
+def test_a_trees_mask_is_aligned_for_efficient_attention(family):
+    offsets = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            mask = (kwargs or {}).get("attn_mask")
+            if func is F.scaled_dot_product_attention and mask is not None and mask.is_floating_point():
+                offsets.append(mask.data_ptr() % 16)
+            return func(*args, **(kwargs or {}))
+
+    model = enable(decoder(family))
+    trees = branching(oracle(tokens(model)))
+    with Watch():
+        generate(model, fixed(trees, 7))
+    assert len(offsets) > 10
+    assert not any(offsets)
