@@ -1,20 +1,19 @@
 """Remember the texts of a target's latest calls, for `ngram` to look in."""
 
 import threading
-import weakref
-from collections import UserDict
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from ._suffixes import BREAK, LOOKBACK, SuffixIndex, lookup
 
 
-class _CallTexts:
-    """One call's texts, which may grow for as long as the call holds `handle`."""
+@dataclass(eq=False)
+class CallTexts:
+    """One call's texts by row. The call lets them grow until it sets `finished`."""
 
-    def __init__(self, handle: UserDict[int, Sequence[int]]) -> None:
-        self.handle = weakref.ref(handle)
-        self.texts = handle.data  # by row; outlives the handle
-        self.num_indexed: dict[int, int] = {}  # by row
+    texts: dict[int, Sequence[int]] = field(default_factory=dict)
+    num_indexed: dict[int, int] = field(default_factory=dict)
+    finished: bool = False
 
 
 class Memory:
@@ -23,27 +22,23 @@ class Memory:
     def __init__(self, size: int) -> None:
         self._half = max(1, size // 2)
         self._halves = [SuffixIndex()]
-        self._calls: list[_CallTexts] = []
+        self._calls: list[CallTexts] = []
         self._lock = threading.Lock()
 
-    def open(self) -> MutableMapping[int, Sequence[int]]:
-        """Index what other calls have written so far. Return the mapping in which this call keeps each row's text.
-
-        The mapping's lifetime decides only when a call's record is freed, so no draft depends on garbage collection.
-        """
-        handle: UserDict[int, Sequence[int]] = UserDict()
+    def open(self) -> CallTexts:
+        """Index what other calls have written so far, and return this call's record."""
         with self._lock:
-            running = [call for call in self._calls if call.handle() is not None]  # first, or a last write is missed
+            running = [call for call in self._calls if not call.finished]  # first, or a last write is missed
             for call in self._calls:
                 self._index_new_tokens(call)
-            self._calls = [*running, _CallTexts(handle)]
-        return handle
+            self._calls = [*running, CallTexts()]
+            return self._calls[-1]
 
     def lookup(self, tokens: Sequence[int], count: int) -> list[tuple[int, list[int]]]:
         with self._lock:
             return [lookup(half, tokens, count) for half in self._halves]
 
-    def _index_new_tokens(self, call: _CallTexts) -> None:
+    def _index_new_tokens(self, call: CallTexts) -> None:
         """Add what each text has gained, after enough of its indexed tokens for a match to span the join."""
         for row, text in call.texts.copy().items():  # the call's thread may be adding rows and tokens
             start, stop = call.num_indexed.get(row, 0), len(text)

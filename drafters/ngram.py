@@ -7,10 +7,10 @@ from typing import Any
 from spec_plugins import Call, ConfigError, Draft, Drafter, DraftRequest, DraftState, Feedback
 
 from ._documents import MAX_TOKENS, check_documents, index_documents
-from ._memory import Memory
+from ._memory import CallTexts, Memory
 from ._suffixes import SuffixIndex, lookup
 
-_EVEN_ODDS_MATCH = 3  # the first guess: a match of this length continues half the time. The planner corrects it.
+_EVEN_ODDS_MATCH = 3  # the first guess: a match of this length continues half the time. Each call corrects it.
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class NgramState(DraftState):
     def __init__(self, min_match: int, memory: Memory | None, documents: SuffixIndex | None) -> None:
         self._min_match, self._memory, self._documents = min_match, memory, documents
         self._indexes: dict[int, SuffixIndex] = {}  # by row: an encoder's input, then the tokens
-        self._texts = memory.open() if memory else {}
+        self._call = memory.open() if memory else CallTexts()
 
     def propose(self, request: DraftRequest) -> Draft:
         tokens, count = request.tokens, request.max_tokens
         if not request.ahead:
-            self._texts[request.row] = tokens
+            self._call.texts[request.row] = tokens
         found = [self._own(request)]
         if self._memory:
             found += self._memory.lookup(tokens, count)
@@ -57,15 +57,18 @@ class NgramState(DraftState):
         return Draft(after, [(length + step) / (length + step + _EVEN_ODDS_MATCH) for step in range(len(after))])
 
     def observe(self, feedback: Feedback) -> None:
-        self._texts[feedback.row] = feedback.tokens  # the loop keeps this list up to date
+        self._call.texts[feedback.row] = feedback.tokens  # the engine keeps this list up to date
+
+    def on_finish(self) -> None:
+        self._call.finished = True
 
     def _own(self, request: DraftRequest) -> tuple[int, list[int]]:
         if (index := self._indexes.get(request.row)) is None:
             self._indexes[request.row] = index = SuffixIndex()
             index.extend(request.source)
-        settled = len(request.tokens) - request.ahead
-        index.extend(request.tokens[len(index.tokens) - len(request.source) : settled])
-        ahead = request.tokens[settled:]
+        final = len(request.tokens) - request.ahead
+        index.extend(request.tokens[len(index.tokens) - len(request.source) : final])
+        ahead = request.tokens[final:]
         match = index.advance(index.repeat, ahead)
         end = index.end(match)
         cycle = [*index.tokens[end : end + request.max_tokens], *ahead]  # a copy that reaches the present repeats

@@ -9,11 +9,12 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from helpers import Scripted, assert_same, batch, fixed, generate, tiny
+from helpers import Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny
 from transformers import AutoModelForCausalLM, TextStreamer
 from transformers.distributed import DistributedConfig
 
 from spec_plugins import enable
+from spec_plugins.runner.target import TargetRunner
 
 folder, case, rank = Path(sys.argv[1]), sys.argv[2], int(os.environ["RANK"])
 model = enable(AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2)))
@@ -35,6 +36,29 @@ def error_of(assistant, **settings):
         return f"{type(error).__name__}: {error}"
 
 
+def compose(whole):
+    """Trees, static shapes, hidden states and rows that leave, all through the driver's one broadcast."""
+    inputs = batch(9, 4, 6) | {"output_hidden_states": True}
+    plain = generate(model, False, **inputs)
+    drafter = branching(batch_oracle(plain, 9))
+    for keys, paths in [
+        ({}, {"target": "eager", "shape": "tree"}),
+        ({"engine": {"static": True}}, {"target": "static", "verify": "device"}),
+        ({"engine": {"static": True}, "verifier": "coupled"}, {"target": "static", "shape": "tree"}),
+    ]:
+        ours = generate(model, fixed(drafter, 7, **keys), **inputs)
+        assert_same(ours, plain)
+        assert paths.items() <= ours.speculation.paths.items()
+    assert_same(generate(model, fixed("model", model=draft, engine={"static": True}), **inputs), plain)
+    ids = inputs["prompt"]
+    settings = {"attention_mask": inputs["attention_mask"], "pad_token_id": 0, "max_new_tokens": 24}
+    settings["eos_token_id"] = int(plain.sequences[0, 12])
+    with patch.object(TargetRunner, "free", autospec=True, side_effect=TargetRunner.free) as free:
+        rows = model.generate(ids, assistant=fixed(drafter, 7), **settings).tolist()
+    assert rows == whole.generate(ids, **settings).tolist()
+    assert free.called
+
+
 def agree():
     whole = enable(tiny())
     for inputs in (batch(9), batch(9, 4) | {"eos_token_id": [5, 6, 7]}):
@@ -43,6 +67,7 @@ def agree():
             unsharded = generate(whole, False, **inputs, output_scores=True)
             assert ours.sequences.tolist() == unsharded.sequences.tolist()
             assert_same(ours, generate(model, False, **inputs, output_scores=True))
+    compose(whole)
     torch.manual_seed(rank)
     seen["streamed"] = Streamer()
     with patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:

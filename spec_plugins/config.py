@@ -53,7 +53,7 @@ class AssistantConfig:
     verifier: str | Verifier | None = None  # None: `rejection` with sampling, else `greedy`
     verifier_options: Mapping[str, Any] = field(default_factory=dict)
     draft_tokens: int | Literal["auto"] = "auto"
-    engine: EngineConfig = EngineConfig()
+    engine: EngineConfig = Engine()
 
     def __post_init__(self) -> None:
         length = self.draft_tokens

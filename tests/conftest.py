@@ -29,7 +29,7 @@ def shared_verdicts(monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Plan for a tiny model as for a large one, next to whose step the planning itself costs nothing."""
-    monkeypatch.setattr("spec_plugins.runner.costs._ASKING", 0)
+    monkeypatch.setattr("spec_plugins.runner.costs.ASKING_SECONDS", 0)
 
 
 @pytest.fixture

@@ -136,11 +136,13 @@ def batch_oracle(plain, start, wrong=lambda row, index: (index + 2 * row) % (row
 
 
 def assert_same(ours, plain):
-    """The sequences, and whatever else the two outputs hold: scores, logits, and the cache."""
+    """The sequences, and whatever else the two outputs hold: scores, logits, hidden states and the cache."""
     assert ours.sequences.tolist() == plain.sequences.tolist()
     assert (type(ours), ours.keys()) == (type(plain), plain.keys())
     for name in {"scores", "logits"} & plain.keys():
         torch.testing.assert_close(torch.stack(ours[name]), torch.stack(plain[name]), atol=5e-3, rtol=0)
+    for name in {"hidden_states", "decoder_hidden_states", "encoder_hidden_states"} & plain.keys():
+        torch.testing.assert_close(ours[name], plain[name], atol=5e-3, rtol=1e-2)
     caches = [getattr(out[CACHE_KEY], "self_attention_cache", out[CACHE_KEY]) for out in (ours, plain)]
     assert caches[0].get_seq_length() == caches[1].get_seq_length()
     for got, wanted in zip(*(cache.layers for cache in caches), strict=True):
@@ -168,3 +170,13 @@ def passes(model, **options):
     out = generate(model, fixed("ngram", 8, **options), **inputs)
     assert out.sequences.tolist() == generate(model, False, **inputs).sequences.tolist()
     return out.speculation.target_passes
+
+
+class Counting:
+    """A processor whose effect depends on how often it was called."""
+
+    calls = 0
+
+    def __call__(self, ids, scores):
+        self.calls += 1
+        return scores.index_fill(1, torch.tensor([self.calls % VOCAB]), -torch.inf)

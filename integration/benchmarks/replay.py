@@ -19,11 +19,12 @@ from spec_verifiers.rejection import RejectionVerifier
 from torch import Tensor
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
+from spec_plugins import Draft, DraftRequest
 from spec_plugins.engine.core import Engine
 from spec_plugins.engine.scheduler import Scheduler
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request, SamplingParams
-from spec_plugins.runner.costs import RoundCosts
+from spec_plugins.runner.costs import ASKING_SECONDS, RoundCosts
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
 from spec_plugins.sampling.noise import Noise
 from spec_plugins.sampling.pipeline import LogitsPipeline
@@ -35,8 +36,7 @@ from spec_plugins.spec_decode.sampler import Vocabulary
 from spec_plugins.stats import Speculation
 from spec_plugins.utils.generators import OwnGenerators
 
-VOCAB, TOP = 1536, 16
-STEP_SECONDS = 0.25  # of the target; it only sets how much the asking of a drafter counts
+VOCAB = 1536
 VERIFIERS = {"greedy": GreedyVerifier(), "random": RejectionVerifier(), "coupled": CoupledVerifier()}
 
 
@@ -53,6 +53,7 @@ class Scenario:
     drafters: tuple[str, ...]  # of "ngram", "model", "self", "poor" and "useless"
     mode: str = "greedy"
     batch_size: int = 1
+    step_seconds: float = 0.25  # of the target; it sets how much the asking of a drafter counts
 
 
 def load(path: str) -> tuple[dict[str, dict[str, list[float]]], list[Output]]:
@@ -111,6 +112,9 @@ class ReplayedTarget:
     def free(self, slots: Collection[int]) -> None:
         self.lengths = {slot: length for slot, length in self.lengths.items() if slot not in slots}
 
+    def allocate(self, slots: Sequence[int], prefill: object) -> None:
+        """It starts with every slot."""
+
     def commit_accepted_path(self, paths: object) -> None:
         """It has no cache."""
 
@@ -155,13 +159,27 @@ class ReplayedState(LanguageModelState):
         return self._runner
 
 
+class ChargedNgram(NgramState):
+    def __init__(self, clock: Clock, cost: float) -> None:
+        super().__init__(1, None, None)
+        self._clock, self._cost = clock, cost
+
+    def propose(self, request: DraftRequest) -> Draft:
+        self._clock.time += self._cost
+        return super().propose(request)
+
+
 def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed: int) -> None:
     states = [
-        NgramState(1, None, None) if name == "ngram" else ReplayedState(name, outputs, clock)
+        ChargedNgram(clock, ASKING_SECONDS / scenario.step_seconds)
+        if name == "ngram"
+        else ReplayedState(name, outputs, clock)
         for name in scenario.drafters
     ]
-    team = [DrafterSlot(name, *each, list) for name, *each in zip(scenario.drafters, range(8), states, strict=False)]
-    costs = RoundCosts(lambda rows, width, _: STEP_SECONDS * clock.cost("target", rows * width), len(outputs), 0)
+    team = [DrafterSlot(name, state, list) for name, state in zip(scenario.drafters, states, strict=True)]
+    costs = RoundCosts(
+        lambda rows, width, _: scenario.step_seconds * clock.cost("target", rows * width), len(outputs), 0
+    )
     policy = AdaptivePolicy(team, costs, VOCAB, 128, ends_together=True)
     plan, stats = ExecutionPlan({Feature.DEVICE_VERIFY: "replayed"}), Speculation()
     proposer = Proposer(policy, plan, Vocabulary(VOCAB, frozenset()), DraftRunners(None), nullcontext(), stats)
@@ -183,7 +201,6 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
                 noise=Noise(1, ids.device, generators.on(ids.device)) if scenario.mode == "coupled" else None,
             )
         )
-    target.allocate = lambda slots, prefill: None
     for request, output in zip(requests, outputs, strict=True):
         prefill = SimpleNamespace(
             ids=request.inputs.ids,

@@ -13,7 +13,7 @@ from spec_plugins.bench.placement import is_first_process
 from spec_plugins.bench.results import Run, Sample
 from spec_plugins.prompts import Prompt
 from spec_plugins.stats import Speculation, record
-from spec_plugins.utils.detokenizer import Pieces
+from spec_plugins.utils.detokenizer import Detokenizer
 
 
 class _Clock:
@@ -81,7 +81,7 @@ class Job:
         return Sample(
             prompt=self.prompts[row].text,
             tokens=tokens,
-            pieces=list(map(Pieces(self.tokenizer), tokens)),
+            pieces=list(map(Detokenizer(self.tokenizer), tokens)),
             origins=stats.origins[row][: len(tokens)] if stats.origins else None,
             passes=stats.row_passes[row] if stats.row_passes else None,
             log_prob=None if scorer is None else _log_prob(scorer, ids[mask != 0], sequence[0], tokens),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO, get_args
 
 from spec_plugins.stats import Origin, Speculation
-from spec_plugins.utils.detokenizer import Pieces
+from spec_plugins.utils.detokenizer import Detokenizer
 from spec_plugins.utils.terminal import printable
 
 # The underlines show on spaces, and to those who cannot tell the colours apart.
@@ -18,18 +18,20 @@ class Printer:
 
     def __init__(self, tokenizer: Any, runs: Sequence[Speculation], show_drafts: bool) -> None:
         """`runs` gains the call's figures when it starts, unless it decodes plainly."""
-        self._pieces, self._runs, self._show_drafts = Pieces(tokenizer), runs, show_drafts
+        self._detokenizer, self._runs, self._show_drafts = Detokenizer(tokenizer), runs, show_drafts
         self._live = show_drafts and sys.stdout.isatty()
         self._seen: list[tuple[str, Origin]] = []
         self._past_prompt = False
 
     def put(self, tokens: Any) -> None:
         if self._past_prompt:
-            self._add(self._pieces(int(tokens)), self._runs[0].origins[0][len(self._seen)] if self._runs else "plain")
+            self._add(
+                self._detokenizer(int(tokens)), self._runs[0].origins[0][len(self._seen)] if self._runs else "plain"
+            )
         self._past_prompt = True
 
     def end(self) -> None:
-        self._add(self._pieces.rest(), self._seen[-1][1] if self._seen else "plain")
+        self._add(self._detokenizer.rest(), self._seen[-1][1] if self._seen else "plain")
         print(flush=True)
         if self._show_drafts:
             if not self._live:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from spec_plugins.conformance.checks import CHECKS, Failure, NotApplicable
+from spec_plugins.conformance.checks import CHECKS, NotApplicable
+from spec_plugins.conformance.spy import Failure
 from spec_plugins.conformance.subject import Subject
 from spec_plugins.errors import ConfigError, PluginError, unknown
 

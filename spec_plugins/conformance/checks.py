@@ -9,8 +9,9 @@ import torch
 from spec_plugins.api import Drafter
 from spec_plugins.config import AssistantConfig, EngineConfig
 from spec_plugins.conformance import distribution as statistics
-from spec_plugins.conformance.spy import Spy
-from spec_plugins.conformance.subject import Subject
+from spec_plugins.conformance.spy import Failure, Spy
+from spec_plugins.conformance.subject import Branching, Subject
+from spec_plugins.spec_decode.team import MAX_MEMBERS
 from spec_plugins.stats import record
 
 _VOCAB_SIZE = 16
@@ -19,8 +20,8 @@ _STATIC = EngineConfig(static=True)  # where a verifier's choose_block runs
 _PROMPTS = [[5, 9, 14, 5, 9, 3, 7, 5, 9], [2, 11, 2, 11, 2], [8], [*range(1, 16), 4, 5]]
 
 
-class Failure(Exception):
-    """What the plugin did wrong."""
+class _Interrupt(Exception):
+    pass
 
 
 class NotApplicable(Exception):
@@ -28,7 +29,7 @@ class NotApplicable(Exception):
 
 
 def protocol(subject: Subject) -> None:
-    """The drafter proposes what it drew, ids in range and true chances, and a seed fixes the output."""
+    """The drafter proposes what it drew, its ids, confidences and costs are valid, and a seed fixes the output."""
     model, config = subject.prepare(_VOCAB_SIZE)
     assert isinstance(config.drafter, Drafter)
     spy = Spy(config.drafter, [])
@@ -94,8 +95,47 @@ def batches(subject: Subject) -> None:
     _compare(model, replace(config, draft_tokens=3, engine=_STATIC), _PROMPTS, eos_token_id=3)
 
 
+def trees(subject: Subject) -> None:
+    """The output is plain decoding's when the plugin's drafts are merged with a second drafter's branches."""
+    model, config = subject.prepare(_VOCAB_SIZE)
+    with record() as runs:
+        _compare(model, replace(config, draft_tokens=6), _PROMPTS[:1])
+    if len(runs[0].by_drafter) == MAX_MEMBERS:
+        raise NotApplicable("the team has no place for another drafter")
+    team = replace(config, drafter=Branching(config.drafter), draft_tokens=6)
+    with record() as runs:
+        for prompts in (_PROMPTS[:1], _PROMPTS):
+            _compare(model, team, prompts)
+            _compare(model, replace(team, draft_tokens="auto"), prompts, eos_token_id=3)
+    if config.engine.trees and not config.engine.is_static and {run.paths["shape"] for run in runs} != {"tree"}:
+        raise Failure(f"no tree was verified: {runs[0].reasons.get('shape')}")
+    if subject.samples:
+        model, config = subject.prepare(statistics.VOCAB_SIZE)
+        team = replace(config, drafter=Branching(config.drafter), draft_tokens=4)
+        if (p := statistics.p_value(model, team, 10, 100, temperature=1.5)) < statistics.SIGNIFICANCE:
+            raise Failure(f"1000 samples from trees do not have the target's distribution (p={p:.1g})")
+
+
+def lifecycle(subject: Subject) -> None:
+    """The hooks take a padded batch and a one-token call, and the drafter works again after an interrupted call."""
+
+    def interrupt(ids: torch.Tensor, scores: Any) -> torch.Tensor:
+        if ids.shape[1] > max(map(len, _PROMPTS)) + 4:
+            raise _Interrupt
+        return ids[:, 0] < 0
+
+    model, config = subject.prepare(_VOCAB_SIZE)
+    assert isinstance(config.drafter, Drafter)
+    config = replace(config, drafter=Spy(config.drafter, []), draft_tokens=3)
+    _compare(model, config, _PROMPTS, max_new_tokens=1)
+    try:
+        _generate(model, config, _PROMPTS, stopping_criteria=[interrupt])
+    except _Interrupt:
+        _compare(model, config, _PROMPTS[::-1], eos_token_id=3)
+
+
 CHECKS: dict[str, Callable[[Subject], None]] = {
-    check.__name__: check for check in (protocol, greedy, distribution, stops, batches)
+    check.__name__: check for check in (protocol, greedy, distribution, stops, batches, trees, lifecycle)
 }
 
 

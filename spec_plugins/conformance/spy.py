@@ -1,15 +1,20 @@
-"""Watch a drafter for breaches of the protocol. The loop survives each of them, so no output would show one."""
+"""Watch a drafter for breaches of the protocol. The engine survives each of them, so no output would show one."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from spec_plugins.api import Call, Draft, Drafter, DraftRequest, DraftState, Feedback, Scored, Team
+from spec_plugins.api import Call, Draft, Drafter, DraftRequest, DraftState, Features, Feedback, Scored, Team
 from spec_plugins.config import AssistantConfig
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.utils.store import Store
+
+
+class Failure(Exception):
+    """What the plugin did wrong."""
 
 
 class Spy(Drafter):
@@ -25,7 +30,7 @@ class Spy(Drafter):
 
 
 class _SpySampler:
-    on_device = False  # so that every draw passes through it
+    """It is no `DraftSampler`, so a runner draws nothing on the device, and every draw passes through it."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler, self.wants_more, self.guess = sampler, sampler.wants_more, sampler.guess
@@ -35,11 +40,18 @@ class _SpySampler:
         self.drawn.append(self._sampler.draw(logits))
         return self.drawn[-1]
 
+    def draw_block(self, logits: Tensor) -> list[int]:
+        self.drawn += (tokens := self._sampler.draw_block(logits))
+        return tokens
+
 
 class _SpyState(DraftState):
     def __init__(self, state: DraftState, vocab_size: int, breaches: list[str]) -> None:
         self._state, self._vocab_size, self._breaches = state, vocab_size, breaches
         vars(self).update({name: getattr(state, name) for name in DraftState.__annotations__})
+        for name in ("cost", "round_cost", "guess_cost", "start_cost"):
+            if not 0 <= (value := getattr(state, name)) < math.inf:
+                raise Failure(f"its {name} is {value!r}, and must be a finite number from 0 up")
 
     def propose(self, request: DraftRequest) -> Sequence[int] | Draft:
         return self.propose_batch([request])[0]
@@ -61,6 +73,23 @@ class _SpyState(DraftState):
     def learn(self, scored: Scored) -> None:
         self._state.learn(scored)
 
+    def on_prefill(self, features: Features) -> None:
+        self._hand_over(self._state.on_prefill, features)
+
+    def on_accept(self, features: Features) -> None:
+        self._hand_over(self._state.on_accept, features)
+
+    def on_finish(self) -> None:
+        self._state.on_finish()
+
+    def _hand_over(self, hook: Callable[[Features], None], features: Features) -> None:
+        try:
+            hook(features)
+        except KeyError as error:
+            if isinstance(layer := error.args[0], int) and layer not in features.hidden_states:
+                raise Failure(f"it reads hidden state {layer}, which is not among its target_layers") from error
+            raise
+
     def _faults(self, draft: Draft, drawn: list[int]) -> Iterator[str]:
         tokens = [int(token) for token in draft.tokens]
         if tokens[: len(drawn)] != drawn:
@@ -72,4 +101,6 @@ class _SpyState(DraftState):
             yield f"it proposed {tokens}, and the target has {self._vocab_size} tokens"
         stated = draft.confidence
         if stated is not None and (len(stated) != len(tokens) or not all(0 <= chance <= 1 for chance in stated)):
-            yield f"it misreports its confidence: {list(stated)} is not one chance from 0 to 1 for each of {tokens}"
+            yield f"it misreports its confidence: {list(stated)} is not one value from 0 to 1 for each of {tokens}"
+        if draft.parents is not None and list(draft.parents[: len(drawn)]) != list(range(-1, len(drawn) - 1)):
+            yield f"its draws must form a chain from the root, and it gave them the parents {list(draft.parents)}"

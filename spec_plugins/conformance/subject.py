@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spec_plugins.api import Call, Drafter, DraftRequest, DraftState, Verifier
+from spec_plugins.api import Call, Draft, Drafter, DraftRequest, DraftState, Team, Verifier
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import unknown
 from spec_plugins.hook import enable
@@ -55,6 +55,30 @@ class _TwinState(DraftState):
         while request.sampler.wants_more():
             draft.append(request.sampler.draw(self._twin((*request.tokens, *draft)).clone()))
         return draft
+
+
+class Branching(Drafter):
+    """A team of `drafter` and a lookup that proposes three children of the root, so that every draft branches."""
+
+    def __init__(self, drafter: Any) -> None:
+        self._drafter = drafter
+
+    def start(self, call: Call) -> Team:
+        return Team([_Fan(call.target.config.vocab_size), self._drafter])
+
+
+class _Fan(Drafter, DraftState):
+    supports_trees = True
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def start(self, call: Call) -> DraftState:
+        return self
+
+    def propose(self, request: DraftRequest) -> Draft:
+        tokens = [(request.tokens[-1] + step) % self._vocab_size for step in (1, 2, 3)]
+        return Draft(tokens, [0.3] * 3, [-1] * 3)
 
 
 class Subject:

@@ -102,6 +102,9 @@ def _caches(traits: ModelTraits, config: Any, arguments: dict[str, Any]) -> Iter
     longest = _longest(config, arguments)
     if window and longest > window and not traits.masks_its_window:
         yield f"{traits.name} past sliding_window={window}, which its cache keeps to and its mask does not"
+    second_prefill = traits.boundaries(0).second_prefill_at
+    if config.output_hidden_states and config.return_dict_in_generate and longest > second_prefill:
+        yield f"output_hidden_states on {traits.name} past {second_prefill} positions, where it reads them all again"
     if given is not None and (reason := caches.overflow_reason(given, traits.default_cache, longest - 1)):
         yield reason
 

@@ -15,7 +15,7 @@ _OFFLOAD_FACTOR = 4  # fetching an offloaded weight and reading it, against read
 _ROW_SHARE = 0.03  # of a pass, that a further row costs where a pass is nearly flat
 _BLOCK_SHARE = 0.15  # of the overhead, that a pass over more than one token adds
 _FUSED_SHARE = 0.05  # of the overhead, that the native step leaves
-_ASKING = 2e-4  # seconds that it takes to ask one drafter for one row, and to weigh its answer
+ASKING_SECONDS = 2e-4  # to ask one drafter for one row, and to weigh its answer
 _CONTEXT_STEP = 128  # tokens after which the costs are worked out again
 _LOGITS_BYTES = 96 << 20  # that the logits of one pass may take
 
@@ -96,7 +96,7 @@ class RoundCosts:
     @property
     def asking(self) -> float:
         """The cost of asking one drafter for every row, whatever it answers."""
-        return self._batch_size * _ASKING / self._seconds_for(1)
+        return self._batch_size * ASKING_SECONDS / self._seconds_for(1)
 
     def slope(self, query_len: int) -> float:
         """Return what one more token costs a pass of about this length."""

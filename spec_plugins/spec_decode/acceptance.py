@@ -2,51 +2,42 @@
 
 import math
 
-_DRIFT = 0.003  # variance that the bias gains at each update, since a text changes as it goes
-_MAX_LOG_ODDS = 6.0
+from spec_plugins.spec_decode import tuning
+
+_TINY = 1e-9  # keeps logarithms and exponentials finite
 
 
 def log_odds(probability: float, against: float) -> float:
-    return math.log(max(probability, 1e-4) / max(against, 0.01))
+    return math.log(max(probability, _TINY) / max(against, tuning.MIN_DOUBT))
 
 
 class AcceptanceEstimator:
-    """A logistic model for one kind of token from one drafter: `log odds = bias + slope * evidence`."""
+    """For one kind of token from one drafter: the log odds of acceptance are the drafter's own, plus a learnt bias."""
 
-    def __init__(self, drafter: str, priority: int, expected: float, bias: float, slope: float = 1.0) -> None:
+    def __init__(self, drafter: str, expected: float, bias: float) -> None:
         """`expected` is the prior probability of a token that comes with no confidence."""
-        self.drafter, self.priority, self._bias, self._slope = drafter, priority, bias, slope
-        self.default_evidence = (log_odds(expected, 1 - expected) - bias) / slope
-        self._covariance = (0.6, 0.0, 0.04)
+        self.drafter, self._bias = drafter, bias
+        self.default_evidence = log_odds(expected, 1 - expected) - bias
 
     def odds(self, evidence: float) -> float:
-        return math.exp(min(self._bias + self._slope * evidence, _MAX_LOG_ODDS))
+        """`evidence` is the log odds that the drafter gave the token."""
+        return math.exp(min(self._bias + evidence, -math.log(_TINY)))
 
-    def update(self, evidence: float, chance: float, kept: bool) -> None:
-        level, both, slope = self._covariance
-        towards = level + both * evidence, both + slope * evidence
-        information = chance * (1 - chance)
-        step = 1 / (1 + information * (towards[0] + towards[1] * evidence))
-        self._bias += step * towards[0] * (kept - chance)
-        self._slope = max(0.0, self._slope + step * towards[1] * (kept - chance))
-        shrink = step * information
-        self._covariance = (
-            level - shrink * towards[0] ** 2 + _DRIFT,
-            both - shrink * towards[0] * towards[1],
-            slope - shrink * towards[1] ** 2,
-        )
+    def update(self, predicted: float, accepted: bool) -> None:
+        """Take one step of gradient descent on the log loss."""
+        self._bias += tuning.LEARNING_RATE * (accepted - predicted)
 
 
 class MovingAverage:
     """An exponential moving average, whose `prior` counts as `weight` observations."""
 
-    def __init__(self, prior: float, weight: float, decay: float) -> None:
-        self.value, self._weight, self._decay = prior, weight, decay
+    def __init__(self, prior: float, weight: float) -> None:
+        self.value, self._weight = prior, weight
 
     def add(self, value: float) -> None:
-        self._weight = self._weight * self._decay + 1
+        self._weight = self._weight * tuning.DECAY + 1
         self.value += (value - self.value) / self._weight
 
     def age(self) -> None:
         """Let the next observation count for more."""
-        self._weight = max(2.0, self._weight * self._decay)
+        self._weight = max(tuning.COST_PRIOR_WEIGHT, self._weight * tuning.DECAY)

@@ -53,11 +53,11 @@ class DraftStep:
 
     def run(self) -> bool:
         """Return whether the drafter proposed anything."""
-        drafter, min_probability = self.drafter, self._context.policy.min_probability
+        drafter = self.drafter
         asked = {request: self._draft_request(sampler) for request, sampler in self._samplers.items()}
         for request, proposal in self._ask(asked).items():
             sampler, max_tokens = self._samplers[request], asked[request].max_tokens
-            add_proposal(proposal, drafter.proposal_estimator, sampler, max_tokens, min_probability)
+            add_proposal(proposal, drafter.proposal_estimator, sampler, max_tokens)
         self._count_costs()
         self._samplers = {}  # breaks the cycle through their host, which would hold every `draft_probs`
         return any(drafter.has_proposed(child) for path in self._paths.values() for child in path[-1].children)

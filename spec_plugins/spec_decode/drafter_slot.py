@@ -2,33 +2,19 @@
 
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Literal, NamedTuple
 
 from spec_plugins.api import DraftState
+from spec_plugins.spec_decode import tuning
 from spec_plugins.spec_decode.acceptance import AcceptanceEstimator, MovingAverage, log_odds
 from spec_plugins.spec_decode.draft_states import DraftStates
 from spec_plugins.spec_decode.tree import Node
 
-DrawMode = Literal["greedy", "random", "coupled"]
-
-MAX_GUESS = 15
-
-_MEMORY = 0.95
-_PRIORS: dict[DrawMode, tuple[tuple[float, float], tuple[float, float]]] = {
-    "greedy": ((1.0, 1.15), (1.0, 1.15)),
-    "random": ((0.8, 0.5), (-0.7, 0.8)),
-    "coupled": ((-0.5, 0.9), (-0.5, 0.9)),
-}
-
-
-class DrawEstimators(NamedTuple):
-    draw: AcceptanceEstimator
-    alternative: AcceptanceEstimator  # for the runners-up that go into the tree beside a draw
+MAX_GUESS = 15  # tokens that one step may read beside its own
 
 
 class DrafterSlot:
-    def __init__(self, name: str, position: int, first_state: DraftState, start: Callable[[], object]) -> None:
-        """`position` counts from the team's cheapest drafter. `start` makes a further state."""
+    def __init__(self, name: str, first_state: DraftState, start: Callable[[], object]) -> None:
+        """`start` makes a further state."""
         self.name, self.states = name, DraftStates(name, first_state, start)
         self.declared = declared = first_state  # for the flags and costs, which all of a drafter's states share
         self.is_free = not (declared.cost or declared.round_cost)  # a lookup, which is asked in every round
@@ -39,20 +25,13 @@ class DrafterSlot:
 
         expected, default = min(max(declared.expected_acceptance, 0.01), 0.99), DraftState.expected_acceptance
         bias = log_odds(expected, 1 - expected) - log_odds(default, 1 - default)
-        priority = 0 if self.is_free else position + 1
-        self.proposal_estimator = AcceptanceEstimator(name, priority, expected, bias)  # for ids that it did not draw
-        self.draw_estimators = {
-            mode: DrawEstimators(
-                AcceptanceEstimator(name, priority, expected, draw[0] + bias, draw[1]),
-                # A drafter close to the target is right even where it is unsure, so its alternatives are not.
-                AcceptanceEstimator(name, priority, expected, alternative[0] - max(bias, 0), alternative[1]),
-            )
-            for mode, (draw, alternative) in _PRIORS.items()
-        }
-        self._first_choices = {self.proposal_estimator, *(each.draw for each in self.draw_estimators.values())}
-        self.acceptance = MovingAverage(expected, 6, _MEMORY)  # of its first choices
-        self.step_cost = MovingAverage(declared.cost, 2, _MEMORY)  # with all that its helpers spend
-        self.tokens_per_step = MovingAverage(1, 2, _MEMORY)
+        self.proposal_estimator = AcceptanceEstimator(name, expected, bias)  # for ids that it did not draw
+        self.draw_estimator = AcceptanceEstimator(name, expected, bias)
+        # A drafter close to the target is right even where it is unsure, so the runners-up to its draws are not.
+        self.alternative_estimator = AcceptanceEstimator(name, expected, -max(bias, 0))
+        self.acceptance = MovingAverage(expected, tuning.ACCEPTANCE_PRIOR_WEIGHT)  # of its first choices
+        self.step_cost = MovingAverage(declared.cost, tuning.COST_PRIOR_WEIGHT)  # with all that its helpers spend
+        self.tokens_per_step = MovingAverage(1, tuning.COST_PRIOR_WEIGHT)
 
     @property
     def costly_helper(self) -> "DrafterSlot | None":
@@ -72,5 +51,6 @@ class DrafterSlot:
 
     def update_acceptance(self, node: Node, token: int) -> None:
         """Note that `token` was emitted after `node`."""
-        if firsts := [child for child in node.children if not self._first_choices.isdisjoint(child.evidence)]:
+        first_choices = {self.draw_estimator, self.proposal_estimator}
+        if firsts := [child for child in node.children if not first_choices.isdisjoint(child.evidence)]:
             self.acceptance.add(any(child.token == token for child in firsts))

@@ -8,7 +8,6 @@
 from collections.abc import Mapping, Sequence
 
 from spec_plugins.request import Request
-from spec_plugins.spec_decode.drafter_slot import DrawMode
 from spec_plugins.spec_decode.policy import DraftPolicy, Paths
 from spec_plugins.spec_decode.tree import Ranking, Tree
 
@@ -18,9 +17,9 @@ def may_lead(paths: Paths) -> bool:
     return all(path[-1].must_verify is None for path in paths.values())
 
 
-def draw_mode(request: Request) -> DrawMode:
-    """Return how a leading drafter draws. Only "random" draws have `draft_probs`; the others take an argmax."""
-    return "coupled" if request.noise else "random" if request.params.do_sample else "greedy"
+def draws_at_random(request: Request) -> bool:
+    """Return whether a leading drafter does. With shared noise, a draw is an argmax and has no `draft_probs`."""
+    return request.params.do_sample and request.noise is None
 
 
 def schedule(trees: Mapping[Request, Tree], rankings: Sequence[Ranking], policy: DraftPolicy, grouped: bool) -> None:

@@ -11,9 +11,7 @@ from spec_plugins.spec_decode.acceptance import AcceptanceEstimator, log_odds
 from spec_plugins.spec_decode.sampler import DraftSampler
 
 
-def add_proposal(
-    proposal: Any, estimator: AcceptanceEstimator, sampler: DraftSampler, max_tokens: int, min_probability: float
-) -> None:
+def add_proposal(proposal: Any, estimator: AcceptanceEstimator, sampler: DraftSampler, max_tokens: int) -> None:
     """Add up to `max_tokens` of `proposal`. Its first tokens must be the `sampler`'s draws, which are in the tree."""
     tokens, confidence, parents = _read(proposal, estimator.drafter, max_tokens)
     drawn, stop_tokens = sampler.drawn, sampler.request.params.stop_tokens
@@ -22,18 +20,15 @@ def add_proposal(
     claimed: dict[int, float] = defaultdict(float)  # the sum of the children's confidences, by parent
     for parent, stated in zip(parents, confidence, strict=True):
         claimed[parent] += stated or 0
-    # The nodes that may get children, by their index in the proposal, each with the probability of reaching it.
-    open_nodes = {index: (node, 1.0) for index, node in enumerate(sampler.path[-len(drawn) - 1 :], -1)}
-    max_depth = open_nodes[-1][0].depth + sampler.max_tokens
+    nodes = dict(enumerate(sampler.path[-len(drawn) - 1 :], -1))  # by index in the proposal
+    max_depth = nodes[-1].depth + sampler.max_tokens
     for index in range(len(drawn), len(tokens)):
-        if parents[index] not in open_nodes or not sampler.vocabulary.allows(tokens[index]):
+        if parents[index] not in nodes or not sampler.vocabulary.allows(tokens[index]):
             continue
-        (above, probability), stated = open_nodes[parents[index]], confidence[index]
+        above, stated = nodes[parents[index]], confidence[index]
         if above.depth < max_depth and not (above.depth and above.token in stop_tokens):
             evidence = estimator.default_evidence if stated is None else log_odds(stated, 1 - claimed[parents[index]])
-            node = above.add_candidate(tokens[index], estimator, evidence)
-            if (probability := probability * node.odds / above.total_odds) >= min_probability:
-                open_nodes[index] = node, probability
+            nodes[index] = above.add_candidate(tokens[index], estimator, evidence)
 
 
 def _read(proposal: Any, name: str, limit: int) -> tuple[list[int], list[float | None], list[int]]:

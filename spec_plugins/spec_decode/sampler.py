@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spec_plugins.request import Request
 from spec_plugins.sampling.pipeline import process_blocks
-from spec_plugins.spec_decode import exactness
+from spec_plugins.spec_decode import exactness, tuning
 from spec_plugins.spec_decode.acceptance import log_odds
 from spec_plugins.spec_decode.drafter_slot import DrafterSlot
 from spec_plugins.spec_decode.tree import Node
@@ -18,8 +18,6 @@ from spec_plugins.utils.generators import CAPTURING
 from spec_plugins.utils.transfers import Token
 
 _NEVER = -1e9  # finite, because some processors fail on a row that allows nothing
-_MIN_SECOND_CHOICE = 0.004
-_DOUBT = 0.1
 
 
 @dataclass(frozen=True)
@@ -67,9 +65,8 @@ class DraftSampler:
         self.drawn: list[Node] = []
         self.pending_guess: list[int] | None = None  # the rest of a guess, while the draws have matched it
         self.num_steps = 0  # the drafter's forward passes: one for each guess, and for each draw that had none
-        mode = exactness.draw_mode(request)
-        self._host, self._estimators = host, host.drafter.draw_estimators[mode]
-        self._is_random = host.leads and mode == "random"
+        self._host, self._drafter = host, host.drafter
+        self._is_random = host.leads and exactness.draws_at_random(request)
         self.must_verify = self._is_random or (host.leads and host.keeps_greedy_draws)
 
     @property
@@ -106,7 +103,7 @@ class DraftSampler:
             probs = probs / probs.sum()
         top_probs, top_tokens = (each.tolist() for each in probs.topk(min(1 + self._host.num_alternatives, len(probs))))
         if not top_probs[0] > 0:  # nothing is allowed, so any fixed token will do
-            node = tip.add_candidate(0, self._estimators.draw, log_odds(0, 1))
+            node = tip.add_candidate(0, self._drafter.draw_estimator, log_odds(0, 1))
         elif self._is_random:
             with CAPTURING, request.generator:
                 token = int(torch.multinomial(probs, 1))
@@ -128,18 +125,20 @@ class DraftSampler:
 
     def add_device_draw(self, token: Tensor, draft_probs: Tensor | None) -> None:
         """Add a draw whose value the host does not know, and so neither its confidence."""
-        node = self.path[-1].add_candidate(-1, self._estimators.draw, self._estimators.draw.default_evidence)
+        node = self.path[-1].add_candidate(
+            -1, self._drafter.draw_estimator, self._drafter.draw_estimator.default_evidence
+        )
         node.device_token, node.draft_probs = token, draft_probs
         self._advance(node)
 
     def _add_with_alternatives(self, token: int, prob: float, top_tokens: list[int], top_probs: list[float]) -> Node:
         tip, top = self.path[-1], zip(top_tokens, top_probs, strict=True)
-        alternatives = [(other, p) for other, p in top if other != token and p > _MIN_SECOND_CHOICE]
+        alternatives = [(other, p) for other, p in top if other != token and p > 0]
         del alternatives[self._host.num_alternatives :]
-        rest = (1 + _DOUBT) * (1 - prob) - sum(p for _, p in alternatives)
-        node = tip.add_candidate(token, self._estimators.draw, log_odds(prob, rest))
+        rest = (1 + tuning.TAIL_SHARE) * (1 - prob) - sum(p for _, p in alternatives)
+        node = tip.add_candidate(token, self._drafter.draw_estimator, log_odds(prob, rest))
         for other, p in alternatives:
-            tip.add_candidate(other, self._estimators.alternative, log_odds(p, rest))
+            tip.add_candidate(other, self._drafter.alternative_estimator, log_odds(p, rest))
         return node
 
     def _advance(self, node: Node) -> None:

@@ -27,7 +27,7 @@ def start_team(config: AssistantConfig, call: Call, find: Callable[[AssistantCon
             elif isinstance(started, DraftState):
                 namesakes = sum(each.name.partition(" #")[0] == name for each in team)
                 name = f"{name} #{namesakes + 1}" if namesakes else name
-                team.append(DrafterSlot(name, len(team), started, partial(drafter.start, call)))
+                team.append(DrafterSlot(name, started, partial(drafter.start, call)))
                 on_error.callback(team[-1].states.close)
             else:
                 raise PluginError(f"The drafter {name!r} must return a DraftState or a Team from start.")

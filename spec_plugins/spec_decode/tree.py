@@ -12,8 +12,6 @@ from spec_plugins.spec_decode.acceptance import AcceptanceEstimator
 from spec_plugins.stats import Origin
 from spec_plugins.utils.transfers import Token
 
-_OVERRULED = 0.1  # the factor on a drafter's odds where one of higher priority has proposed a sibling
-
 
 class Node:
     """A drafted token. It is accepted after its parent with the estimated probability `odds / parent.total_odds`."""
@@ -28,7 +26,6 @@ class Node:
         self.evidence: dict[AcceptanceEstimator, float] = {}  # from each drafter that proposed it
         self.odds = 0.0
         self.total_odds = 1.0  # of its children, and 1 for all tokens that are not drafted
-        self._priority = 0  # the highest among the drafters of its children
 
     @property
     def input_token(self) -> Token:
@@ -46,11 +43,9 @@ class Node:
         if (child := next((each for each in self.children if each.token == token), None)) is None:
             self.children.append(child := Node(token, self.depth + 1))
         child.evidence[estimator] = evidence
-        changed = self.children if estimator.priority > self._priority else [child]
-        self._priority = max(self._priority, estimator.priority)
-        for each in changed:
-            odds = self._highest_odds(each.evidence)
-            self.total_odds, each.odds = self.total_odds + odds - each.odds, odds
+        # Drafters see much the same context, so their agreement adds nothing to the surest one's odds.
+        odds = max(each.odds(value) for each, value in child.evidence.items())
+        self.total_odds, child.odds = self.total_odds + odds - child.odds, odds
         return child
 
     def likeliest_chain(self) -> Iterator[tuple["Node", float]]:
@@ -63,22 +58,15 @@ class Node:
     def update_estimators(self, token: int) -> None:
         """Tell the children's estimators that `token` was emitted. Each drafter is scored on its own candidates."""
         candidates = [
-            (estimator, evidence, estimator.odds(evidence), child)
+            (estimator, estimator.odds(evidence), child)
             for child in self.children
             for estimator, evidence in child.evidence.items()
         ]
         totals: dict[str, float] = {}
-        for estimator, _, odds, _ in candidates:
+        for estimator, odds, _ in candidates:
             totals[estimator.drafter] = totals.get(estimator.drafter, 1.0) + odds
-        for estimator, evidence, odds, child in candidates:
-            estimator.update(evidence, odds / totals[estimator.drafter], child.token == token)
-
-    def _highest_odds(self, evidence: dict[AcceptanceEstimator, float]) -> float:
-        """Drafters see much the same context, so their agreement adds nothing to the surest one's odds."""
-        return max(
-            estimator.odds(value) * (_OVERRULED if estimator.priority < self._priority else 1)
-            for estimator, value in evidence.items()
-        )
+        for estimator, odds, child in candidates:
+            estimator.update(odds / totals[estimator.drafter], child.token == token)
 
 
 class Ranking(NamedTuple):

@@ -2,29 +2,32 @@
 
 from typing import Any
 
-_CONTEXT = 4  # tokens; a tokenizer may spell the start of a text differently
-_MAX_HELD = 8  # tokens that wait for the rest of a character
+from tokenizers.decoders import DecodeStream
 
 
-class Pieces:
+class Detokenizer:
     """Called with each token in turn. A character that spans several tokens comes with the last of them."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._shown: list[int] = []
-        self._held: list[int] = []
+        self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=True)
+        self._tokens: list[int] = []
+        self._num_shown = 0  # characters
 
     def __call__(self, token: int) -> str:
-        self._held.append(token)
-        if len(self._held) < _MAX_HELD and self._decode(self._held).endswith("\ufffd"):
-            return ""
-        return self.rest()
+        self._tokens.append(token)
+        if not self._tokenizer.is_fast:  # as Marian's and ByT5's, which DecodeStream cannot take
+            text = self.rest().rstrip("\ufffd")
+        else:
+            try:
+                text = self._stream.step(self._tokenizer.backend_tokenizer, token) or ""
+            except Exception:  # its only error class: an invalid byte has changed text that was shown already
+                self._stream = DecodeStream(skip_special_tokens=True)
+                self._tokens, self._num_shown = [], 0
+                return self(token)
+        self._num_shown += len(text)
+        return text
 
     def rest(self) -> str:
-        """What is held back."""
-        shown, tokens = self._shown, self._shown + self._held
-        self._shown, self._held = self._held if len(shown) >= _CONTEXT and self._decode(self._held) else tokens, []
-        return self._decode(tokens)[len(self._decode(shown)) :]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Return the text that is held back, such as the start of a character."""
+        text = self._tokenizer.decode(self._tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text[self._num_shown :]

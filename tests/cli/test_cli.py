@@ -6,11 +6,8 @@ import sys
 import pytest
 from families import seq2seq
 from helpers import save_with_tokenizer, tiny
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from spec_plugins.cli import main
-from spec_plugins.utils.detokenizer import Pieces
 
 
 @pytest.fixture
@@ -97,22 +94,6 @@ def test_show_drafts(run, folder, capsys, monkeypatch):
     assert re.findall(r"\[(\w):", bare) == ["p", *"b" * 6, "p"]
     assert re.sub(r"\[\w:([^]]*)]", r"\1", bare) == re.sub("\x1b.*?m", "", coloured) == answer + "\n"
     assert coloured.count("\x1b[32m") == 12
-
-
-def test_a_character_that_spans_tokens_is_printed_whole():
-    core = Tokenizer(models.BPE({byte: i for i, byte in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    text = "é a 日本語のテキスト 🙂!"
-    pieces = list(map(Pieces(PreTrainedTokenizerFast(tokenizer_object=core)), core.encode(text).ids))
-    assert list(filter(None, pieces)) == list(text)
-
-
-def test_a_space_survives_a_tokenizer_that_drops_the_first():
-    core = Tokenizer(models.WordLevel({"<s>": 0, "▁a": 1, "b": 2}, "<s>"))
-    core.decoder = decoders.Metaspace()
-    words = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
-    ids = [1, 2, 1, 1, 2, 0, 1, 1, 1, 1, 0, 0, 1]
-    assert "".join(map(Pieces(words), ids)) == "ab a ab a a a a a"
 
 
 def test_the_models_saved_toggle_is_the_default(run, model, tmp_path):

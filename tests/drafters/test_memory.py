@@ -27,7 +27,7 @@ def test_auto_takes_both_options(model, large):
 
 
 def remember(memory, text):
-    memory.open()[0] = text
+    memory.open().texts[0] = text
     memory.open()
 
 
@@ -102,7 +102,7 @@ def test_calls_that_cross_in_two_threads_are_both_remembered(model):
 @pytest.mark.parametrize("stride", [1, 7, 50])
 def test_a_text_that_grows_while_other_calls_open_reads_as_one(stride):
     memory, text = _memory.Memory(100_000), []
-    texts = memory.open()
+    texts = memory.open().texts
     memory.open()
     texts[0] = text
     while len(text) < 200:
@@ -112,16 +112,11 @@ def test_a_text_that_grows_while_other_calls_open_reads_as_one(stride):
         assert memory.lookup(text[:size], 1) == [(min(size, 32), [size])]
 
 
-def test_what_is_remembered_does_not_depend_on_when_a_calls_state_is_collected():
-    def remembered(keep_alive):
-        memory, alive = _memory.Memory(300), []
-        for start in range(0, 500, 50):
-            alive[: 0 if keep_alive else None] = [memory.open()]
-            alive[0][0] = list(range(start, start + 60))
-        memory.open()
-        return [half.tokens for half in memory._halves]
-
-    assert remembered(keep_alive=True) == remembered(keep_alive=False)
+def test_a_call_tells_the_memory_that_it_has_ended(model, monkeypatch):
+    calls, open_call = [], _memory.Memory.open
+    monkeypatch.setattr(_memory.Memory, "open", lambda self: calls.append(open_call(self)) or calls[-1])
+    passes(model, memory=500)
+    assert [call.finished for call in calls] == [True]
 
 
 def test_a_finished_calls_text_is_indexed_and_then_freed():
@@ -129,11 +124,11 @@ def test_a_finished_calls_text_is_indexed_and_then_freed():
         """Unlike a list, it can be weakly referenced."""
 
     memory = _memory.Memory(100)
-    texts = memory.open()
+    call = memory.open()
     memory.open()
-    texts[0] = Text([1, 2, 3])
-    text = weakref.ref(texts[0])
-    del texts
+    call.texts[0], call.finished = Text([1, 2, 3]), True
+    text = weakref.ref(call.texts[0])
+    del call
     memory.open()
     assert memory.lookup([1], 9) == [(1, [2, 3])]
     assert text() is None

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from families import decoder
-from helpers import Scripted, assert_same, batch, batch_oracle, fixed, generate, tiny, tokenizer
+from families import decoder, seq2seq
+from helpers import VOCAB, Scripted, assert_same, batch, batch_oracle, fixed, generate, tiny, tokenizer
+from peft import LoraConfig, get_peft_model
 from transformers import TemperatureLogitsWarper, pipeline
 
 from spec_plugins import PluginError, enable, record, stateless
@@ -153,3 +154,64 @@ def test_a_batched_pipeline_speculates(model):
         assert pipe(["abc abc", "x"], assistant="self") == pipe(["abc abc", "x"])
     assert [run.new_tokens for run in runs] == [24]
     assert runs[0].target_passes < 12
+
+
+def stops_at(*lengths):
+    return {"stopping_criteria": [lambda ids, _: ids.shape[1] >= torch.tensor(lengths)], "eos_token_id": VOCAB}
+
+
+def rows_of_each_pass(model, assistant, **settings):
+    """Return the batch size of each of the target's passes, in a call that equals plain decoding."""
+    settings = {"max_new_tokens": 24, **INPUTS, **settings}
+    prompt, rows = settings.pop("prompt"), []
+    expected = model.generate(prompt, assistant=False, **settings)
+    with model.register_forward_hook(lambda _, args, output: rows.append(len(output.logits))):
+        output = model.generate(prompt, assistant=assistant, **settings)
+    assert getattr(output, "sequences", output).tolist() == getattr(expected, "sequences", expected).tolist()
+    return rows
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "bloom", "t5"])
+@pytest.mark.parametrize("drafter", ["self", "model"])
+def test_a_finished_row_leaves_the_batch(family, drafter):
+    build, start = (seq2seq, 1) if family == "t5" else (decoder, 9)
+    draft, draft_rows = build(family), []
+    draft.register_forward_hook(lambda _, args, output: draft_rows.append(len(output.logits)))
+    assistant = fixed(drafter, 2) | ({"model": draft} if drafter == "model" else {})
+    rows = rows_of_each_pass(enable(build(family)), assistant, **stops_at(start + 3, start + 24, start + 12))
+    assert rows == sorted(rows, reverse=True)
+    assert set(rows) == {1, 2, 3}
+    assert set(draft_rows) == ({1, 2, 3} if drafter == "model" else set())
+
+
+@pytest.mark.parametrize(
+    "settings", [{"return_dict_in_generate": True}, {"logits_processor": [lambda ids, scores: scores]}], ids=str
+)
+def test_a_finished_row_stays_where_its_padding_shows(model, settings):
+    assert set(rows_of_each_pass(model, fixed("self", 2), **stops_at(12, 33, 21), **settings)) == {3}
+
+
+def test_a_finished_row_stays_under_a_hook_that_steers_each_row(model):
+    model.model.norm.register_forward_hook(lambda _, args, output: output * torch.tensor([1, -1, 2])[:, None, None])
+    assert set(rows_of_each_pass(model, fixed("ngram", 2), **stops_at(12, 33, 21))) == {3}
+
+
+def test_a_finished_row_stays_in_a_model_that_keeps_a_value_for_each_row():
+    class Own(type(tiny())):
+        def forward(self, input_ids=None, attention_mask=None, position_ids=None, **inputs):
+            output = super().forward(input_ids, attention_mask, position_ids, **inputs)
+            output.logits = output.logits * torch.tensor([1, -1, 2])[: len(input_ids), None, None]
+            return output
+
+    model = tiny()
+    model.__class__ = Own
+    assert set(rows_of_each_pass(enable(model), fixed("ngram", 2), **stops_at(12, 33, 21))) == {3}
+
+
+def test_a_finished_row_stays_with_an_adapter_for_each_row():
+    lora = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = get_peft_model(tiny(), lora).eval()
+    names = ["default", "__base__", "default"]
+    settings = {"max_new_tokens": 24, "adapter_names": names, **stops_at(12, 33, 21), **INPUTS}
+    settings["input_ids"] = settings.pop("prompt")
+    assert enable(model).generate(assistant=fixed("ngram"), **settings).tolist() == model.generate(**settings).tolist()

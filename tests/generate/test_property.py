@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from families import DECODERS, RECURRENT, seq2seq, served
-from helpers import VOCAB, assert_same, batch, batch_oracle, branching, priced, tiny, tokenizer
+from helpers import VOCAB, Counting, assert_same, batch, batch_oracle, branching, priced, tiny, tokenizer
 from spec_drafters.model import ModelDrafter
 from spec_drafters.self_draft import SelfDrafter
 
@@ -18,16 +18,6 @@ CASES = int(os.environ.get("SPEC_PLUGINS_CASES", "80"))
 # Some models have layers that are large enough for the native kernel, and heads that the fused step takes.
 WIDE_EVERY, FUSED = 5, ["llama", "qwen2", "qwen3", "mistral"]
 WIDE = {"hidden_size": 128, "intermediate_size": 2048, "head_dim": 32, "initializer_range": 0.1}
-
-
-class Counting:
-    """A processor whose effect depends on how often it was called."""
-
-    calls = 0
-
-    def __call__(self, ids, scores):
-        self.calls += 1
-        return scores.index_fill(1, torch.tensor([self.calls % VOCAB]), -torch.inf)
 
 
 def options(rng, rows, static):
@@ -43,7 +33,7 @@ def options(rng, rows, static):
         {"bad_words_ids": [[token], [3, 4]]},
         {"prefix_allowed_tokens_fn": lambda row, ids: list(range(1 + (row + len(ids)) % 3, VOCAB, 3))},
         {"logits_processor": [Counting()]},
-        {"output_scores": True, "output_logits": True},
+        {"output_scores": True, "output_logits": True, "output_hidden_states": True},
         {"do_sample": True, "top_k": 1, "num_return_sequences": 1},
         {"cache_implementation": "static" if static else None},
     ]

@@ -16,7 +16,6 @@ Paths = Mapping[Request, Sequence[Node]]  # from the root of each request's tree
 class DraftPolicy(Protocol):
     drafters: Sequence[DrafterSlot]  # those of the team that it uses
     num_alternatives: int  # runners-up that go into the tree beside each draw
-    min_probability: float  # nothing is added below a node that is less likely
     verifies_every_draw: bool  # greedy draws too, which exactness would let it drop
 
     def begin_round(self, requests: Sequence[Request], batch_size: int, grouped: bool) -> int:

@@ -11,6 +11,7 @@ from itertools import accumulate, chain, repeat
 
 from spec_plugins.request import Request
 from spec_plugins.runner.costs import RoundCosts, max_query_len
+from spec_plugins.spec_decode import tuning
 from spec_plugins.spec_decode.acceptance import MovingAverage
 from spec_plugins.spec_decode.drafter_slot import DrafterSlot
 from spec_plugins.spec_decode.policy import Paths
@@ -18,19 +19,8 @@ from spec_plugins.spec_decode.tree import Node, path_probability
 
 MAX_DRAFT_LEN = 31
 
-_MAX_LONE_COST = 0.5
-_MAX_PAUSE = 16
-_PROBE_SHARE = 0.015
-_START_SHARE = 0.02
-_LAG = 6.0
-_LAG_ROWS = 4
-_MEMORY = 0.95
-_FIRST = 4 / 3
-
 
 class AdaptivePolicy:
-    num_alternatives = 7
-    min_probability = 0.01
     verifies_every_draw = False
 
     def __init__(
@@ -42,18 +32,20 @@ class AdaptivePolicy:
         self.drafters: Sequence[DrafterSlot] = [
             each for each in team if self._is_alone or self._is_worth_starting(each, max_new_tokens)
         ]
-        self._tokens = MovingAverage(max([_FIRST, *map(self._prior_throughput, self.drafters)]), 2, _MEMORY)
-        self._time, self._draft_len = MovingAverage(1.0, 2, _MEMORY), MovingAverage(2.0, 2, _MEMORY)
+        self.num_alternatives = tuning.NUM_ALTERNATIVES
+        priors = max([1.0, *map(self._prior_throughput, self.drafters)]), 1.0, 1.0
+        self._tokens, self._time, self._draft_len = (MovingAverage(each, tuning.COST_PRIOR_WEIGHT) for each in priors)
         self._retry_after = dict.fromkeys(team, 0)  # idle rounds after which an unprofitable drafter is tried
         self._weights: dict[Request, float] = {}  # of this round's requests; they sum to 1
         self._grouped = False
-        self._surplus, self._cooldown, self._next_cooldown = 1.0, 0, 2
+        self._surplus = 1.0  # tokens that asking the drafters has gained of late, less its cost
+        self._cooldown, self._next_cooldown = 0, 2  # rounds in which none is asked
 
     def begin_round(self, requests: Sequence[Request], batch_size: int, grouped: bool) -> int:
         """Return 0 during a cooldown, which follows rounds in which asking the drafters cost more than it gained."""
         shortest = min(requests, key=lambda request: len(request.output_ids))
         self._costs.resize(batch_size, shortest.inputs.ids.shape[1], len(shortest.output_ids))
-        lag = _LAG * min(1, _LAG_ROWS / len(requests)) if self._ends_together else math.inf
+        lag = tuning.BATCH_LAG / len(requests) if self._ends_together else math.inf
         weights = [math.exp((len(shortest.output_ids) - len(each.output_ids)) / lag) for each in requests]
         self._weights = dict(zip(requests, (weight / sum(weights) for weight in weights), strict=True))
         self._grouped = grouped
@@ -67,14 +59,17 @@ class AdaptivePolicy:
             self._retry_after[profitable[0]] = 0
             return profitable
         for drafter in costly:
-            longest = max(_MAX_PAUSE, round((drafter.declared.cost + drafter.declared.round_cost) / _PROBE_SHARE))
+            longest = max(
+                tuning.MAX_IDLE_ROUNDS,
+                round((drafter.declared.cost + drafter.declared.round_cost) / tuning.RETRY_SHARE),
+            )
             if drafter.idle_rounds >= max(self._retry_after[drafter], 0 if self._is_alone else longest // 4):
                 self._retry_after[drafter] = min(max(2, 2 * drafter.idle_rounds), longest)
                 return [drafter]
         return []
 
     def wants_more(self, drafter: DrafterSlot, paths: Paths, num_drawn: int, max_depth: int, prepaid: bool) -> bool:
-        if not num_drawn and drafter.idle_rounds >= _MAX_PAUSE:
+        if not num_drawn and drafter.idle_rounds >= tuning.MAX_IDLE_ROUNDS:
             return True
         return any(profit > 0 for profit in self._profits(drafter, paths, num_drawn, max_depth, prepaid))
 
@@ -95,12 +90,15 @@ class AdaptivePolicy:
         self._tokens.add(tokens)
         self._time.add(cost)
         self._draft_len.add(draft_len)
-        if asked and self._costs.asking > _PROBE_SHARE / 4:
-            self._surplus = self._surplus * 0.9 + tokens - cost
+        if asked and self._costs.asking > tuning.RETRY_SHARE / 4:
+            self._surplus = self._surplus * tuning.DECAY + tokens - cost
             if tokens > cost:
                 self._next_cooldown = 2
             elif self._surplus < 0:
-                self._cooldown, self._next_cooldown = self._next_cooldown, min(2 * self._next_cooldown, 2 * _MAX_PAUSE)
+                self._cooldown, self._next_cooldown = (
+                    self._next_cooldown,
+                    min(2 * self._next_cooldown, 2 * tuning.MAX_IDLE_ROUNDS),
+                )
 
     @property
     def _throughput(self) -> float:
@@ -111,7 +109,7 @@ class AdaptivePolicy:
     ) -> Iterator[float]:
         """Yield the profit, in tokens, of one more draw, then of two, and so on."""
         throughput, declared = self._throughput, drafter.declared
-        token_cost = min(drafter.token_cost, _MAX_LONE_COST) if self._is_alone else drafter.token_cost
+        token_cost = min(drafter.token_cost, tuning.MAX_LONE_COST) if self._is_alone else drafter.token_cost
         forecasts = {key: _forecast(path[: num_drawn + 1], drafter) for key, path in paths.items() if path[num_drawn:]}
         profit, cost = 0.0, (0.0 if prepaid else token_cost) + (0.0 if num_drawn else declared.round_cost)
         for depth in range(num_drawn + 1, max_depth + 1):
@@ -148,7 +146,7 @@ class AdaptivePolicy:
         return max(gain / time for gain, time in zip(gains, times, strict=True))
 
     def _is_worth_starting(self, drafter: DrafterSlot, max_new_tokens: int) -> bool:
-        saved = max_new_tokens * max(_START_SHARE, 1 - 1 / self._prior_throughput(drafter))
+        saved = max_new_tokens * max(tuning.RETRY_SHARE, 1 - 1 / self._prior_throughput(drafter))
         return drafter.declared.start_cost <= saved
 
 

@@ -13,7 +13,6 @@ class FixedPolicy:
     drafters: Sequence[DrafterSlot]
     num_draft_tokens: int
     num_alternatives: int = 0
-    min_probability: float = 0.0
     verifies_every_draw: bool = True
 
     def begin_round(self, requests: Sequence[Request], batch_size: int, grouped: bool) -> int:

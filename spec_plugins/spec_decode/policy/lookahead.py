@@ -1,14 +1,13 @@
 """Decide when a drafter reads a cheaper drafter's guess. Where the guess holds, one step gives it several tokens."""
 
+from spec_plugins.spec_decode import tuning
 from spec_plugins.spec_decode.drafter_slot import DrafterSlot
 from spec_plugins.spec_decode.tree import Node
-
-_GUESS_WORTH = 0.7  # of a step that a right guess saves, since the draft may have ended before it
 
 
 def is_profitable(reader: DrafterSlot, probability: float, helper: DrafterSlot | None = None) -> bool:
     """Return whether a guess that holds with `probability`, or `helper`'s token after it, saves `reader` time."""
-    saved, cost = _GUESS_WORTH * probability * reader.declared.cost, reader.declared.guess_cost
+    saved, cost = tuning.GUESS_WORTH * probability * reader.declared.cost, reader.declared.guess_cost
     if helper is not None:
         saved, cost = saved * helper.acceptance.value, cost + helper.token_cost
     return saved > cost

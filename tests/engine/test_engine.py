@@ -1,0 +1,218 @@
+"""Requests that arrive and are aborted at random, each against its own plain `generate`."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+from families import decoder, seq2seq, served
+from helpers import VOCAB, Counting, fixed, priced, tiny, tokenizer
+from spec_drafters.model import ModelDrafter
+from spec_drafters.self_draft import SelfDrafter
+
+from spec_plugins import ConfigError, Drafter, DraftState, UnsupportedError
+from spec_plugins.engine.standalone import StandaloneEngine
+from spec_plugins.plan import Feature
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+FUSED = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
+
+
+def settings_for(seed):
+    """Made anew for each use, since a processor has state."""
+    rng = random.Random(seed)
+    choices = [
+        {"eos_token_id": rng.sample(range(1, VOCAB), 3), "pad_token_id": 0},
+        {"repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 2},
+        {"logits_processor": [Counting()]},
+        {"stopping_criteria": [lambda ids, _: ids[:, -1] % 13 == seed % 13]},
+        {"stop_strings": ["a"], "tokenizer": tokenizer()},
+        {"do_sample": True, "temperature": 0.8, "top_k": 20},
+        {"do_sample": True, "top_p": 0.9},
+    ]
+    chosen = {key: value for choice in rng.sample(choices, rng.randint(0, 3)) for key, value in choice.items()}
+    return {"max_new_tokens": rng.choice([1, 8, 20, 40]), **chosen}
+
+
+def plain(model, prompt, seed, **settings):
+    torch.manual_seed(seed)
+    ids = torch.tensor([prompt])
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
+    return output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
+def run_at_random(model, assistant, seed, count=10, **options):
+    """Return the engine, and the number of requests that were running at each step."""
+    rng, cases, running = random.Random(seed), {}, []
+    with StandaloneEngine(model, {"verifier": "coupled", **assistant}, 4, **options) as standalone:
+        engine, finished = standalone.engine, []
+        while len(cases) < count or engine.has_unfinished_requests:
+            for _ in range(min(rng.choice([0, 1, 1, 3]) if cases else 3, count - len(cases))):
+                prompt, own = [rng.randrange(1, VOCAB) for _ in range(rng.randint(1, 20))], rng.randrange(10**6)
+                request = standalone.request(prompt, own, **settings_for(own))
+                cases[request] = prompt, own
+                engine.add(request)
+            if cases and rng.random() < 0.15:
+                engine.abort(rng.choice(list(cases)))
+            finished += engine.step()
+            running.append(sum(each.finish_reason is None and bool(each.output_ids) for each in cases))
+    assert Counter(finished) == Counter(each for each in cases if each.finish_reason != "abort")
+    for request, (prompt, own) in cases.items():
+        expected = plain(model, prompt, own, **settings_for(own))
+        assert request.output_ids == (
+            expected[: len(request.output_ids)] if request.finish_reason == "abort" else expected
+        )
+        assert not request.draft_states
+    return engine, running
+
+
+def assistants(build):
+    team = ["ngram", "recycle", priced(ModelDrafter(build(1)), 0.02), priced(SelfDrafter(), 0.2)]
+    return {
+        "model": fixed("model", model=build(0)),
+        "self": fixed("self", 3),
+        "team": {"drafters": team},
+        "fixed team": {"drafters": team, "draft_tokens": 6},
+        "static": fixed("model", model=build(0), engine={"static": True}),
+    }
+
+
+@pytest.mark.parametrize("assistant", ["model", "self", "team", "fixed team", "static"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "gemma3",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ["mistral", "gpt2", "bloom", "mixtral"]),
+    ],
+)
+def test_requests_join_and_leave(family, assistant, large, monkeypatch):
+    monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 3)
+    chosen = assistants(lambda seed: decoder(family, seed))[assistant]
+    engine, running = run_at_random(decoder(family), chosen, seed=len(family + assistant))
+    assert engine.plan.allows(Feature.JOIN)
+    assert max(running) > 1
+    assert engine.stats.accepted
+
+
+@pytest.mark.parametrize("drafter", ["self", "model"])
+def test_a_fused_draft_follows_the_batch(drafter):
+    options = {"model": tiny(**FUSED), "bits": 8} if drafter == "model" else {}
+    engine, running = run_at_random(tiny(**FUSED), fixed(drafter, **options), seed=1)
+    assert max(running) > 1
+    assert engine.stats.acceptance_rate > 0.5
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("lfm2", "recurrent"), ("t5", "an encoder"), ("longrope", "RoPE frequencies")]
+)
+def test_where_no_request_can_join_they_take_turns(family, reason):
+    build = seq2seq if family == "t5" else served
+    engine, running = run_at_random(build(family), fixed("model", model=build(family)), 3, 5, max_model_len=64)
+    assert reason in engine.plan.reasons[Feature.JOIN]
+    assert max(running) == 1
+    assert engine.stats.accepted
+
+
+def test_a_finished_request_costs_no_row():
+    model, rows = tiny(), []
+    with StandaloneEngine(model, fixed("ngram", 0), 4) as standalone:
+        for length in (2, 4, 6):
+            standalone.engine.add(standalone.request([1, 2, length], max_new_tokens=length))
+        model.register_forward_hook(lambda _, args, output: rows.append(len(output.logits)))
+        while standalone.engine.has_unfinished_requests:
+            standalone.engine.step()
+    assert rows == [1, 1, 1, 3, 2, 2, 1, 1]  # three prefills, then the rounds
+
+
+@pytest.mark.parametrize("verifier", ["rejection", "block"])
+def test_a_seeded_request_does_not_depend_on_its_neighbours(verifier):
+    def sample(others):
+        with StandaloneEngine(tiny(), fixed("model", model=tiny(1), verifier=verifier), 4) as standalone:
+            seeds = [7, *range(others)]
+            requests = [standalone.request([5, 9, 14], seed, do_sample=True, max_new_tokens=20) for seed in seeds]
+            for request in requests:
+                standalone.engine.add(request)
+            while standalone.engine.has_unfinished_requests:
+                standalone.engine.step()
+        return [request.output_ids for request in requests]
+
+    alone = sample(0)
+    before = torch.get_rng_state()
+    together = sample(3)
+    assert together[0] == alone[0] != together[1]
+    assert torch.equal(torch.get_rng_state(), before)  # the same as after building the same models
+
+
+class Recording(Drafter):
+    """Its states note each hook that they hear."""
+
+    def __init__(self, supports_batches, hears_prefills):
+        self.states, self._batches, self._hears_prefills = [], supports_batches, hears_prefills
+
+    def start(self, call):
+        class State(DraftState):
+            supports_batches = self._batches
+
+            def __init__(self):
+                self.prompts, self.finishes = {}, 0
+
+            def propose(self, request):
+                assert not self.finishes
+                assert 0 <= request.row < call.rows
+                assert self.prompts.setdefault(request.row, request.tokens[0]) == request.tokens[0]
+                return [1]
+
+            def on_finish(self):
+                self.finishes += 1
+
+        if self._hears_prefills:
+            State.on_prefill = lambda state, features: state.prompts.update({features.row: features.tokens[0]})
+        self.states.append(State())
+        return self.states[-1]
+
+
+@pytest.mark.parametrize(
+    ("batches", "hears_prefills", "states"), [(False, False, 5), (True, False, 4), (True, True, 1)]
+)
+def test_a_state_gets_a_second_request_in_a_slot_only_if_it_can_tell(batches, hears_prefills, states):
+    drafter = Recording(batches, hears_prefills)
+    with StandaloneEngine(tiny(), fixed(drafter, 1), 2) as standalone:
+        for first, length in enumerate((60, 4, 4, 4, 60), 1):
+            standalone.engine.add(standalone.request([first], max_new_tokens=length))
+        for _ in range(20):  # and then the long ones are aborted
+            standalone.engine.step()
+    assert [state.finishes for state in drafter.states] == [1] * states
+
+
+def test_a_request_returns_its_scores_and_hidden_states():
+    model = tiny()
+    wanted = {"return_dict_in_generate": True, "output_scores": True, "output_hidden_states": True, "max_new_tokens": 9}
+    with StandaloneEngine(model, fixed("self"), 2) as standalone:
+        requests = [standalone.request([4, 4, 9]), standalone.request([5, 9], **wanted)]
+        for request in requests:
+            standalone.engine.add(request)
+        while standalone.engine.has_unfinished_requests:
+            standalone.engine.step()
+    expected = model.generate(torch.tensor([[5, 9]]), **wanted)
+    assert not requests[0].outputs
+    for ours, scores, states in zip(requests[1].outputs, expected.scores, expected.hidden_states, strict=True):
+        torch.testing.assert_close(ours.scores, scores[0], atol=1e-3, rtol=0)
+        torch.testing.assert_close(list(ours.hidden_states), [each[0, -1] for each in states], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "error", "cause"),
+    [
+        ([], {}, ConfigError, "at least one prompt token"),
+        ([1], {"max_new_tokens": 64}, ConfigError, "65 tokens, past 64"),
+        ([1], {"num_beams": 2}, UnsupportedError, "beam search"),
+        ([1], {"do_sample": True, "num_return_sequences": 2}, UnsupportedError, "one output"),
+        ([1], {"position_ids": torch.tensor([[3]])}, UnsupportedError, "no position_ids"),
+    ],
+)
+def test_a_request_that_is_refused(prompt, settings, error, cause):
+    with StandaloneEngine(tiny(), "ngram", 2, 64) as standalone, pytest.raises(error, match=cause):
+        standalone.request(prompt, **settings)
