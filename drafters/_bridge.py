@@ -85,8 +85,8 @@ class BridgedRunner:
         start, spelt = self._known.get(row, ([], []))
         if tokens[: len(start)] != start:
             start, spelt = [], []
-        settled = tokens[len(start) : max(0, len(tokens) - 32)]
-        start, spelt = self._known[row] = start + settled, spelt + self._bridge.to_draft(settled)
+        final = tokens[len(start) : max(0, len(tokens) - 32)]
+        start, spelt = self._known[row] = start + final, spelt + self._bridge.to_draft(final)
         return spelt + self._bridge.to_draft(tokens[len(start) :])
 
 

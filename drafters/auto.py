@@ -1,4 +1,4 @@
-"""The drafter behind `assistant=True`: a team, of which the planner takes what pays in each round."""
+"""The drafter behind `assistant=True`: a team, of which the draft policy takes what is profitable in each round."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -9,7 +9,7 @@ from helpers import VOCAB, batch, batch_oracle, branching, fixed, generate
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.models.auto import modeling_auto
 
-from spec_plugins import UnsupportedError, enable
+from spec_plugins import UnsupportedError, enable, stateless
 
 FAMILIES = [(AutoModelForCausalLM, name) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 FAMILIES += [(AutoModelForSeq2SeqLM, name) for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
@@ -109,6 +109,23 @@ def test_exact_or_refused(auto, family):
         stats = compare(model, drafter, batch(5, 2, 4), together, **engine)
         if not stats.drafted:
             give_up(f"a batch is exact, but decoded plainly: {stats.reasons.get('target')}")
+    compare_rows_that_leave(model)
+
+
+def compare_rows_that_leave(model):
+    """Rows leave only if the cache is not returned, so a processor takes the longest row's last scores."""
+    inputs, seen, starts = batch(5, 2, 4), [], []
+
+    def stop(ids, scores):
+        starts.append(ids.shape[1] - 1)
+        return ids.shape[1] >= starts[0] + torch.tensor([3, 16, 9])
+
+    settings = SETTINGS | inputs | {"stopping_criteria": [stop], "eos_token_id": 10**6, "output_logits": False}
+    settings |= {"logits_processor": [stateless(lambda ids, scores: seen.append(scores) or scores)]}
+    prompt = settings.pop("prompt")
+    plain, expected = model.generate(prompt, **settings), seen[-1][1]
+    assert model.generate(prompt, assistant=fixed("ngram", 0), **settings).tolist() == plain.tolist()
+    torch.testing.assert_close(seen[-1][len(seen[-1]) // 2], expected, atol=2e-3, rtol=1e-3)
 
 
 def test_the_families_that_must_pass_exist():

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import spec_plugins
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL, parser
+from spec_plugins.plan import RULES, Feature
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -111,3 +112,10 @@ def test_the_links_lead_somewhere(page):
 def test_every_public_name_is_in_the_manual():
     text = "\n".join(path.read_text() for path in PAGES.values())
     assert [name for name in spec_plugins.__all__ if not re.search(rf"[`.]{name}\b|import .*\b{name}\b", text)] == []
+
+
+def test_the_table_of_features_is_the_plans():
+    rows = [["when", *(feature.value for feature in Feature)], ["---"] * (1 + len(Feature))]
+    rows += [[rule.reason, *("no" if feature in rule.disables else "" for feature in Feature)] for rule in RULES]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    assert table in PAGES["features.md"].read_text(), f"Put this in docs/features.md:\n\n{table}"

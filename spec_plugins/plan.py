@@ -56,7 +56,7 @@ class Conditions:
     cache_is_aligned: bool = True  # it holds one position for each token of the prompt
     counts_own_positions: bool = False  # the model takes position ids, and a padded prompt came without them
     crosses_boundary: bool = False  # the length limit lies past one of the model's `Boundaries`
-    has_steering_hooks: bool = False
+    hooks_need_every_row: bool = False
     returns_cache: bool = False
     ids_on_other_device: bool = False
     verifier: Verifier | None = None
@@ -151,11 +151,7 @@ RULES = (
         _OWN_POSITIONS,
         lambda c, _: c.crosses_boundary,
     ),
-    Rule(
-        "a hook that steers the model, or peft's adapter_names, may hold a value for each row",
-        (LEAVE, JOIN),
-        lambda c, _: c.batch_size > 1 and (c.has_steering_hooks or c.traits.has_adapters_by_row),
-    ),
+    Rule("a forward hook may hold a value for each row", (LEAVE, JOIN), lambda c, _: c.hooks_need_every_row),
     Rule("the model fails the probe with rows of two lengths", _OWN_POSITIONS, lambda c, _: c.verdict.ragged_rows),
     Rule("the model fails the probe when a row leaves", (LEAVE, JOIN), lambda c, _: c.verdict.changing_batch),
     Rule("the model fails the probe with a tree", (TREES,), lambda c, _: c.verdict.trees),

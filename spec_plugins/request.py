@@ -6,8 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-import torch
-import transformers
 from torch import Tensor
 
 from spec_plugins.api import DraftState, Verifier
@@ -29,19 +27,6 @@ class SamplingParams:
     output_scores: bool = False
     output_logits: bool = False
     output_hidden_states: bool = False
-
-    @classmethod
-    def from_hf(cls, inputs: ModelInputs, criteria: Any) -> "SamplingParams":
-        """Read the stop tokens from the `criteria`, since a caller's own EosTokenCriteria replaces the config's."""
-        config = inputs.generation_config
-        stops = [each.eos_token_id for each in criteria if type(each) is transformers.EosTokenCriteria]
-        names = ("output_scores", "output_logits", "output_hidden_states")
-        return cls(
-            bool(config.do_sample),
-            criteria.max_length - inputs.ids.shape[1],
-            frozenset(token for each in stops for token in torch.as_tensor(each).flatten().tolist()),
-            *(bool(config.return_dict_in_generate and getattr(config, name)) for name in names),
-        )
 
     @property
     def has_outputs(self) -> bool:
@@ -71,7 +56,7 @@ class Request:
     params: SamplingParams
     pipeline: LogitsPipeline
     verifier: Verifier
-    stopping_criteria: Any = None  # called on its own `input_ids` after each token
+    stopping_criteria: Any  # a scheduler calls them after each token
     generator: AbstractContextManager[Any] = field(default_factory=nullcontext)  # wraps each of its random draws
     noise: Noise | None = None  # if it samples, with a verifier that `shares_noise`
     encoder_input: EncoderInput | None = None

@@ -22,7 +22,7 @@ def calibrations(monkeypatch, tmp_path):
 def shared_verdicts(monkeypatch):
     """Probe each kind of model once in a run, not once in each test. Its fingerprint tells the kinds apart."""
     start = Probe.__init__
-    monkeypatch.setattr("spec_plugins.probe._MAX_KEPT", 100_000)
+    monkeypatch.setattr("spec_plugins.probe._MAX_CACHED", 100_000)
     monkeypatch.setattr(Probe, "__init__", lambda self, *arguments: start(self, *arguments[:-1], _verdicts))
 
 

@@ -10,24 +10,24 @@ from .rejection import RejectionVerifier, of_tokens, residual
 
 
 class BlockVerifier(RejectionVerifier):
-    """Rules on a whole draft, and keeps at least as many tokens as `rejection` on average."""
+    """Rules on a whole draft, and accepts at least as many tokens as `rejection` on average."""
 
     needs_whole_draft = True
 
     def choose_block(self, block: Block) -> Tensor:
         tokens, target_probs, draft_probs = block.draft_tokens, block.target_probs, block.draft_probs
-        weights, chances = stopping_chances(tokens, target_probs, draft_probs)
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        kept = (places * (torch.rand_like(chances) < chances)).amax(1, keepdim=True)
-        at_end = (places == kept)[..., None]
+        weights, probs = stopping_probs(tokens, target_probs, draft_probs)
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        num_accepted = (positions * (torch.rand_like(probs) < probs)).amax(1, keepdim=True)
+        at_end = (positions == num_accepted)[..., None]
         after = torch.where(at_end, residual(weights[..., None] * target_probs, draft_probs), target_probs)
-        return torch.where(places < kept, tokens, torch.multinomial(after.flatten(0, 1), 1).view_as(tokens))
+        return torch.where(positions < num_accepted, tokens, torch.multinomial(after.flatten(0, 1), 1).view_as(tokens))
 
 
-def stopping_chances(tokens: Tensor, target_probs: Tensor, draft_probs: Tensor) -> tuple[Tensor, Tensor]:
-    """The paper's `w` and `h`, each [rows, positions], for keeping the tokens before a position.
+def stopping_probs(tokens: Tensor, target_probs: Tensor, draft_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the paper's `w` and `h`, each [rows, positions], for accepting the tokens before a position.
 
-    The draft is kept up to the last position that passes a draw against its `h`. After a draft `p` is zero, so
+    The draft is accepted up to the last position that passes a draw against its `h`. After a draft `p` is zero, so
     there `h` is `w`, and further on both are zero.
     """
     ratios = torch.where(tokens >= 0, of_tokens(target_probs, tokens) / of_tokens(draft_probs, tokens), 0)

@@ -20,13 +20,13 @@ class RejectionVerifier(Verifier):
     def choose_block(self, block: Block) -> Tensor:
         tokens, target_probs, draft_probs = block.draft_tokens, block.target_probs, block.draft_probs
         target, draft = of_tokens(target_probs, tokens), of_tokens(draft_probs, tokens)
-        kept = (torch.rand_like(draft) * draft < target) & (tokens >= 0)
+        accepted = (torch.rand_like(draft) * draft < target) & (tokens >= 0)
         recovered = torch.multinomial(residual(target_probs, draft_probs).flatten(0, 1), 1).view_as(tokens)
-        return torch.where(kept, tokens, recovered)
+        return torch.where(accepted, tokens, recovered)
 
 
 def accepts(token: int, target_probs: Tensor, draft_probs: Tensor, uniform: float) -> bool:
-    """`u < q(x) / p(x)`, with no division. It is strict, so a draw of 0 cannot keep a token that the target forbids."""
+    """`u < q(x) / p(x)`, with no division. It is strict, so a draw of 0 accepts no token that the target forbids."""
     return uniform * float(draft_probs[token]) < float(target_probs[token])
 
 

@@ -106,7 +106,7 @@ class ReplayedTarget:
             spans[slot], start = slice(start, start + len(tokens)), start + len(tokens)
         return ForwardOutput(torch.cat(logits), spans)
 
-    def truncate(self, lengths: Mapping[int, int], committed_len: int) -> None:
+    def truncate(self, lengths: Mapping[int, int], num_committed: int) -> None:
         self.lengths |= lengths
 
     def free(self, slots: Collection[int]) -> None:

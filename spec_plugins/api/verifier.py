@@ -59,9 +59,9 @@ class Block:
         """All zero after a row's draft."""
         probs = self._one_hot(self.draft_tokens)
         for row, draft in enumerate(self.drawn_from):
-            for place, drawn_from in enumerate(draft):
+            for position, drawn_from in enumerate(draft):
                 if drawn_from is not None:
-                    probs[row, place] = drawn_from
+                    probs[row, position] = drawn_from
         return probs
 
     def _one_hot(self, tokens: Tensor) -> Tensor:

@@ -56,8 +56,8 @@ def interval(values: Sequence[float]) -> tuple[float, float | None]:
     return statistics.fmean(values), t * statistics.stdev(values) / math.sqrt(len(values))
 
 
-def kept_by_position(runs: Sequence[Run]) -> list[tuple[int, int]]:
-    """For each place in a draft: how often it was kept, and how often it was ruled on, all before it being kept."""
+def accepted_by_position(runs: Sequence[Run]) -> list[tuple[int, int]]:
+    """Return, for each depth of a draft, how often its token was accepted and how often all before it were."""
     counts: Counter[tuple[int, str]] = Counter()
     for run in runs:
         rows = [sample.origins or [] for sample in run.samples]
@@ -110,7 +110,7 @@ class Sweep:
     """What each draft length gave, and the four constants from which the paper's model predicts it."""
 
     measured: list[Point]
-    acceptance: float  # of a token, all before it being kept
+    acceptance: float  # of a token, given that all before it were accepted
     step: float  # seconds for a round with no draft
     draft_step: float  # seconds for each drafted token, with the draft's pass over the prompt shared out
     row: float  # seconds that each adds to scoring and verifying: the least-squares slope from `step`
@@ -126,14 +126,14 @@ def sweep(experiment: Experiment) -> Sweep | None:
     runs = {entry.length: experiment.of(name) for name, entry in experiment.methods.items() if entry.length is not None}
     rounds = {length: sum(run.target_passes - 1 for run in each) for length, each in runs.items()}
     drafting = [run for length, each in runs.items() if length for run in each]
-    if len(runs) < 3 or not all(rounds.values()) or not (counts := kept_by_position(drafting)):
+    if len(runs) < 3 or not all(rounds.values()) or not (counts := accepted_by_position(drafting)):
         return None
     whole = {length: sum(run.decode_seconds for run in each) / rounds[length] for length, each in runs.items()}
     draft = {length: sum(run.phases.get("draft", 0) for run in each) / rounds[length] for length, each in runs.items()}
     measured = [Point(k, sum(run.decode_tokens for run in each) / rounds[k], whole[k]) for k, each in runs.items()]
     return Sweep(
         measured,
-        acceptance=sum(kept for kept, _ in counts) / sum(ruled for _, ruled in counts),
+        acceptance=sum(accepted for accepted, _ in counts) / sum(reached for _, reached in counts),
         step=whole[0],
         draft_step=sum(run.phases.get("draft", 0) for run in drafting) / sum(run.drafted for run in drafting),
         row=sum(k * (whole[k] - draft[k] - whole[0]) for k in runs) / sum(k * k for k in runs),

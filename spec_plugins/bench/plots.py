@@ -37,7 +37,7 @@ _PHASES = {
 }
 _WIDTH = 9  # inches
 _MAX_TASKS = 12
-_MIN_RULINGS = 5  # at a place in the draft, for it to be plotted
+_MIN_SAMPLES = 5  # at a depth in the draft, for it to be plotted
 
 
 def _svg(draw: Callable[P, Figure | None]) -> Callable[P, str | None]:
@@ -82,13 +82,15 @@ def acceptance(experiment: Experiment) -> Figure | None:
     figure, axes = _figure(3)
     for name, colour in _colours(experiment).items():
         shares = [
-            kept / ruled for kept, ruled in analysis.kept_by_position(experiment.of(name)) if ruled >= _MIN_RULINGS
+            accepted / reached
+            for accepted, reached in analysis.accepted_by_position(experiment.of(name))
+            if reached >= _MIN_SAMPLES
         ]
         if shares:
             axes.plot(range(1, len(shares) + 1), shares, ".-", color=colour, label=_label(name), clip_on=False)
     if not axes.lines:
         return None
-    axes.set(xlabel="place in the draft", ylabel="kept", ylim=(0, 1))
+    axes.set(xlabel="depth in the draft", ylabel="accepted", ylim=(0, 1))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside lower center", ncols=2)

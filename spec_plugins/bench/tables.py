@@ -90,7 +90,7 @@ def differences(results: Results) -> str:
         f"The paper ran a 70B target with a 4B draft on 16 TPU v4s, on XSum and HumanEval. This run has a "
         f"{size} target with the draft {draft} on {setting['device']}, on your prompts. "
         f"K={LENGTH} is the paper's algorithm, though on a CPU a draft of 20M parameters or more runs at 8 bits. auto "
-        "adds lookups, trees, the planner and, where it pays, a copy of the target. The ratios are against plain "
+        "adds lookups, trees, adaptive lengths and, where it pays, a copy of the target. Ratios are against plain "
         "generate, and then against K=0, which is this package's kernels with no draft: that leaves speculation's own "
         "share."
     )

@@ -40,11 +40,11 @@ class Workload:
         """The keywords of `generate` for a batch of `prompts`, with the length cut to what the context holds."""
         rows = [self._encode(tokenizer, prompt) for prompt in prompts]
         length, context = max(map(len, rows)), ModelTraits(model).context_length
-        room = context - (1 if model.config.is_encoder_decoder else length)
-        if length > context or room < 1:
+        remaining = context - (1 if model.config.is_encoder_decoder else length)
+        if length > context or remaining < 1:
             raise ConfigError(f"The prompt has {length} tokens, and the context of {self.model} holds {context}.")
         wanted = self.settings["max_new_tokens"]
-        arguments = {**self.settings, "use_cache": True, "max_new_tokens": min(wanted, room)}
+        arguments = {**self.settings, "use_cache": True, "max_new_tokens": min(wanted, remaining)}
         arguments |= {"num_beams": 1, "num_return_sequences": 1}  # BART's checkpoints, among others, ask for more
         pad = model.generation_config.pad_token_id
         if pad is None:  # or transformers announces its own choice at each call

@@ -111,7 +111,7 @@ def trees(subject: Subject) -> None:
         raise Failure(f"no tree was verified: {runs[0].reasons.get('shape')}")
     if subject.samples:
         model, config = subject.prepare(statistics.VOCAB_SIZE)
-        team = replace(config, drafter=Branching(config.drafter), draft_tokens=4)
+        team = replace(config, drafter=Branching(config.drafter), draft_tokens=8)
         if (p := statistics.p_value(model, team, 10, 100, temperature=1.5)) < statistics.SIGNIFICANCE:
             raise Failure(f"1000 samples from trees do not have the target's distribution (p={p:.1g})")
 

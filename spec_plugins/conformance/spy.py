@@ -100,7 +100,7 @@ class _SpyState(DraftState):
         if not all(0 <= token < self._vocab_size for token in tokens):
             yield f"it proposed {tokens}, and the target has {self._vocab_size} tokens"
         stated = draft.confidence
-        if stated is not None and (len(stated) != len(tokens) or not all(0 <= chance <= 1 for chance in stated)):
+        if stated is not None and (len(stated) != len(tokens) or not all(0 <= each <= 1 for each in stated)):
             yield f"it misreports its confidence: {list(stated)} is not one value from 0 to 1 for each of {tokens}"
         if draft.parents is not None and list(draft.parents[: len(drawn)]) != list(range(-1, len(drawn) - 1)):
             yield f"its draws must form a chain from the root, and it gave them the parents {list(draft.parents)}"

@@ -58,7 +58,7 @@ class _TwinState(DraftState):
 
 
 class Branching(Drafter):
-    """A team of `drafter` and a lookup that proposes three children of the root, so that every draft branches."""
+    """A team of `drafter` and a lookup that proposes three branches of two tokens."""
 
     def __init__(self, drafter: Any) -> None:
         self._drafter = drafter
@@ -78,7 +78,7 @@ class _Fan(Drafter, DraftState):
 
     def propose(self, request: DraftRequest) -> Draft:
         tokens = [(request.tokens[-1] + step) % self._vocab_size for step in (1, 2, 3)]
-        return Draft(tokens, [0.3] * 3, [-1] * 3)
+        return Draft(tokens + tokens, [0.3] * 6, [-1, -1, -1, 0, 1, 2])
 
 
 class Subject:

@@ -9,13 +9,15 @@ from spec_plugins.engine.scheduler import Scheduler
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
+from spec_plugins.runner.parallel import Target
 from spec_plugins.runner.prefill import ModelInputs, Prefill
-from spec_plugins.runner.target import Target
 from spec_plugins.spec_decode import verification
 from spec_plugins.spec_decode.proposer import Proposer
 from spec_plugins.spec_decode.tree import Tree
 from spec_plugins.spec_decode.verification import Trees, VerifyStrategy
 from spec_plugins.stats import Speculation, timed
+
+MakeTarget = Callable[[Sequence[int], Prefill], Target]  # starts a batch in the given slots
 
 
 class Engine:
@@ -30,10 +32,10 @@ class Engine:
         scheduler: Scheduler,
         proposer: Proposer,
         prefill: Callable[[ModelInputs, bool], Prefill],
-        make_target: Callable[[Sequence[int], Prefill], Target],
+        make_target: MakeTarget,
         stats: Speculation,
     ) -> None:
-        """`prefill` is told whether hidden states are needed. `make_target` starts a batch in the given slots."""
+        """`prefill` is told whether hidden states are needed."""
         self.plan, self.stats = plan, stats
         self._scheduler, self._proposer, self._prefill, self._make_target = scheduler, proposer, prefill, make_target
         self._target: Target | None = None  # while any request runs
@@ -45,6 +47,8 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """Queue `request`. A later step prefills it, as soon as the plan lets it join and a slot is free."""
+        if request.finish_reason or request.output_ids or request in self._scheduler.waiting:
+            raise ValueError("A request can be added only once, and not after it was aborted.")
         self._scheduler.waiting.append(request)
 
     @torch.no_grad()
@@ -59,7 +63,7 @@ class Engine:
             self._target.allocate(slots, prefill)
         self.stats.target_passes += 1
         for request in requests:
-            self._proposer.add(request, prefill)
+            self._proposer.add(request, prefill, self._target)
         last_states = prefill.hidden_states[-1] if prefill.hidden_states else ()
         self._num_layers = max(self._num_layers, len(last_states))
         spans = {slot: slice(row, row + 1) for row, slot in enumerate(slots)}
@@ -89,6 +93,7 @@ class Engine:
                     request.inputs, request.params.output_hidden_states or bool(self._proposer.layers)
                 )
             self.add_prefilled([request], prefill)
+            request.inputs.model_kwargs.clear()  # or a finished request would hold its prompt's cache
         finished = self._remove_finished()
         if groups := scheduler.schedule():
             self._run_round(groups)
@@ -112,7 +117,7 @@ class Engine:
         with timed(stats, "draft"):
             deepest = target.max_query_len - 1
             depths = {each: max(0, min(deepest, scheduler.max_draft_len(each))) for group in groups for each in group}
-            drafts = self._proposer.propose(depths, target, grouped=len(groups) < len(depths))
+            drafts = self._proposer.propose(depths, target.batch_size, grouped=len(groups) < len(depths))
             trees = drafts.trees
         with timed(stats, "score"):
             output = target.forward(self._forward_batch(trees))
@@ -124,7 +129,7 @@ class Engine:
             scheduler.end_round()
             target.commit_accepted_path({request.slot: tree.path for request, tree in trees.items()})
             lengths = {request.slot: len(request.output_ids) - 1 for request in scheduler.running}
-            target.truncate(lengths, scheduler.committed_len)
+            target.truncate(lengths, scheduler.num_committed)
         with timed(stats, "draft"):
             self._proposer.update(drafts, output)
 
@@ -156,10 +161,9 @@ class Engine:
         scheduler, target = self._scheduler, self._target
         scheduler.running = [request for request in scheduler.running if request not in requests]
         with ExitStack() as stack:
-            for request in requests:
-                stack.callback(self._proposer.remove, request)
+            stack.callback(self._proposer.remove, requests)
             if target is not None and not scheduler.running:
                 self._target = None
-                target.close(scheduler.committed_len)
+                target.close(scheduler.num_committed)
             elif target is not None and self.plan.allows(Feature.LEAVE):
                 target.free([request.slot for request in requests])

@@ -21,7 +21,7 @@ class Scheduler:
         self.running: list[Request] = []
 
     @property
-    def committed_len(self) -> int:
+    def num_committed(self) -> int:
         """How many of a request's cached new tokens are final. A subclass that drops tokens lowers it."""
         return sys.maxsize
 

@@ -1,6 +1,8 @@
 """The decoding method that `generate` is given as `custom_generate`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,13 +10,18 @@ from torch import Tensor
 
 from spec_plugins.config import AssistantConfig
 from spec_plugins.engine.builder import EngineBuilder, Resources
-from spec_plugins.generate.call import GenerateCall
+from spec_plugins.engine.inputs import PreparedCall
+from spec_plugins.generate import report
+from spec_plugins.generate.output import OutputProcessor, has_observer
+from spec_plugins.generate.scheduler import ColumnScheduler
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.plan import Feature
 from spec_plugins.plugins.resolve import resolve
-from spec_plugins.request import SamplingParams
-from spec_plugins.runner.prefill import ModelInputs
+from spec_plugins.runner.parallel import ParallelRunner, Target, run_worker
 from spec_plugins.runner.ranks import Ranks
+from spec_plugins.runner.target import TargetRunner
+from spec_plugins.sampling.processors import is_stateless
 from spec_plugins.spec_decode.call import CallShape
 from spec_plugins.stats import Speculation
 
@@ -38,7 +45,7 @@ class Decoding:
         self._cache_is_given = compat.given_cache(arguments) is not None
         self._shape = _call_shape(traits, arguments, num_return_sequences)
         self._ranks = Ranks.of(traits.model)
-        self._ranks_have_met = False
+        self._ranks_have_met = False  # until then, an error has to be sent to the workers, who wait for rank 0
         self._builder: EngineBuilder | None = self._new_builder()  # for the first stretch
 
     def run(self, generate: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -49,7 +56,7 @@ class Decoding:
             with self._ranks.streaming(arguments) as own:
                 return generate(**own | {"custom_generate": self})
         except BaseException as error:
-            if self._ranks is not None and not self._ranks_have_met:  # as from the streamer, which only rank 0 has
+            if self._ranks is not None and not self._ranks_have_met:  # the streamer, for one, raises on rank 0 alone
                 self._ranks.share_error(error)
             raise
         finally:
@@ -66,43 +73,71 @@ class Decoding:
         inputs_tensor: Tensor,
         **model_kwargs: Any,
     ) -> Any:
-        ranks, returns_dict = self._ranks, bool(generation_config.return_dict_in_generate)
-        if ranks is not None:
+        if (ranks := self._ranks) is not None:
             self._ranks_have_met = True
             ranks.on_driver(lambda: None)
-        inputs = ModelInputs(input_ids, model_kwargs, generation_config)
-        params = SamplingParams.from_hf(inputs, stopping_criteria)
-        copies = len(input_ids) // len(inputs_tensor)
-        has_encoder_input = self._traits.is_encoder_decoder and self._shape.has_encoder_input
+        source = None
+        if self._traits.is_encoder_decoder and self._shape.has_encoder_input:
+            source = inputs_tensor.repeat_interleave(len(input_ids) // len(inputs_tensor), 0)
+        call = PreparedCall(input_ids, model_kwargs, generation_config, logits_processor, stopping_criteria, source)
         builder, self._builder = self._builder or self._new_builder(), None
-        try:
-            model_kwargs, result = GenerateCall(
-                traits=self._traits,
-                inputs=inputs,
-                params=params,
-                processors=logits_processor,
-                criteria=stopping_criteria,
-                streamer=self._streamer,
-                encoder_inputs=inputs_tensor.repeat_interleave(copies, 0) if has_encoder_input else None,
-                returns_cache=self._cache_is_given or returns_dict,
-                verifier=resolve(self._config, params.do_sample, self._resources.plugins)[1],
-                builder=builder,
-                ranks=ranks,
-                stats=self.stats,
-                warn_once=self._warn_once,
-            ).run()
-        finally:
-            builder.close()
+        with closing(builder):
+            model_kwargs, result = self._decode(builder, call)
         if ranks is not None:
             result = ranks.share_tensors(result, input_ids.device)
             vars(self.stats).update(ranks.share(vars(self.stats)))
-            if params.do_sample:
+            if call.params.do_sample:
                 ranks.share_generators()
+        returns_dict = generation_config.return_dict_in_generate
         return compat.generate_output(model, model_kwargs, *result) if returns_dict else result[0]
 
+    def _decode(self, builder: EngineBuilder, call: PreparedCall) -> tuple[dict[str, Any], tuple[Any, ...]]:
+        """Return the model's inputs with the final cache, and what `OutputProcessor.finish` does, or () on a worker."""
+        params, stats = call.params, self.stats
+        verifier = resolve(self._config, params.do_sample, self._resources.plugins)[1]
+        returns_cache = self._cache_is_given or bool(call.generation_config.return_dict_in_generate)
+        rows = call.requests(verifier)
+        stats.origins += [row.origins for row in rows]
+        plan, probe = builder.plan(
+            call,
+            returns_cache=returns_cache,
+            ids_on_other_device=call.ids.device != self._traits.input_device,
+            verifier=verifier,
+            shares_noise=rows[0].noise is not None,
+            stateful_processor=next((type(each).__name__ for each in call.processors if not is_stateless(each)), None),
+            has_observer=has_observer(call.criteria, self._streamer),
+        )
+        report.note_paths(stats, plan, rows)
+        prefill = probe.prefill
+        shard = TargetRunner(range(len(rows)), prefill, plan, builder.factory, returns_cache)
+        with probe.noting_faults(), ExitStack() as stack:
+            if self._ranks is not None and not self._ranks.is_driver:
+                run_worker(shard, self._ranks)
+                return prefill.model_kwargs, ()
+            target: Target = shard if self._ranks is None else stack.enter_context(ParallelRunner(shard, self._ranks))
+            stack.callback(target.close, 0)  # the cache may be the caller's; the engine closes it if it gets that far
+            if builder.team and (reason := plan.reasons.get(Feature.DRAFTS)):
+                self._warn_once(f"Speculative decoding does not serve this model: {reason}. Decoding plainly.")
+            output = OutputProcessor(call, prefill, self._streamer, on_host=plan.allows(Feature.DEVICE_VERIFY))
+            lockstep = len(rows) == 1 or not plan.allows(Feature.RAGGED)
+            scheduler = ColumnScheduler(rows, call.processors, output, lockstep, returns_cache)
+            engine = builder.build(plan, scheduler, prefill.logits.shape[-1], params.max_new_tokens, lambda *_: target)
+            with closing(engine):
+                engine.add_prefilled(rows, prefill)
+                prefill.hidden_states.clear()  # a long prompt's are large
+                while engine.has_unfinished_requests:
+                    engine.step()
+            result = output.finish()
+            report.note_counts(stats, call, rows, output.num_emitted)
+            report.note_unused(stats, plan, builder.team, self._warn_once)
+        return prefill.model_kwargs, result
+
     def _new_builder(self) -> EngineBuilder:
-        build = partial(EngineBuilder, self._traits, self._config, self._shape, self._resources, self.stats)
-        return build() if self._ranks is None else self._ranks.on_driver(build) or build(drafts_here=False)
+        """A sharded target's workers start no drafter."""
+        build = partial(EngineBuilder, self._traits, shape=self._shape, resources=self._resources, stats=self.stats)
+        if self._ranks is None:
+            return build(self._config)
+        return self._ranks.on_driver(partial(build, self._config)) or build(replace(self._config, draft_tokens=0))
 
 
 def _call_shape(traits: ModelTraits, arguments: Mapping[str, Any], num_return_sequences: int) -> CallShape:

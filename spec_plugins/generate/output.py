@@ -7,31 +7,31 @@ import torch
 import transformers
 from torch import Tensor
 
+from spec_plugins.engine.inputs import PreparedCall
 from spec_plugins.hf import compat
-from spec_plugins.request import Request, SamplingParams
-from spec_plugins.runner.prefill import ModelInputs, Prefill
+from spec_plugins.request import Request
+from spec_plugins.runner.prefill import Prefill
 
-_FORESEEABLE = {transformers.EosTokenCriteria, transformers.MaxLengthCriteria}
-_DEVICE_AGNOSTIC = {*_FORESEEABLE, transformers.MaxTimeCriteria}
+_PREDICTABLE = {transformers.EosTokenCriteria, transformers.MaxLengthCriteria}  # from one row's tokens alone
+_DEVICE_AGNOSTIC = {*_PREDICTABLE, transformers.MaxTimeCriteria}
 
 
 def has_observer(criteria: Any, streamer: Any) -> bool:
     """Return whether any code that this package does not know hears of each column."""
-    return streamer is not None or not set(map(type, criteria)) <= _FORESEEABLE
+    return streamer is not None or not set(map(type, criteria)) <= _PREDICTABLE
 
 
 class OutputProcessor:
-    def __init__(
-        self, inputs: ModelInputs, params: SamplingParams, prefill: Prefill, criteria: Any, streamer: Any, on_host: bool
-    ) -> None:
+    def __init__(self, call: PreparedCall, prefill: Prefill, streamer: Any, on_host: bool) -> None:
         """`on_host` moves the ids to the host, where reading them needs no sync, unless a criterion may mind."""
-        self._device, self._criteria, self._streamer = inputs.ids.device, criteria, streamer
-        self.ids = inputs.ids  # [batch, prompt + num_emitted]
+        params, criteria = call.params, call.criteria
+        self._device, self._criteria, self._streamer = call.ids.device, criteria, streamer
+        self.ids = call.ids  # [batch, prompt + num_emitted]
         if on_host and set(map(type, criteria)) <= _DEVICE_AGNOSTIC:
             self.ids = self.ids.cpu()
         self.num_emitted = 0
         pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # plain decoding's own test
-        self.pad_token = (compat.pad_token(inputs.generation_config) or 0) if pads else None
+        self.pad_token = (compat.pad_token(call.generation_config) or 0) if pads else None
         self._scores: tuple[Tensor, ...] | None = () if params.output_scores else None
         self._logits: tuple[Tensor, ...] | None = () if params.output_logits else None
         self._hidden_states = [prefill.hidden_states[-1] or None] if params.output_hidden_states else None

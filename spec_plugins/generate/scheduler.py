@@ -30,7 +30,7 @@ class ColumnScheduler(Scheduler):
         self._stopped: set[Request] = set()  # by a criterion, in an emitted column
 
     @property
-    def committed_len(self) -> int:
+    def num_committed(self) -> int:
         return max(0, self._output.num_emitted - 1)
 
     def schedule(self) -> list[list[Request]]:
@@ -85,7 +85,7 @@ class ColumnScheduler(Scheduler):
         )
 
     def _stop(self, row: Request, length: int) -> None:
-        """End `row` after `length` tokens. Any that it has gained since are dropped, unless they are padding."""
+        """End `row` after `length` tokens, and drop the tokens that it sampled past them."""
         if len(row.origins) > length:
             for _ in range(min(len(row.outputs), len(row.output_ids) - length)):
                 row.outputs.pop()

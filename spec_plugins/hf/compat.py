@@ -199,7 +199,7 @@ def stop_recording(layer: Any) -> None:
 
 
 def decoder_hidden_states(model: Any, outputs: Any) -> tuple[Tensor, ...]:
-    """Return those in the `outputs` of a pass. Custom code may return none."""
+    """Return the hidden states in the `outputs` of a pass. Custom code may return none."""
     return tuple(outputs.get("decoder_hidden_states" if model.config.is_encoder_decoder else "hidden_states") or ())
 
 

@@ -206,7 +206,7 @@ class ModelTraits:
         return min([self.context_length, *self.boundaries(0).lengths])
 
     def boundaries(self, position_offset: int) -> Boundaries:
-        """Return those for rows whose highest position id is `position_offset` ahead of its index in the cache."""
+        """Return the boundaries for rows whose highest position id is `position_offset` past its cache index."""
         context, offset = self.context_length, position_offset
         kinds = [(rope.get("rope_type", "default"), rope) for rope in self._ropes]
         # These two take their frequencies from a pass's last position, so a block that crosses moves earlier logits.

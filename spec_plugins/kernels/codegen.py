@@ -1,4 +1,4 @@
-"""LLVM IR for `y = x @ w.T`, where `x` is a few float32 rows and `w` is far too large for the CPU's caches.
+"""LLVM IR for `y = x @ w.T`, where `x` [M, K] is a few float32 rows and `w` [N, K] is too large for the CPU's caches.
 
 The time goes into reading `w`, so the kernel reads it once: it takes a tile of weight rows, widens them to float32 in
 registers, and multiplies them with a block of rows of `x`. A band of tiles goes through a stretch of columns at a
@@ -22,19 +22,19 @@ STRETCH = 4096  # floats of `x`, over all rows of a block
 
 
 def build(fmt: Format, lanes: int) -> str:
-    """A module with the operators `pack(x, packed, rows, inner)` and `product`, whose fields are those of `_Job`."""
+    """A module with the operators `pack(x, packed, M, K)` and `product`, whose fields are those of `_Job`."""
     return str(_Product(fmt, lanes).module)
 
 
 @dataclass
 class _Job:
-    x: ir.Value  # address of float32 [rows, inner], packed
-    weight: ir.Value  # address of [outer, inner], in the kernel's format
+    x: ir.Value  # address of float32 [M, K], packed
+    weight: ir.Value  # address of [N, K], in the kernel's format
     scales: ir.Value  # address; see `formats`
-    y: ir.Value  # address of float32 [rows, outer]
-    rows: ir.Value
-    outer: ir.Value
-    inner: ir.Value
+    y: ir.Value  # address of float32 [M, N]
+    M: ir.Value
+    N: ir.Value
+    K: ir.Value
     chunk: ir.Value  # weight rows that a thread claims at a time; a multiple of BAND
 
 
@@ -49,63 +49,63 @@ class _Product(Emitter):
             self._pack(*fields)
         with self.operator("product", 8) as fields:
             self.job = job = _Job(*fields)
-            self.row_bytes = self._bytes(job.inner)
-            self.sums = self.b.ptrtoint(self.b.alloca(self.vector, MAX_ROWS * BAND), I64)  # [rows, BAND, lanes]
-            with self.claimed(job.outer, job.chunk) as first, self.loop(0, job.chunk, BAND) as offset:
+            self.row_bytes = self._bytes(job.K)
+            self.sums = self.b.ptrtoint(self.b.alloca(self.vector, MAX_ROWS * BAND), I64)  # [M, BAND, lanes]
+            with self.claimed(job.N, job.chunk) as first, self.loop(0, job.chunk, BAND) as offset:
                 n = self.b.add(first, offset)
-                with self.b.if_then(self.b.icmp_signed("<", n, job.outer)):
-                    self._band(self.min(n, self.b.sub(job.outer, I64(BAND))))  # a ragged last band overlaps
+                with self.b.if_then(self.b.icmp_signed("<", n, job.N)):
+                    self._band(self.min(n, self.b.sub(job.N, I64(BAND))))  # a ragged last band overlaps
 
-    def _pack(self, x: ir.Value, packed: ir.Value, rows: ir.Value, inner: ir.Value) -> None:
+    def _pack(self, x: ir.Value, packed: ir.Value, M: ir.Value, K: ir.Value) -> None:
         b, lanes = self.b, self.lanes
-        with self.claimed(self._blocks(rows)) as i:
-            m, height = self._rows_of(i, rows)
-            with self.loop(0, height, 1) as row, self.loop(0, inner, 2 * lanes) as k:
-                source = self.index(b.add(m, row), inner, k)
+        with self.claimed(self._blocks(M)) as i:
+            m, height = self._rows_of(i, M)
+            with self.loop(0, height, 1) as row, self.loop(0, K, 2 * lanes) as k:
+                source = self.index(b.add(m, row), K, k)
                 pair = [self.load(self.vector, x, self.index(half, lanes, source)) for half in range(2)]
                 if self.fmt == "bfloat16":
                     pair = [self.pick(pair[0], pair[1], range(odd, 2 * lanes, 2)) for odd in range(2)]
                 for half, vector in enumerate(pair):
                     within = self.index(self.index(half, lanes, k), height, self.index(row, lanes))
-                    self.store(vector, packed, self.index(m, inner, within))
+                    self.store(vector, packed, self.index(m, K, within))
 
-    def _blocks(self, rows: ir.Value) -> ir.Value:
-        return self.b.udiv(self.b.add(rows, I64(self.block - 1)), I64(self.block))
+    def _blocks(self, M: ir.Value) -> ir.Value:
+        return self.b.udiv(self.b.add(M, I64(self.block - 1)), I64(self.block))
 
-    def _rows_of(self, i: ir.Value, rows: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def _rows_of(self, i: ir.Value, M: ir.Value) -> tuple[ir.Value, ir.Value]:
         """The first row of block `i`, and how many it has."""
         b = self.b
-        first, stop = (b.udiv(b.mul(each, rows), self._blocks(rows)) for each in (i, b.add(i, I64(1))))
+        first, stop = (b.udiv(b.mul(each, M), self._blocks(M)) for each in (i, b.add(i, I64(1))))
         return first, b.sub(stop, first)
 
     def _band(self, n: ir.Value) -> None:
         """`y[:, n : n + BAND]`."""
         b, job, lanes = self.b, self.job, self.lanes
-        with self.loop(0, self.index(job.rows, BAND * lanes), lanes) as offset:
+        with self.loop(0, self.index(job.M, BAND * lanes), lanes) as offset:
             self.store(self.vector(None), self.sums, offset)
-        blocks, groups = self._blocks(job.rows), b.udiv(job.inner, I64(GROUP))
-        stretches = b.udiv(self.index(job.inner, self.min(job.rows, I64(self.block)), STRETCH * 3 // 4), I64(STRETCH))
+        blocks, groups = self._blocks(job.M), b.udiv(job.K, I64(GROUP))
+        stretches = b.udiv(self.index(job.K, self.min(job.M, I64(self.block)), STRETCH * 3 // 4), I64(STRETCH))
         stretches = b.select(b.icmp_signed(">", stretches, I64(0)), stretches, I64(1))
         with self.loop(0, stretches, 1) as s:
             start, stop = (self.index(b.udiv(b.mul(each, groups), stretches), GROUP) for each in (s, b.add(s, I64(1))))
-            is_last = b.icmp_signed("==", stop, job.inner)
+            is_last = b.icmp_signed("==", stop, job.K)
             following = b.select(is_last, self.index(self.row_bytes, BAND), self._bytes(stop))
             # The blocks share the prefetch evenly, so that memory is busy all the while.
             share = b.udiv(self._bytes(b.sub(stop, start)), blocks)
             pace = b.udiv(b.add(I64(self._step_bytes - 1), blocks), blocks)
             with self.loop(0, blocks, 1) as i, self.loop(0, I64(BAND), TILE) as tile:
-                m, height = self._rows_of(i, job.rows)
+                m, height = self._rows_of(i, job.M)
                 for count in range(1, self.block + 1):
                     with b.if_then(b.icmp_signed("==", height, I64(count))):
                         self._block(n, tile, m, count, (start, stop), self.index(i, share, following), pace)
-        with self.loop(0, job.rows, 1) as m:
+        with self.loop(0, job.M, 1) as m:
             for first in range(0, BAND, lanes):
-                rows = range(first, min(BAND, first + lanes))
-                sums = self.reduce([self.load(self.vector, self.sums, self._sum(m, I64(row))) for row in rows])
-                sums, column = self.pick(sums, sums, range(len(rows))), b.add(n, I64(first))
+                M = range(first, min(BAND, first + lanes))
+                sums = self.reduce([self.load(self.vector, self.sums, self._sum(m, I64(row))) for row in M])
+                sums, column = self.pick(sums, sums, range(len(M))), b.add(n, I64(first))
                 if self.fmt == "int8":
                     sums = b.fmul(sums, self.load(sums.type, job.scales, column))
-                self.store(sums, job.y, self.index(m, job.outer, column))
+                self.store(sums, job.y, self.index(m, job.N, column))
 
     def _block(
         self,
@@ -128,7 +128,7 @@ class _Product(Emitter):
                 self._prefetch(b.add(self._address(row, I64(0)), b.load(cursor)), 0, level=2)
                 self._prefetch(self._address(row, k), NEAR, level=1)
             b.store(b.add(b.load(cursor), pace), cursor)
-            start = self.index(m, job.inner, self.index(k, count))
+            start = self.index(m, job.K, self.index(k, count))
             for part in range(0, self.step, lanes):
                 weights = [self._weights(row, k, part) for row in weight_rows]
                 for x_row in range(count):
@@ -171,7 +171,7 @@ class _Product(Emitter):
         high, offset = divmod(part, GROUP // 2)
         packed = b.zext(load(I8, offset), ints)
         codes = b.lshr(packed, ints(4)) if high else b.and_(packed, ints(15))
-        pair = self.splat(self.load(I32, job.scales, b.udiv(self.index(row, job.inner, k), I64(GROUP))))
+        pair = self.splat(self.load(I32, job.scales, b.udiv(self.index(row, job.K, k), I64(GROUP))))
         return self.fma(b.sitofp(codes, self.vector), self._bfloat16(pair, high=False), self._bfloat16(pair, high=True))
 
     def _bfloat16(self, pairs: ir.Value, high: bool) -> ir.Value:

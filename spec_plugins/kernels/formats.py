@@ -1,8 +1,8 @@
-"""How weights lie in memory, and the rounding to 8 and 4 bits.
+"""How weights lie in memory, and the rounding to 8 and 4 bits. A weight is [N, K], for N outputs and K inputs.
 
-int8: codes int8 [outer, inner] and scales float32 [outer]; `w = code * scale`.
+int8: codes int8 [N, K] and scales float32 [N]; `w = code * scale`.
 int4: each `GROUP` columns share a bfloat16 (scale, low) pair, and `w = code * scale + low`. Codes are uint8
-[outer, inner / 2]: a group's first half is in the low nibbles of its bytes, and its second half in the high ones.
+[N, K / 2]: a group's first half is in the low nibbles of its bytes, and its second half in the high ones.
 """
 
 from typing import Any, Literal
@@ -26,23 +26,23 @@ WIDTH = 12  # int64s that describe one call of a native operator
 _SLICE_ELEMENTS = 1 << 18
 
 
-def layouts(fmt: Format, outer: int, inner: int) -> tuple[tuple[Any, ...], tuple[Any, ...] | None]:
-    """Return the dtype and sizes of a weight [outer, inner] in this format, and those of its scales if it has any."""
+def layouts(fmt: Format, N: int, K: int) -> tuple[tuple[Any, ...], tuple[Any, ...] | None]:
+    """Return the dtype and sizes of a weight [N, K] in this format, and those of its scales if it has any."""
     if fmt == "int8":
-        return (torch.int8, outer, inner), (torch.float32, outer)
+        return (torch.int8, N, K), (torch.float32, N)
     if fmt == "int4":
-        return (torch.uint8, outer, inner // 2), (torch.bfloat16, outer, inner // GROUP, 2)
-    return (getattr(torch, fmt), outer, inner), None
+        return (torch.uint8, N, K // 2), (torch.bfloat16, N, K // GROUP, 2)
+    return (getattr(torch, fmt), N, K), None
 
 
 def quantize(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Codes and scales for `weight`, a slice at a time so that no float copy of it is made."""
-    outer, inner = weight.shape
-    stored = filter(None, layouts("int8" if bits == 8 else "int4", outer, inner))
+    N, K = weight.shape
+    stored = filter(None, layouts("int8" if bits == 8 else "int4", N, K))
     codes, scales = (weight.new_empty(shape, dtype=dtype) for dtype, *shape in stored)
     rounder = _round_to_int8 if bits == 8 else _round_to_int4
-    height = max(1, _SLICE_ELEMENTS // inner)
-    for start in range(0, outer, height):
+    height = max(1, _SLICE_ELEMENTS // K)
+    for start in range(0, N, height):
         rows = slice(start, start + height)
         codes[rows], scales[rows] = rounder(weight[rows].detach().float())
     return codes, scales
@@ -57,7 +57,7 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def unpack_int4(codes: Tensor) -> Tensor:
-    """One code a column, as uint8 [outer, groups, GROUP]."""
+    """One code a column, as uint8 [N, groups, GROUP]."""
     packed = codes.unflatten(1, (-1, GROUP // 2))
     return torch.cat([packed & 15, packed >> 4], dim=-1)
 

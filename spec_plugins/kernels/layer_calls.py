@@ -14,7 +14,7 @@ _FLOAT = torch.float32
 
 
 class Slots:
-    """Where each token of a pass lies in a KV cache of `rows` rows and `capacity` columns.
+    """Where each token of a pass lies in a KV cache of `rows` rows and `capacity` positions.
 
     The operators index the cache with these values, so only `assign` writes them.
     """
@@ -65,15 +65,8 @@ class LayerCalls:
     def write_cache(self, x: Operand, cache: Operand, slots: Slots) -> Call:
         tokens, heads = self._heads(x)
         cache.expect(_FLOAT, slots.rows, heads, slots.capacity, self._size)
-        return (
-            self._operators["write_cache"],
-            x,
-            cache,
-            slots.operand.expect(torch.long, tokens, 3),
-            tokens,
-            heads,
-            slots.capacity,
-        )
+        slot_mapping = slots.operand.expect(torch.long, tokens, 3)
+        return self._operators["write_cache"], x, cache, slot_mapping, tokens, heads, slots.capacity
 
     def attend(self, x: Operand, keys: Operand, values: Operand, slots: Slots) -> Call:
         (tokens, heads), key_heads = self._heads(x), keys.sizes(4)[1]

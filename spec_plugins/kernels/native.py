@@ -59,9 +59,9 @@ def cpu() -> Cpu | None:
     return Cpu(name, lanes, bool(features.get("avx512bf16")), parallel, barrier)
 
 
-def fits(outer: int, inner: int) -> bool:
+def fits(N: int, K: int) -> bool:
     """Whether the kernel takes a weight of this shape."""
-    return outer >= BAND and inner > 0 and inner % GROUP == 0
+    return N >= BAND and K > 0 and K % GROUP == 0
 
 
 class Module:
@@ -134,38 +134,38 @@ class Kernel:
         self._pack, self._product = (self._module.operators[name] for name in ("pack", "product"))
 
     def pack(self, x: Operand, packed: Operand) -> Call:
-        """Lay `x` [rows, inner] out as `product` reads it."""
-        rows, inner = x.sizes(2)
-        require(inner % GROUP == 0, "rows of whole vectors")
-        return self._pack, x, packed.expect(torch.float32, rows, inner), rows, inner
+        """Lay `x` [M, K] out as `product` reads it."""
+        M, K = x.sizes(2)
+        require(K % GROUP == 0, "rows of whole vectors")
+        return self._pack, x, packed.expect(torch.float32, M, K), M, K
 
     def product(self, packed: Operand, weight: Operand, scales: Operand | None, y: Operand) -> Call:
-        """Set `y` [rows, outer] to the product of a packed `x` and the transposed weight."""
-        (rows, inner), outer = packed.sizes(2), y.sizes(2)[1]
-        require(rows <= MAX_ROWS and fits(outer, inner), "a product of another size")
-        weight_layout, scales_layout = layouts(self._format, outer, inner)
+        """Set `y` [M, N] to the product of a packed `x` and the transposed weight."""
+        (M, K), N = packed.sizes(2), y.sizes(2)[1]
+        require(M <= MAX_ROWS and fits(N, K), "a product of another size")
+        weight_layout, scales_layout = layouts(self._format, N, K)
         require((scales is None) == (scales_layout is None), "scales with integer weights, and only then")
         stored = weight.expect(*weight_layout), scales.expect(*scales_layout) if scales and scales_layout else 0
-        chunk = BAND * max(2, -(-outer // (BAND * _CLAIMS * torch.get_num_threads())))
-        return self._product, packed, *stored, y.expect(torch.float32, rows, outer), rows, outer, inner, chunk
+        chunk = BAND * max(2, -(-N // (BAND * _CLAIMS * torch.get_num_threads())))
+        return self._product, packed, *stored, y.expect(torch.float32, M, N), M, N, K, chunk
 
     def __call__(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
         """`F.linear` in the dtype of `x`, or a `LayoutError`."""
         require(x.dim() and weight.dim() and x.shape[-1] and x.is_floating_point(), "float rows")
-        outer, inner = weight.shape[0], x.shape[-1]
+        N, K = weight.shape[0], x.shape[-1]
         single = x.dtype is torch.float32  # even a cast that does nothing is felt in a small model's step
         source = (x if single else x.float()).contiguous()
-        rows, height = source.numel() // inner, min(MAX_ROWS, max(32, _X_BYTES // (32 * inner) * 8))
+        M, height = source.numel() // K, min(MAX_ROWS, max(32, _X_BYTES // (32 * K) * 8))
         stored = Operand(weight), None if scales is None else Operand(scales)
-        y = source.new_empty((*x.shape[:-1], outer))
-        if rows:
-            inputs, outputs, buffer = map(Operand, (source, y, source.new_empty((min(rows, height), inner))))
+        y = source.new_empty((*x.shape[:-1], N))
+        if M:
+            inputs, outputs, buffer = map(Operand, (source, y, source.new_empty((min(M, height), K))))
             calls = []
-            for row in range(0, rows, height):
-                count = min(height, rows - row)
-                packed = buffer.view(count, inner)
-                calls.append(self.pack(inputs.view(count, inner, start=row * inner), packed))
-                calls.append(self.product(packed, *stored, outputs.view(count, outer, start=row * outer)))
+            for row in range(0, M, height):
+                count = min(height, M - row)
+                packed = buffer.view(count, K)
+                calls.append(self.pack(inputs.view(count, K, start=row * K), packed))
+                calls.append(self.product(packed, *stored, outputs.view(count, N, start=row * N)))
             Program(calls).run()
         if bias is not None:
             y += bias

@@ -17,7 +17,7 @@ from spec_plugins.kernels import formats, native
 from spec_plugins.kernels.operands import LayoutError
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
-Builder = Callable[[Tensor, Tensor | None, int], nn.Module]  # weight [outer, inner], bias, bits
+Builder = Callable[[Tensor, Tensor | None, int], nn.Module]  # weight [N, K], bias, bits
 
 _FEW_ROWS = 16
 
@@ -137,7 +137,7 @@ def builder(backend: Backend, bits: int, device: torch.device) -> Builder:
 
 
 def supports(build: Builder, weight: Tensor) -> bool:
-    """Whether `build` takes a weight of this shape, [outer, inner]."""
+    """Whether `build` takes a weight of this shape, [N, K]."""
     # bitsandbytes repacks 4-bit weights in blocks of 32 rows on a CPU with bfloat16 units.
     height = 16 if build is TorchInt4Linear else 32 if build is _bitsandbytes_linear else 1
     return native.fits(*weight.shape) and len(weight) % height == 0
@@ -158,13 +158,13 @@ def _bitsandbytes_linear(weight: Tensor, bias: Tensor | None, bits: int) -> nn.M
     require("The back end 'bitsandbytes'", "bitsandbytes")
     from bitsandbytes import nn as bnb
 
-    outer, inner = weight.shape
+    N, K = weight.shape
     source = weight.detach().to("cpu", copy=True).contiguous()  # bitsandbytes quantizes on the way to the device
     if bits == 8:
-        layer = bnb.Linear8bitLt(inner, outer, bias=False, has_fp16_weights=False, threshold=6.0, device="meta")
+        layer = bnb.Linear8bitLt(K, N, bias=False, has_fp16_weights=False, threshold=6.0, device="meta")
         layer.weight = bnb.Int8Params(source, requires_grad=False, has_fp16_weights=False)
     else:
-        layer = bnb.Linear4bit(inner, outer, bias=False, compute_dtype=weight.dtype, quant_type="nf4", device="meta")
+        layer = bnb.Linear4bit(K, N, bias=False, compute_dtype=weight.dtype, quant_type="nf4", device="meta")
         layer.weight = bnb.Params4bit(source, requires_grad=False, quant_type="nf4", module=layer)
     if bias is not None:
         layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)

@@ -85,7 +85,7 @@ class GrowingLayer(DynamicLayer):
             by_position[rows, targets] = by_position[rows, sources]
 
     def select_rows(self, rows: Sequence[int], stop: int) -> None:
-        """Keep only `rows`, in place. No row may come from an index that is kept as another row."""
+        """Move `rows`, which are in ascending order, to the front of the buffers, and drop the others."""
         for held in self.span(self.start, stop):
             for new, old in enumerate(rows):
                 if new != old:

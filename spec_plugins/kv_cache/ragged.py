@@ -95,14 +95,10 @@ class RaggedKVCache:
         self.lengths = self.lengths | other.lengths
 
     def free(self, slots: Collection[int]) -> list[int]:
-        """The last rows fill the holes, so no other row is copied."""
-        old = list(self.lengths)
-        remaining = [row for row, slot in enumerate(old) if slot not in slots]
-        movers = iter(row for row in remaining if row >= len(remaining))
-        rows = [next(movers) if old[row] in slots else row for row in range(len(remaining))]
+        rows = [row for row, slot in enumerate(self.lengths) if slot not in slots]
         for layer in self._layers():
             layer.select_rows(rows, self.max_length)
-        self.lengths = {old[row]: self.lengths[old[row]] for row in rows}
+        self.lengths = {slot: length for slot, length in self.lengths.items() if slot not in slots}
         return rows
 
     def fork(self) -> "RaggedKVCache":

@@ -135,5 +135,5 @@ def unregister_plugin(plugin: object) -> None:
 
 
 def name_of(plugin: object) -> str:
-    """Of a drafter or a verifier that is given by name or as an object."""
+    """Return the name of a drafter or a verifier that is given by name or as an object."""
     return plugin if isinstance(plugin, str) else type(plugin).__name__

@@ -4,7 +4,7 @@ A block must get the logits of single steps, in the right shape, and a rollback 
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import astuple
 from functools import partial
 from typing import Any
@@ -22,13 +22,13 @@ from spec_plugins.probe.checks import STEPS, WIDE, Trial
 from spec_plugins.probe.samples import Sample
 from spec_plugins.probe.stand_in import can_be_shallow, stand_in
 from spec_plugins.quantization import coupling
-from spec_plugins.runner.prefill import ModelInputs, Prefill, prefill
+from spec_plugins.runner.prefill import ModelInputs, prefill
 from spec_plugins.stats import Speculation, timed
 from spec_plugins.utils.generators import OwnGenerators
 
 _LONG = 1024  # the long sample has this many, times a power of 4, so that most calls share its verdict
 _ROUGH_TRIES = 3  # in 16 bits, rounding alone may send a token to another expert
-_MAX_KEPT = 256
+_MAX_CACHED = 256
 
 Maker = Callable[[Any, int], Sample]  # from a stand-in and a seed
 
@@ -38,7 +38,10 @@ class _Untried(Exception):
 
 
 class Probe:
-    """Serves one call. The verdicts in `kept` outlive it, while the model's code and settings stay the same."""
+    """Runs one call's `prefill`, which shows the hooks that steer and the attributes that are state, then probes.
+
+    The verdicts in `cache` outlive the call, while the model's code and settings stay the same.
+    """
 
     def __init__(
         self,
@@ -47,34 +50,33 @@ class Probe:
         inputs: ModelInputs,
         max_new_tokens: int,
         with_hooks: bool,
-        kept: dict[Any, Any],
+        with_hidden_states: bool,
+        stats: Speculation,
+        cache: dict[Any, Any],
     ) -> None:
-        self.num_watched_passes = 0  # of the probe, that a hook which only watches has seen
-        self._traits, self._engine, self._inputs, self._kept = traits, engine, inputs, kept
-        self._length = samples.prompt_end(inputs) + max_new_tokens
-        self._hooks = hooks.identities(traits.modules) if with_hooks else {}
-        self._steering: dict[int, bool] = {}
-        self._is_custom, self._has_run = code.is_custom(traits.modules, traits.model), False
-        # Unknown code may keep state in its attributes, and may depend on the size of a pass, as a capacity does.
-        self._facts_before = code.facts(traits) if self._is_custom else None
-        self._rows = len(inputs.ids) if self._is_custom else min(2, len(inputs.ids))
-        self._key: Hashable = None  # of this call's verdicts, once its prefill has run
-
-    @property
-    def has_steering_hooks(self) -> bool:
-        """Hooks that are not probed may steer too."""
-        return bool(self._steering if self._hooks else hooks.identities(self._traits.modules))
-
-    def prefill(self, with_hidden_states: bool, stats: Speculation) -> tuple[Prefill, Verdict]:
-        """Run the call's prefill, which shows the hooks that steer and the attributes that are state, then probe."""
+        self._traits, self._engine, self._inputs, self._stats, self._cache = traits, engine, inputs, stats, cache
+        self._key: Hashable = None  # of this call's verdicts; None if a known fault made probing needless
         with timed(stats, "setup"):
-            known, call = Verdict(blocks=self._known_fault()), samples.snapshot(self._traits.model, self._inputs)
-        watching = hooks.steering_hooks(self._traits.model) if self._hooks else nullcontext(self._steering)
-        with timed(stats, "prompt"), watching as self._steering:
-            kernels = "off" if known.blocks else self._engine.kernels
-            result = prefill(self._traits, self._inputs, kernels, with_hidden_states)
+            self._length = samples.prompt_end(inputs) + max_new_tokens
+            self._hooks = hooks.identities(traits.modules) if with_hooks else {}
+            self._is_custom, self._has_run = code.is_custom(traits.modules, traits.model), False
+            # Unknown code may keep state in its attributes, and may depend on the size of a pass, as a capacity does.
+            self._facts_before = code.facts(traits) if self._is_custom else None
+            self._rows = len(inputs.ids) if self._is_custom else min(2, len(inputs.ids))
+            fault, call = self._known_fault(), samples.snapshot(traits.model, inputs)
+        with timed(stats, "prompt"), hooks.steering_hooks(traits.model, self._hooks) as self._steering:
+            self.prefill = prefill(traits, "off" if fault else engine.kernels, inputs, with_hidden_states)
         with timed(stats, "setup"):
-            return result, known if known.blocks else self._verdict(call)
+            self.verdict = Verdict(blocks=fault) if fault else self._verdict(call)
+
+    def hooks_need_every_row(self) -> bool:
+        """Return whether a hook steers, is not probed, or lies on a part of the model and fails on a smaller batch."""
+        if self._steering or hooks.has_global_hooks() or hooks.identities(self._traits.modules).keys() - self._hooks:
+            return True
+        on_parts, rows = {key: name for key, name in self._hooks.items() if name[0]}, len(self._inputs.ids) - 1
+        if on_parts and (key := (frozenset(on_parts.values()), min(rows, 2))) not in self._cache:
+            self._store(key, not self._show_one_token(stand_in(self._traits, on_parts.keys(), shallow=False), rows))
+        return bool(on_parts and self._cache.get(key, True))
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:
@@ -82,7 +84,7 @@ class Probe:
         try:
             yield
         except ForwardError as error:
-            self._keep((self._key, "short"), Verdict(blocks=str(error).rstrip(".")))
+            self._store((self._key, "short"), Verdict(blocks=str(error).rstrip(".")))
             raise
 
     def _known_fault(self) -> str | None:
@@ -93,7 +95,7 @@ class Probe:
         return None
 
     def _verdict(self, call: Sample) -> Verdict:
-        self._steering |= self._steering_in_steps(call)
+        self._steering |= self._steering_in_steps()
         facts = code.facts(self._traits)
         fingerprint = hash(frozenset(facts if self._facts_before is None else facts & self._facts_before))
         given = frozenset(name for name, value in call.model_kwargs.items() if value is not None)
@@ -113,23 +115,30 @@ class Probe:
             self._prefill_sample(stand_in(self._traits, self._steering.keys(), shallow=False), call)
         return verdict
 
-    def _steering_in_steps(self, call: Sample) -> dict[int, bool]:
+    def _steering_in_steps(self) -> dict[int, bool]:
         """Show one token to the quiet hooks on the model's parts, once: many steer only where a pass has no more."""
         quiet = {key: name for key, name in self._hooks.items() if name[0] and key not in self._steering}
         if not quiet:
             return {}
-        if (found := self._kept.get(names := frozenset(quiet.values()))) is None:
+        if (found := self._cache.get(names := frozenset(quiet.values()))) is None:
             model = stand_in(self._traits, quiet.keys(), shallow=False)
-            with hooks.steering_hooks(model) as steering, suppress(Exception):  # a hook may insist on the call's inputs
-                self.num_watched_passes += 1
-                self._prefill_sample(model, samples.short(model, 0, call, len(call.ids), length=1))
-            self._keep(names, found := {quiet[key]: changed for key, changed in steering.items()})
+            with hooks.steering_hooks(model, quiet) as steering:
+                self._show_one_token(model, len(self._inputs.ids))
+            self._store(names, found := {quiet[key]: changed for key, changed in steering.items()})
         return {key: found[name] for key, name in quiet.items() if name in found}
 
-    def _keep(self, key: Hashable, value: Any) -> None:
-        if len(self._kept) >= _MAX_KEPT:
-            self._kept.clear()
-        self._kept[key] = value
+    def _show_one_token(self, model: Any, rows: int) -> bool:
+        """Run a pass that the user's hooks see. Return False if it raises, as a hook may on other inputs."""
+        self._stats.target_passes += 1
+        with suppress(Exception):
+            self._prefill_sample(model, samples.short(model, 0, self._inputs, rows, length=1))
+            return True
+        return False
+
+    def _store(self, key: Hashable, value: Any) -> None:
+        if len(self._cache) >= _MAX_CACHED:
+            self._cache.clear()
+        self._cache[key] = value
 
     def _prefill_sample(self, model: Any, sample: Sample) -> None:
         with OwnGenerators(), self._routed():
@@ -140,13 +149,13 @@ class Probe:
         return routed(self._traits, self._engine.kernels if self._is_custom or self._steering else "off")()
 
     def _once(self, name: Hashable, attempt: Callable[[], Verdict]) -> Verdict:
-        if (verdict := self._kept.get((self._key, name))) is None:
+        if (verdict := self._cache.get((self._key, name))) is None:
             try:
                 with OwnGenerators():
                     verdict = attempt()
-            except _Untried as error:  # not kept: the fault may be in this call's inputs
+            except _Untried as error:  # not cached: the fault may be in this call's inputs
                 return Verdict(blocks=f"it could not be probed ({error})")
-            self._keep((self._key, name), verdict)
+            self._store((self._key, name), verdict)
         return verdict
 
     def _try_short(self, call: Sample) -> Verdict:
@@ -158,7 +167,7 @@ class Probe:
     def _try_long(self, call: Sample, length: int) -> Verdict:
         """Some models attend in another way from a certain length on. A made-up cache gets there at once."""
         max_length = _max_length(self._traits)
-        # The block ends where the call's last one would, which leaves out the last token.
+        # The sample's block ends at `length - 1`, since a call never reads its last token.
         cached = min(length - 1 - STEPS, max_length - 2 * STEPS) - samples.PROMPT_LENGTH
         if cached + STEPS <= WIDE:  # the short sample has got as far
             return Verdict()

@@ -90,7 +90,7 @@ class Trial:
         # The shapes are the same, and so is the rounding, unless a router groups the tokens.
         self._truncate(target, 0)
         other = self._forward(target, [[row[0], *junk[1:count]] for row, junk in self._pairs()])
-        cause = f"its logits in {what} depend on later tokens, or on refused ones"
+        cause = f"its logits in {what} depend on later tokens, or on rejected ones"
         self._compare(other[:, :1], block[:, :1], cause, None if self._traits.has_experts else _FLOAT32_TOLERANCE)
 
         self._truncate(target, 1)
@@ -125,7 +125,7 @@ class Trial:
         self._compare(logits, self._steps, f"it gives {what} other logits than single steps")
 
     def _check_smaller_batch(self, target: TargetRunner, what: str) -> None:
-        """Remove the first row, whose place the last one takes."""
+        """Remove the first row, which gives every other row a new index."""
         self._truncate(target, 1)
         target.free([0])
         output = target.forward(ForwardBatch({row: self._text[row][1:2] for row in range(1, self._rows)}))
@@ -134,10 +134,10 @@ class Trial:
 
     def _start(self, verdict: Verdict, static: bool = False) -> tuple[TargetRunner, Prefill, ExecutionPlan]:
         engine = EngineConfig(kernels="off", trees=self._engine.trees, static=static)
-        prefilled = prefill(self._traits, self._sample.copy(), "off")
-        known = prefilled.conditions(prefilled.length + 2 * STEPS)
+        prefilled = prefill(self._traits, "off", self._sample.copy())
+        known = prefilled.conditions(2 * STEPS)
         plan = ExecutionPlan.make(Conditions(**known, engine=engine, verdict=verdict, settings_by_request=True))
-        factory = RunnerFactory(engine, WorkspacePool, Speculation(), self._traits)
+        factory = RunnerFactory(engine, WorkspacePool(), Speculation(), self._traits)
         return TargetRunner(range(self._rows), prefilled, plan, factory, returns_cache=True), prefilled, plan
 
     def _forward(self, target: TargetRunner, blocks: Sequence[Sequence[int]], parents: Sequence[int] = ()) -> Tensor:

@@ -1,7 +1,7 @@
 """Tell the user's forward hooks that only watch from those that steer, which are part of what the model computes."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,10 @@ def user_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
     ]
 
 
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
 def identities(modules: Sequence[nn.Module]) -> dict[int, tuple[int, Any]]:
     """Return each user hook's module, by index, and its code. They stay the same if it is removed and added again."""
     found = {}
@@ -38,16 +42,16 @@ def identities(modules: Sequence[nn.Module]) -> dict[int, tuple[int, Any]]:
 
 
 @contextmanager
-def steering_hooks(model: nn.Module) -> Iterator[dict[int, bool]]:
-    """Watch a pass. Afterwards the dict has the key of each hook that returned a value or changed a tensor.
+def steering_hooks(model: nn.Module, keys: Container[int]) -> Iterator[dict[int, bool]]:
+    """Watch the hooks with these `keys`. Afterwards the dict has each that returned a value or changed a tensor.
 
     Its value says whether a tensor did change: a hook may have a strength that is zero for now.
     """
     steering: dict[int, bool] = {}
-    watched = []
+    watched, modules = [], model.modules() if keys else ()
     try:
         with _lock:  # threads that share a model share its watchers
-            for table, key in (each for module in model.modules() for each in user_hooks(module)):
+            for table, key in (each for module in modules for each in user_hooks(module) if each[1] in keys):
                 watcher = table[key] if isinstance(table[key], _Watcher) else _Watcher(table[key])
                 watcher.users += 1
                 watched.append((table, key, watcher))

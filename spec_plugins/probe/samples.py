@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from spec_plugins.hf import caches, compat
@@ -27,8 +28,16 @@ class Sample(ModelInputs):
 
     def copy(self) -> "Sample":
         """Return this sample with a cache of its own, for one run."""
-        cache = copy.deepcopy(self.model_kwargs.get(compat.CACHE_KEY))
+        with _Detaching():
+            cache = copy.deepcopy(self.model_kwargs.get(compat.CACHE_KEY))
         return replace(self, model_kwargs=self.model_kwargs | {compat.CACHE_KEY: cache})
+
+
+class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` take a cache that was filled with gradients on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 def prompt_end(inputs: ModelInputs) -> int:
@@ -39,7 +48,7 @@ def prompt_end(inputs: ModelInputs) -> int:
 
 def snapshot(model: Any, inputs: ModelInputs) -> Sample:
     """Return a sample that stays as `inputs` are now, while the call goes on to fill their cache."""
-    model_kwargs = {name: value for name, value in inputs.model_kwargs.items() if name != "output_hidden_states"}
+    model_kwargs = inputs.model_kwargs
     if inputs.num_cached:
         return Sample(inputs.ids, model_kwargs, inputs.generation_config).copy()
     return Sample(inputs.ids, model_kwargs | {compat.CACHE_KEY: _empty_cache(model)}, inputs.generation_config)
@@ -60,7 +69,7 @@ def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:
     return [[choices[index] for index in row] for row in drawn.tolist()]
 
 
-def short(model: Any, seed: int, call: Sample, rows: int, length: int = PROMPT_LENGTH) -> Sample:
+def short(model: Any, seed: int, call: ModelInputs, rows: int, length: int = PROMPT_LENGTH) -> Sample:
     """Return text-only prompts for the first `rows` of the call, on an empty cache."""
     traits = ModelTraits(model)
     ids = torch.tensor(tokens(model, rows, length, seed), device=traits.input_device)

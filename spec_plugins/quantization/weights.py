@@ -26,7 +26,7 @@ def _bits(module: nn.Module) -> int | None:
 
 
 def float_weight(module: Any, dtype: torch.dtype) -> Tensor | None:
-    """The weight of a plain or 8-bit linear layer, as [outer, inner]. That of an 8-bit one is widened to `dtype`."""
+    """The weight of a plain or 8-bit linear layer, as [N, K]. That of an 8-bit one is widened to `dtype`."""
     if isinstance(module, DequantizingLinear):
         return module.weight
     if is_llm_int8(module):  # the scales move from the weight to the state at the first pass

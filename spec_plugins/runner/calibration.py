@@ -92,7 +92,7 @@ def linear_seconds(traits: ModelTraits, kernels: Kernels, weight_bytes: int) -> 
         path = folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
         kinds = list(groups.values())
         stored = _read(path)
-        # An earlier version kept a busy machine's costs too.
+        # A stored file may hold a busy machine's costs.
         is_stale = bool(stored and weight_bytes >= _JUDGED_BYTES and not _is_plausible(stored, kinds, weight_bytes))
         if groups and (measurements is not None or (path not in _given_up and (stored is None or is_stale))):
             measure = partial(_plausible_seconds, traits, kernels, kinds, weight_bytes)

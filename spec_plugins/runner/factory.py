@@ -1,8 +1,7 @@
 """Compose each model's runner from the eager one and the wrappers that the model can take."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from spec_plugins.config import EngineConfig
@@ -23,10 +22,8 @@ from spec_plugins.stats import Speculation, note_path
 class RunnerFactory:
     """Serves one call, and notes in its `stats` which path each model takes."""
 
-    def __init__(
-        self, engine: EngineConfig, get_pool: Callable[[], WorkspacePool], stats: Speculation, target: ModelTraits
-    ) -> None:
-        self.engine, self._get_pool, self._stats = engine, get_pool, stats
+    def __init__(self, engine: EngineConfig, pool: WorkspacePool, stats: Speculation, target: ModelTraits) -> None:
+        self.engine, self._stats, self._static_context = engine, stats, StaticContext(engine, pool, stats)
         self._traits = {target.model: target}
         self._costs: dict[tuple[ModelTraits, bool], ModelCost] = {}
         self._native_steps: dict[ModelTraits, Decoder | None] = {}
@@ -60,10 +57,6 @@ class RunnerFactory:
             return runner
         note_path(self._stats, "draft", "fused", None)
         return fused.FusedRunner(runner, step, partial(self._fall_back, traits))
-
-    @cached_property
-    def _static_context(self) -> StaticContext:
-        return StaticContext(self.engine, self._get_pool(), self._stats)
 
     def _static_if_allowed(
         self, runner: ModelRunner, traits: ModelTraits, plan: ExecutionPlan, part: str

@@ -5,18 +5,15 @@ the batch, and the cache operations since the last pass, in one broadcast. So no
 """
 
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from spec_plugins.config import MAX_DRAFT_TOKENS
-from spec_plugins.errors import UnsupportedError
-from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
-from spec_plugins.runner.prefill import Prefill
+from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
 from spec_plugins.runner.ranks import Ranks
-from spec_plugins.runner.target import Target
+from spec_plugins.runner.target import TargetRunner
 from spec_plugins.utils.transfers import Token, pad_tokens
 
 # A message is a flat list of records: an operation, a slot, the number of values, and the values.
@@ -25,25 +22,27 @@ _VALUES_PER_SLOT = 3 * (MAX_DRAFT_TOKENS + 1) + 32  # a path, tokens and parents
 
 
 class ParallelRunner:
-    """Implements `Target` on the driver."""
+    """Has the methods of the driver's `inner` shard. As a context manager, it tells the workers how the call went."""
 
-    def __init__(self, inner: Target, ranks: Ranks) -> None:
+    def __init__(self, inner: TargetRunner, ranks: Ranks) -> None:
         self._inner, self._ranks = inner, ranks
         self._message_len = inner.batch_size * _VALUES_PER_SLOT
         self._pending: list[Token] = []
         self._workers_listen = True  # they do not during a pass, or after one has failed
         self._is_closed = False
 
-    @property
-    def max_query_len(self) -> int:
-        return self._inner.max_query_len
+    def __getattr__(self, name: str) -> Any:
+        """Pass on what the workers need not repeat. No request joins a sharded batch."""
+        if name not in ("max_query_len", "batch_size", "fork"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
 
-    @property
-    def batch_size(self) -> int:
-        return self._inner.batch_size
+    def __enter__(self) -> "ParallelRunner":
+        return self
 
-    def allocate(self, slots: Sequence[int], prefill: Prefill) -> None:
-        raise UnsupportedError("No request can join a sharded target's batch.")
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._workers_listen:
+            self._ranks.share_error(error)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
         self._workers_listen = False
@@ -58,17 +57,14 @@ class ParallelRunner:
         self._queue(_PATH, paths)
         self._inner.commit_accepted_path(paths)
 
-    def truncate(self, lengths: Mapping[int, int], committed_len: int = sys.maxsize) -> None:
+    def truncate(self, lengths: Mapping[int, int], num_committed: int = sys.maxsize) -> None:
         self._queue(_LENGTH, {slot: [length] for slot, length in lengths.items()})
-        self._queue(_COMMITTED, {0: [committed_len]})
-        self._inner.truncate(lengths, committed_len)
+        self._queue(_COMMITTED, {0: [num_committed]})
+        self._inner.truncate(lengths, num_committed)
 
     def free(self, slots: Collection[int]) -> None:
         self._queue(_FREE, dict.fromkeys(slots, ()))
         self._inner.free(slots)
-
-    def fork(self, traits: ModelTraits) -> ModelRunner:
-        return self._inner.fork(traits)
 
     def close(self, length: int) -> None:
         if self._workers_listen and not self._is_closed:
@@ -76,17 +72,6 @@ class ParallelRunner:
             self._send()
         self._is_closed = True
         self._inner.close(length)
-
-    @contextmanager
-    def sharing_errors(self) -> Iterator[None]:
-        """Wrap a call that ends with `close`. The workers then hear how it went."""
-        try:
-            yield
-        except BaseException as error:
-            if self._workers_listen:
-                self._ranks.share_error(error)
-            raise
-        self._ranks.share(None)
 
     def _queue(self, operation: int, by_slot: Mapping[int, Sequence[Token]]) -> None:
         for slot, values in by_slot.items():
@@ -97,7 +82,10 @@ class ParallelRunner:
         self._ranks.broadcast(message[0])
 
 
-def run_worker(target: Target, ranks: Ranks) -> None:
+Target = TargetRunner | ParallelRunner
+
+
+def run_worker(target: TargetRunner, ranks: Ranks) -> None:
     """Repeat on `target` what the driver does on its own shard, until the driver closes it."""
     message = torch.empty(target.batch_size * _VALUES_PER_SLOT, dtype=torch.long, device=ranks.device)
     while True:

@@ -26,7 +26,7 @@ class Positions:
     def after_prompt(
         cls, traits: ModelTraits, model_kwargs: Mapping[str, Any], batch_size: int, length: int, explicit: bool
     ) -> "Positions":
-        """`explicit` makes up missing position ids, unless there is padding, which each model counts in its own way."""
+        """With `explicit`, missing position ids count from 0. A padded prompt's are still left to the model."""
         mask, given, offsets = model_kwargs.get(traits.mask_key), model_kwargs.get(traits.position_key), None
         if given is not None:
             offsets = given[..., -1:] + 1 - length
@@ -58,12 +58,12 @@ class Positions:
         return (~visible).sum(1).tolist() if (visible[:, 1:] >= visible[:, :-1]).all() else None
 
     def select(self, rows: list[int]) -> "Positions":
-        """Return those of `rows`, for a batch that has no token types."""
+        """Return the positions of `rows`, for a batch that has no token types."""
         offsets = self.offsets if self.offsets is None or len(self.offsets) == 1 else self.offsets[rows]
         return replace(self, batch_size=len(rows), mask=None if self.mask is None else self.mask[rows], offsets=offsets)
 
     def concat(self, other: "Positions") -> "Positions":
-        """Return those of both batches, which have no token types."""
+        """Return the positions of both batches, which have no token types."""
         device, both = self.traits.input_device, (self, other)
         mask = offsets = None
         if given := [each.mask.shape[1] for each in both if each.mask is not None]:

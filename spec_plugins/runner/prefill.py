@@ -41,18 +41,18 @@ class Prefill:
     positions: Positions
     boundaries: Boundaries
 
-    def conditions(self, max_length: int) -> dict[str, Any]:
-        """Return the fields of `Conditions` that the prompt decides, for rows of up to `max_length` positions."""
+    def conditions(self, max_new_tokens: int) -> dict[str, Any]:
+        """Return the fields of `Conditions` that the prompt decides."""
         return {
             "traits": self.positions.traits,
             "model_kwargs": self.model_kwargs,
             "cache_is_aligned": caches.holds_exactly(self.model_kwargs[compat.CACHE_KEY], self.length),
             "counts_own_positions": self.positions.left_to_the_model,
-            "crosses_boundary": self.boundaries.lie_within(self.length, max_length),
+            "crosses_boundary": self.boundaries.lie_within(self.length, self.length + max_new_tokens),
         }
 
 
-def prefill(traits: ModelTraits, inputs: ModelInputs, kernels: Kernels, with_hidden_states: bool = False) -> Prefill:
+def prefill(traits: ModelTraits, kernels: Kernels, inputs: ModelInputs, with_hidden_states: bool = False) -> Prefill:
     model, ids, model_kwargs, device = traits.model, inputs.ids, dict(inputs.model_kwargs), traits.input_device
     if with_hidden_states:
         model_kwargs["output_hidden_states"] = True
@@ -84,7 +84,7 @@ def _separate_prompts(traits: ModelTraits, inputs: ModelInputs) -> AbstractConte
 
 
 def _collecting_hidden_states(model: Any, chunks: list[tuple[Tensor, ...]]) -> AbstractContextManager[Any]:
-    """Append those of this thread's passes to `chunks`. A chunked prefill returns only its last chunk's."""
+    """Append the hidden states of this thread's passes. A chunked prefill returns only its last chunk's."""
     thread = threading.get_ident()
 
     def collect(module: Any, args: Any, outputs: Any) -> None:

@@ -70,9 +70,9 @@ class Ranks:
         if silenced is not None:
             silenced.end()
 
-    def share_error(self, error: BaseException) -> None:
-        """Send `error` to the workers. This package's own keep their type, so that all ranks fall back alike."""
-        own = isinstance(error, SpecPluginsError)
+    def share_error(self, error: BaseException | None) -> None:
+        """Send `error`, or None, to the workers. Our own keep their type, so that all ranks fall back alike."""
+        own = isinstance(error, SpecPluginsError | None)
         self.share(error if own else SpecPluginsError(f"Rank 0 stopped with {type(error).__name__}: {error}"))
 
     def raise_shared(self) -> None:

@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol
 
 import torch
 
@@ -19,39 +18,8 @@ from spec_plugins.runner.state import DecoderState
 from spec_plugins.utils.transfers import Token
 
 
-class Target(Protocol):
-    """What the engine asks of the target. Lengths count a slot's new tokens, without its prompt."""
-
-    @property
-    def max_query_len(self) -> int:
-        """The most tokens of one slot that the next pass may read."""
-
-    @property
-    def batch_size(self) -> int:
-        """The rows of a pass, idle ones included."""
-
-    def allocate(self, slots: Sequence[int], prefill: Prefill) -> None:
-        """Add prefilled rows to the batch."""
-
-    def forward(self, batch: ForwardBatch) -> ForwardOutput: ...
-
-    def commit_accepted_path(self, paths: Mapping[int, Sequence[int]]) -> None:
-        """After a pass over trees, cache these indices of each slot's block. After chains, there is nothing to do."""
-
-    def truncate(self, lengths: Mapping[int, int], committed_len: int = sys.maxsize) -> None:
-        """Drop what each slot has read past its length. No later truncation goes below `committed_len`."""
-
-    def free(self, slots: Collection[int]) -> None: ...
-
-    def fork(self, traits: ModelTraits) -> ModelRunner:
-        """Return a runner for a copy of the target, on the target's cache."""
-
-    def close(self, length: int) -> None:
-        """Leave a cache that the caller gets as plain decoding would, with `length` new tokens."""
-
-
 class TargetRunner:
-    """Implements `Target` in this process."""
+    """Lengths here count a slot's new tokens, without its prompt."""
 
     def __init__(
         self, slots: Sequence[int], prefill: Prefill, plan: ExecutionPlan, factory: RunnerFactory, returns_cache: bool
@@ -66,13 +34,16 @@ class TargetRunner:
 
     @property
     def max_query_len(self) -> int:
+        """The most tokens of one slot that the next pass may read."""
         return 1 if self._runner is None else self._boundaries.max_query_len(self._runner.state.cache.max_length)
 
     @property
     def batch_size(self) -> int:
+        """The rows of a pass, idle ones included."""
         return len(self._prompt_lens)
 
     def allocate(self, slots: Sequence[int], prefill: Prefill) -> None:
+        """Add prefilled rows to the batch."""
         added = DecoderState.from_hf_cache(prefill.model_kwargs, prefill.positions, slots, prefill.length, False)
         self._state().allocate(added)
         self._prompt_lens |= dict.fromkeys(slots, prefill.length)
@@ -93,18 +64,20 @@ class TargetRunner:
         return self._plain_step(batch) if self._runner is None else self._runner.forward(batch)
 
     def commit_accepted_path(self, paths: Mapping[int, Sequence[int]]) -> None:
+        """After a pass over trees, cache these indices of each slot's block. After chains, there is nothing to do."""
         if self._trees is not None:
             self._state().cache.commit_path(paths)
             for slot, path in paths.items():
                 self._new_tokens[slot] += [self._trees.tokens[slot][index] for index in path]
             self._trees = None
 
-    def truncate(self, lengths: Mapping[int, int], committed_len: int = sys.maxsize) -> None:
+    def truncate(self, lengths: Mapping[int, int], num_committed: int = sys.maxsize) -> None:
+        """Drop what each slot has read past its length. No later truncation goes below `num_committed`."""
         for slot, length in lengths.items():
             del self._new_tokens[slot][length:]
         if self._runner is not None:
             prompts = self._prompt_lens
-            committed = min(prompts[slot] + min(length, committed_len) for slot, length in lengths.items())
+            committed = min(prompts[slot] + min(length, num_committed) for slot, length in lengths.items())
             self._state().cache.truncate({slot: prompts[slot] + length for slot, length in lengths.items()}, committed)
 
     def free(self, slots: Collection[int]) -> None:
@@ -113,11 +86,13 @@ class TargetRunner:
             del self._prompt_lens[slot], self._new_tokens[slot]
 
     def fork(self, traits: ModelTraits) -> ModelRunner:
+        """Return a runner for a copy of the target, on the target's cache."""
         if self._runner is None:
             raise UnsupportedError("The target's cache cannot be shared at this step.")
         return self._factory.fused_if_supported(self._runner.fork(traits), traits)
 
     def close(self, length: int) -> None:
+        """Leave a cache that the caller gets as plain decoding would, with `length` new tokens."""
         if self._runner is not None:
             valid = min(max(self._prompt_lens.values()) + length, *self._state().cache.lengths.values())
             self._release_cache(write_back=valid if self._returns_cache else None)

@@ -23,9 +23,9 @@ class AcceptanceEstimator:
         """`evidence` is the log odds that the drafter gave the token."""
         return math.exp(min(self._bias + evidence, -math.log(_TINY)))
 
-    def update(self, predicted: float, accepted: bool) -> None:
-        """Take one step of gradient descent on the log loss."""
-        self._bias += tuning.LEARNING_RATE * (accepted - predicted)
+    def update(self, predicted: float, accepted: bool, batch_size: int) -> None:
+        """Take a step of gradient descent on the log loss. A batch takes many in a round, so each is shorter."""
+        self._bias += tuning.LEARNING_RATE / math.sqrt(batch_size) * (accepted - predicted)
 
 
 class MovingAverage:

@@ -26,12 +26,11 @@ class CallShape:
 
 
 class DraftCall(Call):
-    def __init__(
-        self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, runners: DraftRunners, store: Store
-    ) -> None:
+    def __init__(self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, store: Store) -> None:
         self.target, self.device, self.tokenizer = traits.model, traits.input_device, shape.tokenizer
         self.rows, self.prompt_length = shape.batch_size, shape.prompt_length
-        self._traits, self._shape, self._factory, self._runners, self._store = traits, shape, factory, runners, store
+        self._traits, self._shape, self._factory, self._store = traits, shape, factory, store
+        self.runners = DraftRunners(factory)  # for the core alone
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
         return self._store.get(key, build, version)
@@ -47,10 +46,10 @@ class DraftCall(Call):
             raise UnsupportedError("A draft model has no cache with gradient checkpointing in training mode.")
         if reason := traits.unsupported_cache_reason() or self._unsupported_encoder_reason(traits):
             raise UnsupportedError(f"A draft model cannot be run with {reason}.")
-        return self._runners.with_own_cache(traits)
+        return self.runners.with_own_cache(traits)
 
     def fork(self, model: Any) -> DraftRunner:
-        return self._runners.forked(self._factory.traits(model))
+        return self.runners.forked(self._factory.traits(model))
 
     def cost(self, model: Any, tokens: int = 1) -> float:
         step = self._factory.cost(self._traits, is_draft=False)(self.rows, 1, self.prompt_length)

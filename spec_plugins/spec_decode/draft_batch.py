@@ -1,6 +1,6 @@
 """The rows of a draft model that share one KV cache, with the tokens that each has read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -36,13 +36,15 @@ class DraftBatch:
     def truncate_for(self, sequences: Sequences, num_logits: int) -> bool:
         """Truncate each row to its matching prefix. Return False if the cache cannot go back so far."""
         cache = self.runner.state.cache
-        kept = {row: self.match_prefix(row, each, num_logits) for row, each in sequences.items() if row in self.tokens}
-        lengths = {row: cache.lengths[row] - len(self.tokens[row]) + count for row, count in kept.items()}
+        matched = {
+            row: self.match_prefix(row, each, num_logits) for row, each in sequences.items() if row in self.tokens
+        }
+        lengths = {row: cache.lengths[row] - len(self.tokens[row]) + count for row, count in matched.items()}
         if min(lengths.values()) < cache.min_length:
             return False
         if not lengths.items() <= cache.lengths.items():
             cache.truncate(lengths)
-            for row, count in kept.items():
+            for row, count in matched.items():
                 del self.tokens[row][count:]
         return True
 
@@ -85,9 +87,9 @@ class DraftBatch:
         self.tokens |= other.tokens
         other.runner.close()
 
-    def free(self, row: int) -> None:
-        self.runner.state.free([row])
-        del self.tokens[row]
+    def free(self, rows: Set[int]) -> None:
+        self.runner.state.free(rows)
+        self.tokens = {row: tokens for row, tokens in self.tokens.items() if row not in rows}
 
     def _unread(self, sequences: Sequences) -> dict[int, list[int]]:
         return {row: each[len(self.tokens[row]) :] for row, each in sequences.items() if row in self.tokens}

@@ -1,8 +1,7 @@
 """Run a draft model on whole sequences, by working out what its KV cache holds of each already."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 from weakref import WeakSet
 
@@ -14,8 +13,8 @@ from spec_plugins.errors import PluginError
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.request import EncoderInput, Request
 from spec_plugins.runner.factory import RunnerFactory
+from spec_plugins.runner.parallel import Target
 from spec_plugins.runner.state import DecoderState
-from spec_plugins.runner.target import Target
 from spec_plugins.spec_decode.draft_batch import DraftBatch, Sequences
 from spec_plugins.spec_decode.sampler import DraftSampler
 
@@ -68,22 +67,21 @@ class BaseRunner:
 class OwnCacheRunner(BaseRunner):
     """Caches each row that it is asked about. Rows that it is asked about together run as one batch."""
 
-    def __init__(
-        self, traits: ModelTraits, factory: RunnerFactory, encoder_input: Callable[[int], EncoderInput]
-    ) -> None:
+    def __init__(self, traits: ModelTraits, factory: RunnerFactory, sources: Mapping[int, EncoderInput]) -> None:
         super().__init__(traits, traits.first_boundary, [])
-        self._factory, self._encoder_input = factory, encoder_input
+        self._factory, self._sources = factory, sources
         self._is_ragged = traits.supports_ragged_rows and not traits.is_recurrent
 
-    def free(self, row: int) -> None:
-        """Drop a row's cache. With static shapes, the row idles until all of its batch is dropped."""
+    def free(self, rows: Set[int]) -> None:
+        """Drop finished rows. A lone row stays, since a state that serves one request may number it as it likes."""
         self._guessed = None
-        for batch in [each for each in self._batches if row in each.tokens]:
-            if len(batch.tokens) == 1:
-                self._batches.remove(batch)
-                batch.runner.close()
-            elif not self._factory.engine.is_static:
-                batch.free(row)
+        if sum(len(batch.tokens) for batch in self._batches) > 1 or self._traits.is_encoder_decoder:
+            for batch in list(self._batches):
+                if batch.tokens.keys() <= rows:
+                    self._batches.remove(batch)
+                    batch.runner.close()
+                elif not rows.isdisjoint(batch.tokens):
+                    batch.free(rows)
 
     def close(self) -> None:
         while self._batches:
@@ -112,7 +110,9 @@ class OwnCacheRunner(BaseRunner):
         return DraftBatch(self._traits, self._factory.for_draft(self._traits, state), {row: [] for row in rows})
 
     def _encode(self, rows: Sequence[int]) -> dict[str, Any]:
-        model, sources, model_kwargs = self._traits.model, list(map(self._encoder_input, rows)), {}
+        if not self._sources.keys() >= set(rows):
+            raise PluginError("A drafter may run an encoder-decoder only on the rows of the call, once it has begun.")
+        model, sources, model_kwargs = self._traits.model, [self._sources[row] for row in rows], {}
         inputs = torch.cat([each.inputs for each in sources]).to(self._traits.input_device)
         if inputs.is_floating_point():
             inputs = inputs.to(model.dtype)
@@ -132,17 +132,21 @@ class ForkedRunner(BaseRunner):
         super().__init__(traits, sys.maxsize, [DraftBatch(traits, target.fork(traits), tokens)])
 
     def _forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
-        (batch,), padded, shared = self._batches, dict(sequences), self._shared_lens
-        for row, tokens in sequences.items():  # or it would write over the target's own entries
-            if row not in shared or batch.match_prefix(row, tokens, num_logits) < shared[row]:
+        (batch,), shared, size = self._batches, self._shared_lens, (num_logits, self._traits.config.vocab_size)
+        # A batch drafter may go on asking about a row that has finished. Nothing reads its draft.
+        finished = {row: torch.zeros(size, device=self._traits.input_device) for row in sequences if row not in shared}
+        if not (padded := {row: tokens for row, tokens in sequences.items() if row in shared}):
+            return finished
+        for row, tokens in padded.items():  # or it would write over the target's own entries
+            if batch.match_prefix(row, tokens, num_logits) < shared[row]:
                 raise PluginError("A forked runner can only continue request.tokens.")
         if not batch.runner.state.cache.is_ragged:  # every row has to read as many tokens as the others
-            extra = max(len(tokens) - shared[row] for row, tokens in sequences.items())
+            extra = max(len(tokens) - shared[row] for row, tokens in padded.items())
             for row, tokens in batch.tokens.items():
                 padded.setdefault(row, (tokens + [0] * extra)[: shared[row] + extra])
         if not batch.truncate_for(padded, num_logits):
             raise PluginError("A forked runner on a recurrent model cannot go back.")
-        return {row: logits for row, logits in batch.forward(padded, num_logits).items() if row in sequences}
+        return finished | {row: each for row, each in batch.forward(padded, num_logits).items() if row in sequences}
 
 
 class DraftRunners:
@@ -152,43 +156,29 @@ class DraftRunners:
         self._factory = factory
         self._runners: WeakSet[OwnCacheRunner] = WeakSet()
         self._requests: dict[int, Request] = {}  # the running ones, by slot
-        self._encoder_inputs: dict[int, EncoderInput] = {}  # by slot; a static batch may outlive a request
-        self._target: Target | None = None  # while the drafters propose
+        self._encoder_inputs: dict[int, EncoderInput] = {}  # by slot, of its latest request
+        self._target: Target | None = None
 
     def with_own_cache(self, traits: ModelTraits) -> OwnCacheRunner:
-        self._runners.add(runner := OwnCacheRunner(traits, self._factory, self._encoder_input))
+        self._runners.add(runner := OwnCacheRunner(traits, self._factory, self._encoder_inputs))
         return runner
 
     def forked(self, traits: ModelTraits) -> ForkedRunner:
-        return ForkedRunner(traits, self._proposing_target(), self._requests)
+        if self._target is None:
+            raise PluginError("A drafter may fork the target only inside propose.")
+        return ForkedRunner(traits, self._target, self._requests)
 
-    @contextmanager
-    def proposing(self, target: Target) -> Iterator[None]:
-        self._target = target
-        try:
-            yield
-        finally:
-            self._target = None
-
-    def add(self, request: Request) -> None:
-        self._requests[request.slot] = request
+    def add(self, request: Request, target: Target) -> None:
+        self._requests[request.slot], self._target = request, target
         if request.encoder_input is not None:
             self._encoder_inputs[request.slot] = request.encoder_input
 
-    def remove(self, request: Request) -> None:
-        self._requests.pop(request.slot, None)
-        for runner in self._runners:
-            runner.free(request.slot)
+    def remove(self, slots: Set[int], free_rows: bool) -> None:
+        self._requests = {slot: request for slot, request in self._requests.items() if slot not in slots}
+        self._target = self._target if self._requests else None
+        for runner in self._runners if free_rows else ():
+            runner.free(slots)
 
     def close(self) -> None:
         for runner in self._runners:
             runner.close()
-
-    def _encoder_input(self, row: int) -> EncoderInput:
-        self._proposing_target()
-        return self._encoder_inputs[row]
-
-    def _proposing_target(self) -> Target:
-        if self._target is None:
-            raise PluginError("A drafter may fork or run a model only inside propose.")
-        return self._target

@@ -35,7 +35,7 @@ class DraftStates:
         if (state := self._serving.pop(request, None)) is None:
             return
         del request.draft_states[self._name]
-        if not (state.supports_batches and any(each is state for each in self._serving.values())):
+        if not any(each is state for each in self._serving.values()):
             self._shared = None if state is self._shared else self._shared
             state.on_finish()
 

@@ -41,7 +41,7 @@ class DraftStep:
     ) -> None:
         self._context, self._paths, self._max_depths, self._reader = context, paths, max_depths, reader
         self.drafter, self.vocabulary, self.on_device = drafter, context.vocabulary, context.on_device
-        self.leads = leads and exactness.may_lead(paths)
+        self.leads = leads and exactness.may_lead(paths)  # only then does it draw at random
         self.keeps_greedy_draws = context.policy.verifies_every_draw or context.on_device or context.grouped
         self.num_alternatives = context.policy.num_alternatives if context.allow_branches else 0
         self.cost = 0.0  # in target steps, with its helpers'
@@ -59,7 +59,7 @@ class DraftStep:
             sampler, max_tokens = self._samplers[request], asked[request].max_tokens
             add_proposal(proposal, drafter.proposal_estimator, sampler, max_tokens)
         self._count_costs()
-        self._samplers = {}  # breaks the cycle through their host, which would hold every `draft_probs`
+        self._samplers = {}  # breaks the cycle through this step, which would hold every `draft_probs`
         return any(drafter.has_proposed(child) for path in self._paths.values() for child in path[-1].children)
 
     def wants_more(self, sampler: DraftSampler) -> bool:

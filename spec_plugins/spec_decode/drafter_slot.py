@@ -1,9 +1,11 @@
 """One drafter of a team, with what the rounds so far have shown of its acceptance and its cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
+from numbers import Integral
 
 from spec_plugins.api import DraftState
+from spec_plugins.errors import PluginError
 from spec_plugins.spec_decode import tuning
 from spec_plugins.spec_decode.acceptance import AcceptanceEstimator, MovingAverage, log_odds
 from spec_plugins.spec_decode.draft_states import DraftStates
@@ -17,6 +19,10 @@ class DrafterSlot:
         """`start` makes a further state."""
         self.name, self.states = name, DraftStates(name, first_state, start)
         self.declared = declared = first_state  # for the flags and costs, which all of a drafter's states share
+        layers = declared.target_layers
+        if not isinstance(layers, Iterable) or not all(isinstance(layer, Integral) for layer in layers):
+            raise PluginError(f"The drafter {name!r} must give target_layers as a list of indices, not {layers!r}.")
+        self.layers = tuple(map(int, layers))
         self.is_free = not (declared.cost or declared.round_cost)  # a lookup, which is asked in every round
         self.helpers: list[DrafterSlot] = []  # in this round, the cheaper drafters that guess its next draws
         self.was_asked = False

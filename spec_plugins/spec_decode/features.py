@@ -20,22 +20,22 @@ def prompt_ids(request: Request, prefill: Prefill) -> list[int]:
 
 
 def of_prompt(request: Request, prefill: Prefill, layers: Sequence[int]) -> Features:
-    """Return those of the positions that the prefill read, which leaves out any that a given cache held."""
+    """Return the features of the positions that the prefill read. It skips those that a given cache holds."""
     if not layers:
         return Features(tokens=list(request.drafter_ids), hidden_states={}, row=request.slot)
     chunks, mask, row = prefill.hidden_states, prefill.positions.mask, request.row
     states = {layer: torch.cat([chunk[layer][..., row, :, :] for chunk in chunks], dim=-2) for layer in layers}
     count, ids = states[layers[0]].shape[-2], prefill.ids[row].tolist()
     ids = ids[len(ids) - count :] if len(ids) >= count else [-1] * count
-    kept = list(range(count)) if mask is None else mask[row, -count:].nonzero()[:, 0].tolist()
-    states = {layer: each[..., kept, :] for layer, each in states.items()}
-    return Features(tokens=[ids[index] for index in kept], hidden_states=states, row=request.slot)
+    unpadded = list(range(count)) if mask is None else mask[row, -count:].nonzero()[:, 0].tolist()
+    states = {layer: each[..., unpadded, :] for layer, each in states.items()}
+    return Features(tokens=[ids[index] for index in unpadded], hidden_states=states, row=request.slot)
 
 
 def of_accepted_path(
     request: Request, tree: Tree, count: int, output: ForwardOutput, layers: Sequence[int]
 ) -> Features:
-    """Return those of the first `count` nodes after which a token was emitted."""
+    """Return the features of the first `count` nodes after which a token was emitted."""
     path, start = tree.path[:count], output.spans[request.slot].start
     # A chain's path is a slice, which needs no upload. Either way the drafter gets a copy.
     positions = slice(start, start + len(path)) if tree.is_chain else [start + index for index in path]

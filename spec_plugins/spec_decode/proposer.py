@@ -1,8 +1,9 @@
 """The boundary between the engine and the drafters: whatever they do, the engine gets a valid tree for each request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from spec_plugins.api import Feedback, Scored
@@ -11,8 +12,8 @@ from spec_plugins.errors import PluginError
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardOutput
+from spec_plugins.runner.parallel import Target
 from spec_plugins.runner.prefill import Prefill
-from spec_plugins.runner.target import Target
 from spec_plugins.spec_decode import exactness, features
 from spec_plugins.spec_decode.draft_runner import DraftRunners
 from spec_plugins.spec_decode.draft_step import DraftContext, DraftStep
@@ -45,16 +46,16 @@ class Proposer:
         """The drafters' own code runs inside `isolation`."""
         self._policy, self._plan, self._vocabulary, self._drafters = policy, plan, vocabulary, policy.drafters
         self._runners, self._isolation, self._stats = runners, isolation, stats
-        self.layers = sorted({layer for each in self._drafters for layer in each.declared.target_layers})
+        self.layers = sorted({layer for each in self._drafters for layer in each.layers})
         for drafter in self._drafters:
             stats.by_drafter.setdefault(drafter.name, Tally())
 
-    def add(self, request: Request, prefill: Prefill) -> None:
+    def add(self, request: Request, prefill: Prefill, target: Target) -> None:
         """Give a request that was just prefilled its drafter states."""
         request.drafter_ids = features.prompt_ids(request, prefill)
-        self._runners.add(request)
+        self._runners.add(request, target)
         for drafter in self._drafters:
-            layers = drafter.declared.target_layers
+            layers = drafter.layers
             if layers and not all(-(count := len(prefill.hidden_states[-1])) <= layer < count for layer in layers):
                 found = f"the target has {count} hidden states"
                 raise PluginError(f"The drafter {drafter.name!r} has target_layers={layers}, and {found}.")
@@ -65,22 +66,23 @@ class Proposer:
         """Pass the output from `start` on to the drafters' copy."""
         request.drafter_ids += request.output_ids[start : len(request.origins)]
 
-    def remove(self, request: Request) -> None:
-        self._runners.remove(request)
+    def remove(self, requests: Sequence[Request]) -> None:
         with self._isolation, ExitStack() as stack:
-            for drafter in self._drafters:
+            for request, drafter in product(requests, self._drafters):
                 stack.callback(drafter.states.release, request)
+            keeps_shapes = self._plan.allows(Feature.STATIC) and not self._plan.allows(Feature.LEAVE)
+            self._runners.remove({request.slot for request in requests}, free_rows=not keeps_shapes)
 
-    def propose(self, max_depths: Mapping[Request, int], target: Target, grouped: bool) -> Drafts:
+    def propose(self, max_depths: Mapping[Request, int], batch_size: int, grouped: bool) -> Drafts:
         """Return a tree for each request, at most its `max_depths` deep. A forced request gets a chain of its token."""
         trees = {request: Tree(request.output_ids[-1]) for request in max_depths if request.forced_token is None}
         drafts = Drafts(dict(trees), {request: len(request.output_ids) for request in trees})
-        max_draft_len = self._policy.begin_round(list(trees), target.batch_size, grouped) if trees else 0
+        max_draft_len = self._policy.begin_round(list(trees), batch_size, grouped) if trees else 0
         drafts.drafters_ran = max_draft_len > 0
         if depths := {each: depth for each in trees if (depth := min(max_depths[each], max_draft_len))}:
             branches, on_device = map(self._plan.allows, (Feature.TREES, Feature.DEVICE_VERIFY))
             context = DraftContext(self._policy, self._vocabulary, max_draft_len, branches, on_device, grouped)
-            with self._isolation, self._runners.proposing(target):
+            with self._isolation:
                 drafts.cost = self._grow(context, trees, depths)
             rankings = [tree.rank(branches, max_draft_len, depths.get(each, 0)) for each, tree in trees.items()]
             exactness.schedule(trees, rankings, self._policy, grouped)
@@ -102,7 +104,7 @@ class Proposer:
             drafter.acceptance.age()
         for request, tree in trees.items():
             if tree.root.children:
-                self._count_acceptance(tree)
+                self._count_acceptance(tree, len(trees))
             with self._isolation:
                 self._notify(request, tree, drafts, output)
 
@@ -124,7 +126,7 @@ class Proposer:
                 break
         return cost
 
-    def _count_acceptance(self, tree: Tree) -> None:
+    def _count_acceptance(self, tree: Tree, batch_size: int) -> None:
         accepted = set(tree.accepted)
         for node in tree.nodes[1:]:
             if node.evidence:
@@ -132,7 +134,7 @@ class Proposer:
         for node, token in tree.emitted:
             for drafter in self._drafters:
                 drafter.update_acceptance(node, token)
-            node.update_estimators(token)
+            node.update_estimators(token, batch_size)
 
     def _notify(self, request: Request, tree: Tree, drafts: Drafts, output: ForwardOutput) -> None:
         """Call the states' hooks. A request's last round gets only `on_accept`."""
@@ -150,7 +152,7 @@ class Proposer:
         self.extend_ids(request, start)
         for drafter, state in states:
             if (count := len(request.origins) - start) > 0:  # a client may have dropped the round's last tokens
-                state.on_accept(features.of_accepted_path(request, tree, count, output, drafter.declared.target_layers))
+                state.on_accept(features.of_accepted_path(request, tree, count, output, drafter.layers))
             if continues:
                 drafted, accepted = (sum(map(drafter.has_proposed, nodes)) for nodes in (tree.nodes, tree.accepted))
                 state.observe(Feedback(tokens=request.drafter_ids, drafted=drafted, accepted=accepted, row=slot))

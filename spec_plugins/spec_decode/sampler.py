@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,12 @@ from spec_plugins.request import Request
 from spec_plugins.sampling.pipeline import process_blocks
 from spec_plugins.spec_decode import exactness, tuning
 from spec_plugins.spec_decode.acceptance import log_odds
-from spec_plugins.spec_decode.drafter_slot import DrafterSlot
 from spec_plugins.spec_decode.tree import Node
 from spec_plugins.utils.generators import CAPTURING
 from spec_plugins.utils.transfers import Token
+
+if TYPE_CHECKING:
+    from spec_plugins.spec_decode.draft_step import DraftStep
 
 _NEVER = -1e9  # finite, because some processors fail on a row that allows nothing
 
@@ -39,40 +41,23 @@ class Vocabulary:
         return logits
 
 
-class SamplerHost(Protocol):
-    """What a sampler needs of the `DraftStep` that made it."""
-
-    drafter: DrafterSlot
-    vocabulary: Vocabulary
-    leads: bool  # whether its drafter is the one that draws at random
-    keeps_greedy_draws: bool  # whether a leader's draws must be verified even if they are not random
-    on_device: bool
-    num_alternatives: int
-
-    def wants_more(self, sampler: "DraftSampler") -> bool: ...
-
-    def guess(self, sampler: "DraftSampler") -> list[int]: ...
-
-    def after_draw(self, sampler: "DraftSampler") -> None: ...
-
-
 class DraftSampler:
     """Implements `Sampler`. Its other public members are for the core alone."""
 
-    def __init__(self, host: SamplerHost, request: Request, path: Sequence[Node], max_tokens: int) -> None:
-        self.request, self.max_tokens, self.vocabulary = request, max_tokens, host.vocabulary
+    def __init__(self, step: "DraftStep", request: Request, path: Sequence[Node], max_tokens: int) -> None:
+        self.request, self.max_tokens, self.vocabulary = request, max_tokens, step.vocabulary
         self.path = list(path)  # from the tree's root to the last draw
         self.drawn: list[Node] = []
         self.pending_guess: list[int] | None = None  # the rest of a guess, while the draws have matched it
         self.num_steps = 0  # the drafter's forward passes: one for each guess, and for each draw that had none
-        self._host, self._drafter = host, host.drafter
-        self._is_random = host.leads and exactness.draws_at_random(request)
-        self.must_verify = self._is_random or (host.leads and host.keeps_greedy_draws)
+        self._step, self._drafter = step, step.drafter
+        self._is_random = step.leads and exactness.draws_at_random(request)
+        self.must_verify = self._is_random or (step.leads and step.keeps_greedy_draws)
 
     @property
     def on_device(self) -> bool:
         """Whether `draw_on_device` may start on this sampler."""
-        return self._host.on_device and self.must_verify and not self.drawn
+        return self._step.on_device and self.must_verify and not self.drawn
 
     @property
     def new_tokens(self) -> list[Token]:
@@ -84,12 +69,12 @@ class DraftSampler:
             self.drawn and self.drawn[-1].token in self.request.params.stop_tokens
         ):
             return False
-        return self._host.wants_more(self)
+        return self._step.wants_more(self)
 
     def guess(self) -> list[int]:
         if self.pending_guess is not None:
             return []
-        self.pending_guess = self._host.guess(self)
+        self.pending_guess = self._step.guess(self)
         self.num_steps += 1
         return list(self.pending_guess)
 
@@ -101,7 +86,7 @@ class DraftSampler:
         if request.noise:  # with the verifier's noise, the likeliest token is the one that a draw would give
             probs = probs / request.noise.expected(len(tokens), len(probs))[request.row]
             probs = probs / probs.sum()
-        top_probs, top_tokens = (each.tolist() for each in probs.topk(min(1 + self._host.num_alternatives, len(probs))))
+        top_probs, top_tokens = (each.tolist() for each in probs.topk(min(1 + self._step.num_alternatives, len(probs))))
         if not top_probs[0] > 0:  # nothing is allowed, so any fixed token will do
             node = tip.add_candidate(0, self._drafter.draw_estimator, log_odds(0, 1))
         elif self._is_random:
@@ -112,7 +97,7 @@ class DraftSampler:
         else:
             node = self._add_with_alternatives(top_tokens[0], top_probs[0], top_tokens, top_probs)
         self._advance(node)
-        self._host.after_draw(self)
+        self._step.after_draw(self)
         return node.token
 
     def draw_block(self, logits: Tensor) -> list[int]:
@@ -134,7 +119,7 @@ class DraftSampler:
     def _add_with_alternatives(self, token: int, prob: float, top_tokens: list[int], top_probs: list[float]) -> Node:
         tip, top = self.path[-1], zip(top_tokens, top_probs, strict=True)
         alternatives = [(other, p) for other, p in top if other != token and p > 0]
-        del alternatives[self._host.num_alternatives :]
+        del alternatives[self._step.num_alternatives :]
         rest = (1 + tuning.TAIL_SHARE) * (1 - prob) - sum(p for _, p in alternatives)
         node = tip.add_candidate(token, self._drafter.draw_estimator, log_odds(prob, rest))
         for other, p in alternatives:

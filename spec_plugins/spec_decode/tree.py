@@ -55,7 +55,7 @@ class Node:
             parent, node = node, max(node.children, key=lambda child: child.odds)
             yield node, node.odds / parent.total_odds
 
-    def update_estimators(self, token: int) -> None:
+    def update_estimators(self, token: int, batch_size: int = 1) -> None:
         """Tell the children's estimators that `token` was emitted. Each drafter is scored on its own candidates."""
         candidates = [
             (estimator, estimator.odds(evidence), child)
@@ -66,7 +66,7 @@ class Node:
         for estimator, odds, _ in candidates:
             totals[estimator.drafter] = totals.get(estimator.drafter, 1.0) + odds
         for estimator, odds, child in candidates:
-            estimator.update(odds / totals[estimator.drafter], child.token == token)
+            estimator.update(odds / totals[estimator.drafter], child.token == token, batch_size)
 
 
 class Ranking(NamedTuple):

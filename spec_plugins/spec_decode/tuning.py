@@ -6,8 +6,8 @@ integration/benchmarks/fit_policy.py fits them on recorded acceptance. Costs are
 LEARNING_RATE = 0.4  # of an acceptance estimator's bias
 DECAY = 0.95  # of each moving average, at each observation
 ACCEPTANCE_PRIOR_WEIGHT = 6  # how many observations a drafter's `expected_acceptance` counts as
-COST_PRIOR_WEIGHT = 2  # and the same for declared costs
-MIN_DOUBT = 0.01  # the least probability left for all tokens that a drafter did not propose
+COST_PRIOR_WEIGHT = 4  # and the same for declared costs
+MIN_DOUBT = 0.04  # the least probability left for all tokens that a drafter did not propose
 TAIL_SHARE = 0.1  # of the probability that a draw is wrong, added for the tokens that top-k or top-p have cut
 NUM_ALTERNATIVES = 7  # runners-up that go into the tree beside each draw
 GUESS_WORTH = 0.7  # of a step that a right guess saves, since the draft may end before it

@@ -60,7 +60,7 @@ def test_a_shorter_sample_is_not_taken_for_a_slower_method():
 def test_rows_in_step_start_a_draft_together():
     first, second = (run("ours", "a", [0] * 5, 2, 3, marks=marks) for marks in ("paaaa", "prar"))
     both = replace(first, samples=first.samples + second.samples, in_step=True)
-    assert analysis.kept_by_position([both]) == [(4, 5), (1, 2)]
+    assert analysis.accepted_by_position([both]) == [(4, 5), (1, 2)]
 
 
 def test_log_probabilities_are_paired_by_prompt():
@@ -73,7 +73,11 @@ def test_log_probabilities_are_paired_by_prompt():
 
 
 def test_acceptance_by_position_counts_only_places_that_were_ruled_on():
-    assert analysis.kept_by_position([run("ours", "a", [0] * 10, 2, 5, marks="paarrabpab")]) == [(3, 4), (1, 1), (0, 1)]
+    assert analysis.accepted_by_position([run("ours", "a", [0] * 10, 2, 5, marks="paarrabpab")]) == [
+        (3, 4),
+        (1, 1),
+        (0, 1),
+    ]
 
 
 def test_figure_1_is_predicted_from_acceptance_and_costs():

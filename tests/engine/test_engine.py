@@ -1,6 +1,7 @@
 """Requests that arrive and are aborted at random, each against its own plain `generate`."""
 
 import random
+import weakref
 from collections import Counter
 
 import pytest
@@ -11,7 +12,8 @@ from spec_drafters.model import ModelDrafter
 from spec_drafters.self_draft import SelfDrafter
 
 from spec_plugins import ConfigError, Drafter, DraftState, UnsupportedError
-from spec_plugins.engine.standalone import StandaloneEngine
+from spec_plugins.engine.standalone import standalone_engine
+from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.plan import Feature
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -33,7 +35,7 @@ def settings_for(seed):
         {"do_sample": True, "top_p": 0.9},
     ]
     chosen = {key: value for choice in rng.sample(choices, rng.randint(0, 3)) for key, value in choice.items()}
-    return {"max_new_tokens": rng.choice([1, 8, 20, 40]), **chosen}
+    return {"max_new_tokens": rng.choice([1, 20, 40, 60]), **chosen}
 
 
 def plain(model, prompt, seed, **settings):
@@ -44,20 +46,23 @@ def plain(model, prompt, seed, **settings):
 
 
 def run_at_random(model, assistant, seed, count=10, **options):
-    """Return the engine, and the number of requests that were running at each step."""
+    """Return the engine, and how many requests took part in each round."""
     rng, cases, running = random.Random(seed), {}, []
-    with StandaloneEngine(model, {"verifier": "coupled", **assistant}, 4, **options) as standalone:
-        engine, finished = standalone.engine, []
+    with standalone_engine(model, {"verifier": "coupled", **assistant}, 4, **options) as (engine, make_request):
+        finished = []
         while len(cases) < count or engine.has_unfinished_requests:
             for _ in range(min(rng.choice([0, 1, 1, 3]) if cases else 3, count - len(cases))):
                 prompt, own = [rng.randrange(1, VOCAB) for _ in range(rng.randint(1, 20))], rng.randrange(10**6)
-                request = standalone.request(prompt, own, **settings_for(own))
+                request = make_request(prompt, own, **settings_for(own))
                 cases[request] = prompt, own
                 engine.add(request)
             if cases and rng.random() < 0.15:
                 engine.abort(rng.choice(list(cases)))
+            lengths = [len(each.output_ids) for each in cases]
             finished += engine.step()
-            running.append(sum(each.finish_reason is None and bool(each.output_ids) for each in cases))
+            running.append(
+                sum(len(each.output_ids) > before + (not before) for each, before in zip(cases, lengths, strict=True))
+            )
     assert Counter(finished) == Counter(each for each in cases if each.finish_reason != "abort")
     for request, (prompt, own) in cases.items():
         expected = plain(model, prompt, own, **settings_for(own))
@@ -110,7 +115,7 @@ def test_a_fused_draft_follows_the_batch(drafter):
 )
 def test_where_no_request_can_join_they_take_turns(family, reason):
     build = seq2seq if family == "t5" else served
-    engine, running = run_at_random(build(family), fixed("model", model=build(family)), 3, 5, max_model_len=64)
+    engine, running = run_at_random(build(family), fixed("model", model=build(family)), 3, 5, max_model_len=96)
     assert reason in engine.plan.reasons[Feature.JOIN]
     assert max(running) == 1
     assert engine.stats.accepted
@@ -118,25 +123,25 @@ def test_where_no_request_can_join_they_take_turns(family, reason):
 
 def test_a_finished_request_costs_no_row():
     model, rows = tiny(), []
-    with StandaloneEngine(model, fixed("ngram", 0), 4) as standalone:
+    with standalone_engine(model, fixed("ngram", 0), 4) as (engine, make_request):
         for length in (2, 4, 6):
-            standalone.engine.add(standalone.request([1, 2, length], max_new_tokens=length))
+            engine.add(make_request([1, 2, length], max_new_tokens=length))
         model.register_forward_hook(lambda _, args, output: rows.append(len(output.logits)))
-        while standalone.engine.has_unfinished_requests:
-            standalone.engine.step()
+        while engine.has_unfinished_requests:
+            engine.step()
     assert rows == [1, 1, 1, 3, 2, 2, 1, 1]  # three prefills, then the rounds
 
 
 @pytest.mark.parametrize("verifier", ["rejection", "block"])
 def test_a_seeded_request_does_not_depend_on_its_neighbours(verifier):
     def sample(others):
-        with StandaloneEngine(tiny(), fixed("model", model=tiny(1), verifier=verifier), 4) as standalone:
+        with standalone_engine(tiny(), fixed("model", model=tiny(1), verifier=verifier), 4) as (engine, make_request):
             seeds = [7, *range(others)]
-            requests = [standalone.request([5, 9, 14], seed, do_sample=True, max_new_tokens=20) for seed in seeds]
+            requests = [make_request([5, 9, 14], seed, do_sample=True, max_new_tokens=20) for seed in seeds]
             for request in requests:
-                standalone.engine.add(request)
-            while standalone.engine.has_unfinished_requests:
-                standalone.engine.step()
+                engine.add(request)
+            while engine.has_unfinished_requests:
+                engine.step()
         return [request.output_ids for request in requests]
 
     alone = sample(0)
@@ -179,23 +184,23 @@ class Recording(Drafter):
 )
 def test_a_state_gets_a_second_request_in_a_slot_only_if_it_can_tell(batches, hears_prefills, states):
     drafter = Recording(batches, hears_prefills)
-    with StandaloneEngine(tiny(), fixed(drafter, 1), 2) as standalone:
+    with standalone_engine(tiny(), fixed(drafter, 1), 2) as (engine, make_request):
         for first, length in enumerate((60, 4, 4, 4, 60), 1):
-            standalone.engine.add(standalone.request([first], max_new_tokens=length))
+            engine.add(make_request([first], max_new_tokens=length))
         for _ in range(20):  # and then the long ones are aborted
-            standalone.engine.step()
+            engine.step()
     assert [state.finishes for state in drafter.states] == [1] * states
 
 
 def test_a_request_returns_its_scores_and_hidden_states():
     model = tiny()
     wanted = {"return_dict_in_generate": True, "output_scores": True, "output_hidden_states": True, "max_new_tokens": 9}
-    with StandaloneEngine(model, fixed("self"), 2) as standalone:
-        requests = [standalone.request([4, 4, 9]), standalone.request([5, 9], **wanted)]
+    with standalone_engine(model, fixed("self"), 2) as (engine, make_request):
+        requests = [make_request([4, 4, 9]), make_request([5, 9], **wanted)]
         for request in requests:
-            standalone.engine.add(request)
-        while standalone.engine.has_unfinished_requests:
-            standalone.engine.step()
+            engine.add(request)
+        while engine.has_unfinished_requests:
+            engine.step()
     expected = model.generate(torch.tensor([[5, 9]]), **wanted)
     assert not requests[0].outputs
     for ours, scores, states in zip(requests[1].outputs, expected.scores, expected.hidden_states, strict=True):
@@ -207,6 +212,7 @@ def test_a_request_returns_its_scores_and_hidden_states():
     ("prompt", "settings", "error", "cause"),
     [
         ([], {}, ConfigError, "at least one prompt token"),
+        ([1, VOCAB], {}, ConfigError, "each from 0 to 47"),
         ([1], {"max_new_tokens": 64}, ConfigError, "65 tokens, past 64"),
         ([1], {"num_beams": 2}, UnsupportedError, "beam search"),
         ([1], {"do_sample": True, "num_return_sequences": 2}, UnsupportedError, "one output"),
@@ -214,5 +220,18 @@ def test_a_request_returns_its_scores_and_hidden_states():
     ],
 )
 def test_a_request_that_is_refused(prompt, settings, error, cause):
-    with StandaloneEngine(tiny(), "ngram", 2, 64) as standalone, pytest.raises(error, match=cause):
-        standalone.request(prompt, **settings)
+    with standalone_engine(tiny(), "ngram", 2, 64) as (_, make_request), pytest.raises(error, match=cause):
+        make_request(prompt, **settings)
+
+
+def test_a_request_runs_once_and_then_holds_no_cache():
+    with standalone_engine(decoder("mistral"), "ngram", 2) as (engine, make_request):
+        finished, aborted = make_request([1, 2], max_new_tokens=1), make_request([1])
+        cache = weakref.ref(finished.inputs.model_kwargs[CACHE_KEY])
+        engine.add(finished)
+        engine.abort(aborted)
+        assert engine.step() == [finished]
+        assert cache() is None
+        for request in (finished, aborted):
+            with pytest.raises(ValueError, match="only once"):
+                engine.add(request)

@@ -5,9 +5,10 @@ import torch
 from families import decoder, seq2seq
 from helpers import VOCAB, Scripted, assert_same, batch, batch_oracle, fixed, generate, tiny, tokenizer
 from peft import LoraConfig, get_peft_model
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import TemperatureLogitsWarper, pipeline
 
-from spec_plugins import PluginError, enable, record, stateless
+from spec_plugins import Drafter, PluginError, enable, record, stateless
 from spec_plugins.hf.compat import CACHE_KEY
 
 INPUTS = batch(9, 3, 6)
@@ -185,7 +186,7 @@ def test_a_finished_row_leaves_the_batch(family, drafter):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"return_dict_in_generate": True}, {"logits_processor": [lambda ids, scores: scores]}], ids=str
+    "settings", [{"return_dict_in_generate": True}, {"logits_processor": [lambda ids, scores: scores]}]
 )
 def test_a_finished_row_stays_where_its_padding_shows(model, settings):
     assert set(rows_of_each_pass(model, fixed("self", 2), **stops_at(12, 33, 21), **settings)) == {3}
@@ -200,12 +201,49 @@ def test_a_finished_row_stays_in_a_model_that_keeps_a_value_for_each_row():
     class Own(type(tiny())):
         def forward(self, input_ids=None, attention_mask=None, position_ids=None, **inputs):
             output = super().forward(input_ids, attention_mask, position_ids, **inputs)
-            output.logits = output.logits * torch.tensor([1, -1, 2])[: len(input_ids), None, None]
+            output.logits[1:2] *= -1
             return output
 
     model = tiny()
     model.__class__ = Own
     assert set(rows_of_each_pass(enable(model), fixed("ngram", 2), **stops_at(12, 33, 21))) == {3}
+
+
+@pytest.mark.parametrize("place", ["part", "global"])
+def test_a_finished_row_stays_under_a_hook_that_collects_a_value_for_each_row(model, place):
+    total = torch.zeros(3, 64)
+
+    def collect(module, args, output):
+        if module is model.model.norm:
+            total.add_(output[:, -1])
+
+    rows_of_each_pass(model, fixed("ngram", 2))  # the probe's verdict is from before the hook
+    register = model.model.norm.register_forward_hook if place == "part" else register_module_forward_hook
+    with register(collect):
+        assert set(rows_of_each_pass(model, fixed("ngram", 2), **stops_at(12, 33, 21))) == {3}
+
+
+def test_a_row_leaves_under_a_hook_that_takes_any_batch(model):
+    model.model.norm.register_forward_hook(lambda *_: None)
+    assert set(rows_of_each_pass(model, fixed("ngram", 2), **stops_at(12, 33, 21))) == {1, 2, 3}
+
+
+@pytest.mark.parametrize("kind", ["fork", "runner"])
+def test_a_batch_drafter_may_go_on_asking_about_a_finished_row(model, kind):
+    class AllRows(Drafter):
+        def start(self, call):
+            texts, own = {}, call.runner(tiny())
+
+            def propose_batch(requests):
+                texts.update({request.row: request.tokens for request in requests})
+                logits = (call.fork(call.target) if kind == "fork" else own).next_logits(texts)
+                return [[int(logits[request.row].argmax())] for request in requests]
+
+            return Scripted(None, supports_batches=True, propose_batch=propose_batch)
+
+    with record() as runs:
+        rows_of_each_pass(model, fixed(AllRows(), 1), **stops_at(12, 33, 21))
+    assert runs[0].acceptance_rate == 1
 
 
 def test_a_finished_row_stays_with_an_adapter_for_each_row():

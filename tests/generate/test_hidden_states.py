@@ -92,7 +92,6 @@ class Reader(Drafter):
         ({}, {"logits_processor": [lambda ids, scores: scores]}),
         ({}, {"return_dict_in_generate": True}),
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_drafter_hears_the_prompt_and_each_accepted_path(family, keys, settings):
@@ -143,6 +142,12 @@ def test_a_layer_that_the_target_does_not_have(model):
         generate(model, Reader(Scripted(None), layers=(3,)))
 
 
+@pytest.mark.parametrize("layers", [1, (1.0,)], ids=str)
+def test_layers_that_are_no_indices(model, layers):
+    with pytest.raises(PluginError, match="target_layers as a list of indices"):
+        generate(model, Scripted(None, target_layers=layers))
+
+
 class Refusing(Drafter):
     def start(self, call):
         raise UnsupportedError("No.")
@@ -170,9 +175,10 @@ def test_on_finish_comes_once_whatever_ends_the_call(model, teammates, settings,
     assert reader.finishes == 1
 
 
-def test_a_batch_state_finishes_once_after_its_last_row(model):
+@pytest.mark.parametrize("batches", [True, False])
+def test_a_state_that_serves_several_rows_finishes_once_after_the_last(model, batches):
     class Batched(Drafter, DraftState):
-        supports_batches = True
+        supports_batches = batches
 
         def start(self, call):
             return self

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from families import decoder, seq2seq
-from helpers import assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
+from helpers import PROMPT, assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
 from transformers import AttentionInterface, AttentionMaskInterface, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
@@ -54,7 +54,7 @@ BROKEN = {
     "last only": (lambda _, logits, inputs: logits[:, -1:], "shape"),
     "looks ahead": (lambda _, logits, inputs: logits + 0.05 * logits.mean(1, keepdim=True), "other logits"),
     "wide blocks": (lambda _, logits, inputs: logits.flip(1) if logits.shape[1] > 12 else logits, "other logits"),
-    "own state": (counts_its_tokens, "refused ones"),
+    "own state": (counts_its_tokens, "rejected ones"),
     "asserts": (lambda _, logits, inputs: logits if logits.shape[1] in (1, cached(inputs)) else 1 / 0, "ZeroDivision"),
 }
 
@@ -309,3 +309,10 @@ def test_a_fault_of_single_steps_that_16_bit_logits_would_hide_is_found():
     model.model.layers[0].mlp.__class__ = SparseInSteps
     with pytest.warns(UserWarning, match="caches other values"):
         run(model)
+
+
+def test_a_given_cache_that_was_filled_with_gradients_on(model):
+    def turn(assistant):
+        return generate(model, assistant, **{CACHE_KEY: model(PROMPT[:, :5])[CACHE_KEY]})
+
+    assert_same(turn(fixed("ngram")), turn(False))

@@ -48,7 +48,9 @@ WARPERS = [{"temperature": 1.5}, {"top_k": 3}, {"top_p": 0.85}]
     ids=str,
 )
 def test_a_draft_model(settings, draft_tokens, large):
-    p, runs = p_value(fixed(cheap(small(1)), draft_tokens), rows=50 if draft_tokens == 2 else 1, **settings)
+    p, runs = p_value(
+        fixed(priced(ModelDrafter(small(1)), 0.05), draft_tokens), rows=50 if draft_tokens == 2 else 1, **settings
+    )
     assert p > SIGNIFICANCE
     assert 0 < sum(run.accepted for run in runs) < sum(run.drafted for run in runs)
     first_drafts = {len(run.by_position) for run in runs}

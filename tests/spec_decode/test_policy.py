@@ -9,8 +9,8 @@ from helpers import VOCAB, Scripted, fixed, generate, tokens
 from spec_plugins.runner.costs import RoundCosts
 from spec_plugins.spec_decode import exactness
 from spec_plugins.spec_decode.drafter_slot import DrafterSlot
+from spec_plugins.spec_decode.policy import FixedPolicy
 from spec_plugins.spec_decode.policy.adaptive import AdaptivePolicy
-from spec_plugins.spec_decode.policy.fixed import FixedPolicy
 from spec_plugins.spec_decode.tree import Tree
 
 

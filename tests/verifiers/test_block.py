@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 from helpers import batch, fixed, generate, tiny
-from spec_verifiers.block import BlockVerifier, stopping_chances
+from spec_verifiers.block import BlockVerifier, stopping_probs
 from spec_verifiers.rejection import residual
 
 from spec_plugins import Block
@@ -24,7 +24,7 @@ def outcomes(target, draft, stops):
         q = torch.stack([target(tokens[:end]) for end in range(len(tokens) + 1)])
         p = torch.stack([*(draft(tokens[:end]) for end in range(len(tokens))), 0 * q[0]])
         weights, chances = (
-            each[0].tolist() for each in stopping_chances(torch.tensor([[*tokens, -1]]), q[None], p[None])
+            each[0].tolist() for each in stopping_probs(torch.tensor([[*tokens, -1]]), q[None], p[None])
         )
         for kept in range(len(tokens) + 1):
             last = (chances[kept] if kept else 1) * math.prod(1 - later for later in chances[kept + 1 :])

@@ -14,13 +14,13 @@ from spec_plugins.runner.costs import RoundCosts, max_query_len
 from spec_plugins.spec_decode import tuning
 from spec_plugins.spec_decode.acceptance import MovingAverage
 from spec_plugins.spec_decode.drafter_slot import DrafterSlot
-from spec_plugins.spec_decode.policy import Paths
+from spec_plugins.spec_decode.policy import DraftPolicy, Paths
 from spec_plugins.spec_decode.tree import Node, path_probability
 
 MAX_DRAFT_LEN = 31
 
 
-class AdaptivePolicy:
+class AdaptivePolicy(DraftPolicy):
     verifies_every_draw = False
 
     def __init__(
@@ -29,9 +29,7 @@ class AdaptivePolicy:
         """If the requests' results are returned together, `ends_together`, the slowest requests count most."""
         self._costs, self._vocab_size, self._ends_together = costs, vocab_size, ends_together
         self._is_alone = len(team) == 1
-        self.drafters: Sequence[DrafterSlot] = [
-            each for each in team if self._is_alone or self._is_worth_starting(each, max_new_tokens)
-        ]
+        self.drafters = [each for each in team if self._is_alone or self._is_worth_starting(each, max_new_tokens)]
         self.num_alternatives = tuning.NUM_ALTERNATIVES
         priors = max([1.0, *map(self._prior_throughput, self.drafters)]), 1.0, 1.0
         self._tokens, self._time, self._draft_len = (MovingAverage(each, tuning.COST_PRIOR_WEIGHT) for each in priors)
