@@ -177,9 +177,8 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
         for name in scenario.drafters
     ]
     team = [DrafterSlot(name, state, list) for name, state in zip(scenario.drafters, states, strict=True)]
-    costs = RoundCosts(
-        lambda rows, width, _: scenario.step_seconds * clock.cost("target", rows * width), len(outputs), 0
-    )
+    mean_rows = (len(outputs) + 1) // 2
+    costs = RoundCosts(lambda rows, width, _: scenario.step_seconds * clock.cost("target", rows * width), mean_rows, 0)
     policy = AdaptivePolicy(team, costs, VOCAB, 128, ends_together=True)
     plan, stats = ExecutionPlan({Feature.DEVICE_VERIFY: "replayed"}), Speculation()
     proposer = Proposer(policy, plan, Vocabulary(VOCAB, frozenset()), DraftRunners(None), nullcontext(), stats)

@@ -78,8 +78,10 @@ class EngineBuilder:
         traits, call, draft_tokens = self._traits, self._call, self._config.draft_tokens
         policy: DraftPolicy
         if draft_tokens == "auto":
+            # The policy first weighs each drafter's start against the whole call, in which the batch may shrink.
+            mean_rows = (call.rows + 1) // 2 if plan.allows(Feature.LEAVE) else call.rows
             with timed(self._stats, "setup"):
-                costs = RoundCosts(self.factory.cost(traits, is_draft=False), call.rows, call.prompt_length)
+                costs = RoundCosts(self.factory.cost(traits, is_draft=False), mean_rows, call.prompt_length)
             policy = AdaptivePolicy(self.team, costs, vocab_size, max_new_tokens, scheduler.ends_together)
         else:
             policy = FixedPolicy(self.team, int(draft_tokens))

@@ -57,10 +57,8 @@ class AdaptivePolicy(DraftPolicy):
             self._retry_after[profitable[0]] = 0
             return profitable
         for drafter in costly:
-            longest = max(
-                tuning.MAX_IDLE_ROUNDS,
-                round((drafter.declared.cost + drafter.declared.round_cost) / tuning.RETRY_SHARE),
-            )
+            cost = drafter.declared.cost + drafter.declared.round_cost
+            longest = max(tuning.MAX_IDLE_ROUNDS, round(cost / tuning.RETRY_SHARE))
             if drafter.idle_rounds >= max(self._retry_after[drafter], 0 if self._is_alone else longest // 4):
                 self._retry_after[drafter] = min(max(2, 2 * drafter.idle_rounds), longest)
                 return [drafter]
@@ -93,10 +91,8 @@ class AdaptivePolicy(DraftPolicy):
             if tokens > cost:
                 self._next_cooldown = 2
             elif self._surplus < 0:
-                self._cooldown, self._next_cooldown = (
-                    self._next_cooldown,
-                    min(2 * self._next_cooldown, 2 * tuning.MAX_IDLE_ROUNDS),
-                )
+                self._cooldown = self._next_cooldown
+                self._next_cooldown = 2 * min(self._cooldown, tuning.MAX_IDLE_ROUNDS)
 
     @property
     def _throughput(self) -> float:
