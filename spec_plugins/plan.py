@@ -89,8 +89,9 @@ class Rule(NamedTuple):
     applies: Callable[[Conditions, ExecutionPlan], object]  # sees the rules above; a string is a more exact reason
 
 
-def _other_input(conditions: Conditions, known: set[str]) -> str | None:
-    inputs = conditions.model_kwargs
+def other_input(inputs: Mapping[str, Any]) -> str | None:
+    """Return a reason that names an input of the model other than text and an encoder's output."""
+    known = _TEXT_INPUTS | _ENCODER_INPUTS
     others = {name for name, value in inputs.items() if isinstance(value, Tensor | Mapping | list | tuple)} - known
     if others or getattr(inputs.get("position_ids"), "ndim", 2) != 2:
         return f"the call has the input {min(others, default='position_ids')}"
@@ -139,7 +140,7 @@ RULES = (
     Rule(
         "the call has other inputs than text, such as images",
         (LEAVE, JOIN, *_OWN_MASKS),
-        lambda c, _: _other_input(c, _TEXT_INPUTS | _ENCODER_INPUTS),
+        lambda c, _: other_input(c.model_kwargs),
     ),
     Rule(
         "the model counts positions from the cache's length",

@@ -67,7 +67,7 @@ def main() -> None:
         return torch.tensor(json.loads(workers[name].stdout.readline()))
 
     for name in workers:
-        run(name, ["Say hello."])
+        run(name, ["Say hello.", "Count to ten."][: 1 + arguments.batch])  # loads, calibrates and probes
     for path, limit in (each.rsplit(":", 1) for each in arguments.files):
         texts = [prompt.text for prompt in prompts.select(prompts.read(path), 0, int(limit))]
         totals = dict.fromkeys(workers, torch.zeros(3))

@@ -51,6 +51,7 @@ class Probe:
         max_new_tokens: int,
         with_hooks: bool,
         with_hidden_states: bool,
+        returns_cache: bool,
         stats: Speculation,
         cache: dict[Any, Any],
     ) -> None:
@@ -64,8 +65,11 @@ class Probe:
             self._facts_before = code.facts(traits) if self._is_custom else None
             self._rows = len(inputs.ids) if self._is_custom else min(2, len(inputs.ids))
             fault, call = self._known_fault(), samples.snapshot(traits.model, inputs)
+            # The caller, unknown code or a hook on a part of the model may read what lies at the padding.
+            skip_padding = len(inputs.ids) > 1 and not (returns_cache or self._is_custom or hooks.has_global_hooks())
+            skip_padding = skip_padding and not hooks.identities(traits.modules[1:])
         with timed(stats, "prompt"), hooks.steering_hooks(traits.model, self._hooks) as self._steering:
-            self.prefill = prefill(traits, "off" if fault else engine.kernels, inputs, with_hidden_states)
+            self.prefill = prefill(traits, "off" if fault else engine.kernels, inputs, with_hidden_states, skip_padding)
         with timed(stats, "setup"):
             self.verdict = Verdict(blocks=fault) if fault else self._verdict(call)
 
