@@ -5,6 +5,7 @@ int4: each `GROUP` columns share a bfloat16 (scale, low) pair, and `w = code * s
 [N, K / 2]: a group's first half is in the low nibbles of its bytes, and its second half in the high ones.
 """
 
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -26,6 +27,7 @@ WIDTH = 12  # int64s that describe one call of a native operator
 _SLICE_ELEMENTS = 1 << 18
 
 
+@cache
 def layouts(fmt: Format, N: int, K: int) -> tuple[tuple[Any, ...], tuple[Any, ...] | None]:
     """Return the dtype and sizes of a weight [N, K] in this format, and those of its scales if it has any."""
     if fmt == "int8":

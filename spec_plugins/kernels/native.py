@@ -102,17 +102,20 @@ class Program:
                     self._held[field.extent] = field
                     field = field.address
                 words.append(field)
-            self._words.extend((words[0], 0, *words[1:], *[0] * (WIDTH - 1 - len(words))))
+            self._words.extend(_padded((words[0], 0, *words[1:])))
 
     def run(self) -> None:
         require(self._words, "something to run")
         for operand in self._held.values():
             operand.check_unmoved()
-        machine, module = _runner()
-        words = self._words[:]  # with counters at zero
-        start, length = words.buffer_info()
-        job = (ctypes.c_int64 * 3)(start, start + 8 * length, machine.barrier)
-        machine.parallel(module.operators["run"], job, torch.get_num_threads(), 0)
+        _run(self._words[:])  # a copy, with the counters at zero
+
+
+def _run(words: "array[int]") -> None:
+    machine, module = _runner()
+    start, length = words.buffer_info()
+    job = (ctypes.c_int64 * 3)(start, start + 8 * length, machine.barrier)
+    machine.parallel(module.operators["run"], job, torch.get_num_threads(), 0)
 
 
 @cache
@@ -142,34 +145,52 @@ class Kernel:
     def product(self, packed: Operand, weight: Operand, scales: Operand | None, y: Operand) -> Call:
         """Set `y` [M, N] to the product of a packed `x` and the transposed weight."""
         (M, K), N = packed.sizes(2), y.sizes(2)[1]
-        require(M <= MAX_ROWS and fits(N, K), "a product of another size")
-        weight_layout, scales_layout = layouts(self._format, N, K)
-        require((scales is None) == (scales_layout is None), "scales with integer weights, and only then")
-        stored = weight.expect(*weight_layout), scales.expect(*scales_layout) if scales and scales_layout else 0
-        chunk = BAND * max(2, -(-N // (BAND * _CLAIMS * torch.get_num_threads())))
-        return self._product, packed, *stored, y.expect(torch.float32, M, N), M, N, K, chunk
+        require(M <= MAX_ROWS, "fewer rows")
+        chunk = self._check_weight(weight, scales, N, K)
+        return self._product, packed, weight, scales or 0, y.expect(torch.float32, M, N), M, N, K, chunk
 
     def __call__(self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-        """`F.linear` in the dtype of `x`, or a `LayoutError`."""
+        """Return `F.linear` in the dtype of `x`, or raise a `LayoutError`.
+
+        This runs for every product of a pass, on caches that the last product has flushed. So it builds no `Program`,
+        and offsets addresses itself: every size but the weight's comes from `source`, and it allocates the rest.
+        """
         require(x.dim() and weight.dim() and x.shape[-1] and x.is_floating_point(), "float rows")
-        N, K = weight.shape[0], x.shape[-1]
         single = x.dtype is torch.float32  # even a cast that does nothing is felt in a small model's step
         source = (x if single else x.float()).contiguous()
+        stored, stored_scales = Operand(weight), None if scales is None else Operand(scales)
+        N, K = stored.shape[0], source.shape[-1]
         M, height = source.numel() // K, min(MAX_ROWS, max(32, _X_BYTES // (32 * K) * 8))
-        stored = Operand(weight), None if scales is None else Operand(scales)
-        y = source.new_empty((*x.shape[:-1], N))
+        y = source.new_empty((*source.shape[:-1], N))
         if M:
-            inputs, outputs, buffer = map(Operand, (source, y, source.new_empty((min(M, height), K))))
-            calls = []
+            chunk, buffer = self._check_weight(stored, stored_scales, N, K), source.new_empty((min(M, height), K))
+            inputs, outputs, words = Operand(source), Operand(y), array("q")
+            packed, addresses = buffer.data_ptr(), (stored.address, stored_scales.address if stored_scales else 0)
             for row in range(0, M, height):
-                count = min(height, M - row)
-                packed = buffer.view(count, K)
-                calls.append(self.pack(inputs.view(count, K, start=row * K), packed))
-                calls.append(self.product(packed, *stored, outputs.view(count, N, start=row * N)))
-            Program(calls).run()
+                count, x_rows, y_rows = (
+                    min(height, M - row),
+                    inputs.address + 4 * row * K,
+                    outputs.address + 4 * row * N,
+                )
+                words.extend(_padded((self._pack, 0, x_rows, packed, count, K)))
+                words.extend(_padded((self._product, 0, packed, *addresses, y_rows, count, N, K, chunk)))
+            _run(words)
         if bias is not None:
             y += bias
         return y if single else y.to(x.dtype)
+
+    def _check_weight(self, weight: Operand, scales: Operand | None, N: int, K: int) -> int:
+        """Return how many of the weight's rows a thread claims at a time."""
+        weight_layout, scales_layout = layouts(self._format, N, K)
+        require(fits(N, K) and (scales is None) == (scales_layout is None), "another size, and scales with integers")
+        weight.expect(*weight_layout)
+        if scales and scales_layout:
+            scales.expect(*scales_layout)
+        return BAND * max(2, -(-N // (BAND * _CLAIMS * torch.get_num_threads())))
+
+
+def _padded(words: tuple[int, ...]) -> tuple[int, ...]:
+    return words + (0,) * (WIDTH - len(words))
 
 
 _kernels: dict[Format, Kernel] = {}

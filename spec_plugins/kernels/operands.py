@@ -27,16 +27,19 @@ class Operand:
 
     def __init__(self, tensor: Any) -> None:
         # A subclass may report a dtype and a shape that its memory does not have.
-        require(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu, "a plain tensor on the CPU")
+        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
+            raise LayoutError("A native operator needs a plain tensor on the CPU.")
         try:
             dense = tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_neg()
             self.storage, self.address, self.shape = tensor.untyped_storage(), tensor.data_ptr(), tuple(tensor.shape)
         except RuntimeError:  # sparse, nested and functorch tensors have no memory of this kind
             dense = False
-        require(dense, "a dense, contiguous tensor")
-        self.dtype, self.extent = tensor.dtype, (self.storage.data_ptr(), self.storage.nbytes())
-        # FSDP, among others, shrinks the storage of a tensor that keeps its shape.
-        require(self.extent[0] and self.address + tensor.nbytes <= sum(self.extent), "a tensor that has its memory")
+        if not dense:
+            raise LayoutError("A native operator needs a dense, contiguous tensor.")
+        self.dtype = tensor.dtype
+        self.extent = start, size = self.storage.data_ptr(), self.storage.nbytes()
+        if not start or self.address + tensor.nbytes > start + size:  # FSDP shrinks a storage and keeps the shape
+            raise LayoutError("A native operator needs a tensor that has its memory.")
 
     def expect(self, dtype: torch.dtype, *shape: int) -> "Operand":
         """Return this operand if it has `dtype` and `shape`, and is not empty: native loops run at least once."""
