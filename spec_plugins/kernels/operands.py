@@ -1,7 +1,7 @@
 """The boundary between tensors and native code, which trusts every address and size that it is given.
 
-Only an `Operand` has an address, and it is made from the tensor itself. Each operator takes its sizes from its operands
-and states the dtype and shape of each, so no config or attribute can send it past the end of a tensor.
+A caller's tensor gets there only as an `Operand`, made from the tensor itself. Each operator takes its sizes from its
+operands and states the dtype and shape of each, so no config can send it past the end of a tensor.
 """
 
 import math

@@ -175,9 +175,12 @@ class DraftRunners:
 
     def remove(self, slots: Set[int], free_rows: bool) -> None:
         self._requests = {slot: request for slot, request in self._requests.items() if slot not in slots}
-        self._target = self._target if self._requests else None
-        for runner in self._runners if free_rows else ():
-            runner.free(slots)
+        if not self._requests:  # an interrupt ends here too, and may have left a cache half moved
+            self._target = None
+            self.close()
+        elif free_rows:
+            for runner in self._runners:
+                runner.free(slots)
 
     def close(self) -> None:
         for runner in self._runners:

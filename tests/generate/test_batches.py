@@ -11,6 +11,7 @@ from transformers import TemperatureLogitsWarper, pipeline
 
 from spec_plugins import Drafter, PluginError, enable, record, stateless
 from spec_plugins.hf.compat import CACHE_KEY
+from spec_plugins.kv_cache.layer import GrowingLayer
 
 INPUTS = batch(9, 3, 6)
 
@@ -280,3 +281,19 @@ def test_the_prompts_linear_layers_skip_padding_that_nothing_reads(model, settin
     with Counted():
         model.generate(inputs.pop("prompt"), assistant="ngram", max_new_tokens=1, **inputs)
     assert seen[0] == rows
+
+
+def test_an_interrupt_while_a_drafts_row_is_freed(model, monkeypatch):
+    select, calls = GrowingLayer.select_rows, []
+
+    def interrupted(layer, *arguments):
+        select(layer, *arguments)
+        calls.append(layer)
+        if len(calls) == 3:  # the target's two layers, then the draft's first
+            raise KeyboardInterrupt
+
+    assistant = fixed("model", 2, model=tiny())
+    rows_of_each_pass(model, assistant)  # so that the probe has run
+    monkeypatch.setattr(GrowingLayer, "select_rows", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        rows_of_each_pass(model, assistant, **stops_at(12, 33, 21))

@@ -78,7 +78,7 @@ def test_a_drafter_that_does_not_look_ahead_sees_only_final_tokens(model):
     assert all(text == reference[: len(text)] and not ahead for text, ahead in seen)
 
 
-def test_the_planner_takes_the_drafter_that_pays(model, large):
+def test_the_policy_takes_the_drafter_that_pays(model, large):
     good, bad = ModelDrafter(tiny()), ModelDrafter(tiny(1))
     for drafters, winner in (([good, bad], "Priced"), ([bad, good], "Priced #2")):
         stats = generate(model, [priced(each, 0.1) for each in drafters], max_new_tokens=100).speculation
