@@ -121,7 +121,7 @@ class Engine:
             trees = drafts.trees
         with timed(stats, "score"):
             output = target.forward(self._forward_batch(trees))
-            strategy = verification.strategy_for(self.plan, trees, output, scheduler.process_logits)
+            strategy = verification.strategy_for(self.plan, trees, output, scheduler.process_logits, target.batch_size)
             stats.target_passes += 1
         with timed(stats, "verify"):
             for group in groups:

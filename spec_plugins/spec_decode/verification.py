@@ -25,9 +25,11 @@ class VerifyStrategy(Protocol):
         """Return the token that each request emits after its tree's current node."""
 
 
-def strategy_for(plan: ExecutionPlan, trees: Trees, output: ForwardOutput, process: ProcessLogits) -> VerifyStrategy:
+def strategy_for(
+    plan: ExecutionPlan, trees: Trees, output: ForwardOutput, process: ProcessLogits, batch_size: int
+) -> VerifyStrategy:
     if plan.allows(Feature.DEVICE_VERIFY):
-        return Batched(trees, output)
+        return Batched(trees, output, batch_size)
     sequential = Sequential(trees, output, process)
     whole = {
         request: tree for request, tree in trees.items() if plan.allows(Feature.BLOCK_VERIFY) and _is_whole(request)
@@ -72,7 +74,7 @@ class Blockwise:
             chain = [tree.root]
             while node := chain[-1].tested_child:
                 chain.append(node)
-            tokens, scores, logits = _choose_block({request: chain}, output)
+            tokens, scores, logits = _choose_block([(request, chain)], output)
             self._choices.update(zip(chain, zip(tokens[1, 0].tolist(), scores[0], logits[0], strict=True), strict=True))
 
     def choose(self, group: Sequence[Request]) -> list[Choice]:
@@ -83,16 +85,19 @@ class Blockwise:
 class Batched:
     """Queues the processors and the verifier for every position of every chain, and syncs with the host once."""
 
-    def __init__(self, trees: Trees, output: ForwardOutput) -> None:
-        self._trees, self._rows = trees, {request: row for row, request in enumerate(trees)}
-        tokens, self._scores, self._logits = _choose_block({key: each.nodes for key, each in trees.items()}, output)
+    def __init__(self, trees: Trees, output: ForwardOutput, batch_size: int) -> None:
+        """The verifier gets a row for each slot, so it may keep state by row. An idle slot's row has no draft."""
+        self._trees, (first, tree) = trees, next(iter(trees.items()))
+        by_slot = {request.slot: (request, each.nodes) for request, each in trees.items()}
+        chains = [by_slot.get(slot, (first, [tree.root])) for slot in range(batch_size)]
+        tokens, self._scores, self._logits = _choose_block(chains, output)
         drafted, self._chosen = tokens.tolist()
-        for tree, row in zip(trees.values(), drafted, strict=True):
-            for node, token in zip(tree.nodes, row, strict=False):
+        for request, tree in trees.items():
+            for node, token in zip(tree.nodes, drafted[request.slot], strict=False):
                 node.token, node.device_token = token, None
 
     def choose(self, group: Sequence[Request]) -> list[Choice]:
-        indices = [(self._rows[request], _current(self._trees[request]).depth) for request in group]
+        indices = [(request.slot, _current(self._trees[request]).depth) for request in group]
         return [
             (self._chosen[row][depth], self._scores[row, depth], self._logits[row, depth]) for row, depth in indices
         ]
@@ -113,27 +118,29 @@ def _choose(request: Request, node: Node, scores: Tensor) -> int:
         return int(request.verifier.choose(position))
 
 
-def _choose_block(chains: Mapping[Request, Sequence[Node]], output: ForwardOutput) -> tuple[Tensor, Tensor, Tensor]:
+def _choose_block(
+    chains: Sequence[tuple[Request, Sequence[Node]]], output: ForwardOutput
+) -> tuple[Tensor, Tensor, Tensor]:
     """Run `choose_block` on chains whose requests have the same settings.
 
     Return the chains' tokens and the chosen ones as [2, batch, positions], with -1 where nothing can be sampled, and
     the scores and the logits as [batch, positions, vocab].
     """
-    first, width = next(iter(chains)), max(map(len, chains.values()))
+    first, width = chains[0][0], max(len(chain) for _, chain in chains)
     device, sampling = first.pipeline.device, first.params.do_sample
-    padded = {request: [*chain, *[chain[-1]] * (width - len(chain))] for request, chain in chains.items()}
-    positions = [[_position(output, request, node) for node in chain] for request, chain in padded.items()]
+    padded = [(request, [*chain, *[chain[-1]] * (width - len(chain))]) for request, chain in chains]
+    positions = [[_position(output, request, node) for node in chain] for request, chain in padded]
     logits = output.logits[upload(positions, output.logits.device)].to(device, torch.float32)
-    texts = [[*request.output_ids, *(node.input_token for node in chain[1:])] for request, chain in padded.items()]
-    scores = process_blocks([request.pipeline for request in chains], texts, logits)
-    tokens = pad_tokens([[node.input_token for node in chain] for chain in chains.values()], width + 1, -1, device)
+    texts = [[*request.output_ids, *(node.input_token for node in chain[1:])] for request, chain in padded]
+    scores = process_blocks([request.pipeline for request, _ in chains], texts, logits)
+    tokens = pad_tokens([[node.input_token for node in chain] for _, chain in chains], width + 1, -1, device)
     # Past a rejected token, the processors may allow nothing. Sampling from that would stop the device.
     broken = scores.softmax(-1).isnan().any(-1) if sampling else torch.zeros_like(tokens[:, 1:]).bool()
     block = Block(
         target_scores=scores.masked_fill(broken[..., None], 0),
         sampling=sampling,
         draft_tokens=tokens[:, 1:],
-        drawn_from=[[node.draft_probs for node in chain[1:]] for chain in chains.values()],
+        drawn_from=[[node.draft_probs for node in chain[1:]] for _, chain in chains],
     )
     with CAPTURING, first.generator:
         chosen = first.verifier.choose_block(block).masked_fill(broken, -1)

@@ -201,3 +201,17 @@ def test_a_draw_of_zero_keeps_no_forbidden_token(monkeypatch):
     )
     first, *rest = RejectionVerifier().choose_block(block)[0].tolist()
     assert first == 2 and set(rest) <= {0, 2}
+
+
+def test_a_block_has_a_row_for_each_row_of_the_batch_to_the_end(model):
+    class Counting(GreedyVerifier):
+        def choose_block(self, block):
+            rows.append([len(draft) for draft in block.drawn_from])
+            return super().choose_block(block)
+
+    rows, inputs = [], batch(9, 4, 6)
+    plain = generate(model, False, **inputs)
+    drafter = batch_oracle(plain, 9, lambda row, index: row == 1)
+    assert_same(generate(model, fixed(drafter, 7, verifier=Counting(), engine=STATIC), **inputs), plain)
+    assert set(map(len, rows)) == {3}
+    assert rows[5] == [0, 7, 0]
