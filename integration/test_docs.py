@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import spec_plugins
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL, parser
-from spec_plugins.plan import RULES, Feature
+from spec_plugins.config import EngineConfig
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.plan import Conditions, ExecutionPlan, Feature, rules
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -116,6 +118,7 @@ def test_every_public_name_is_in_the_manual():
 
 def test_the_table_of_features_is_the_plans():
     rows = [["when", *(feature.value for feature in Feature)], ["---"] * (1 + len(Feature))]
-    rows += [[rule.reason, *("no" if feature in rule.disables else "" for feature in Feature)] for rule in RULES]
+    listed = rules(Conditions(traits=ModelTraits(tiny()), engine=EngineConfig(), model_kwargs={}), ExecutionPlan())
+    rows += [[reason, *("no" if feature in disables else "" for feature in Feature)] for reason, disables, _ in listed]
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     assert table in PAGES["features.md"].read_text(), f"Put this in docs/features.md:\n\n{table}"

@@ -3,8 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from spec_plugins.api import (
-    Block,
+from spec_plugins.api.drafter import (
     Call,
     Draft,
     Drafter,
@@ -13,13 +12,12 @@ from spec_plugins.api import (
     DraftState,
     Features,
     Feedback,
-    Position,
     Sampler,
     Scored,
     Team,
-    Verifier,
 )
 from spec_plugins.api.hookspecs import hookimpl
+from spec_plugins.api.verifier import Block, Position, Verifier
 from spec_plugins.config import load_config
 from spec_plugins.errors import ConfigError, PluginError, SpecPluginsError, UnsupportedError
 from spec_plugins.plugins.registry import register_plugin, unregister_plugin

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from spec_plugins.api import Drafter, Verifier
+from spec_plugins.api.drafter import Drafter
+from spec_plugins.api.verifier import Verifier
 from spec_plugins.errors import ConfigError
 from spec_plugins.utils.files import read_text
 from spec_plugins.utils.options import construct

@@ -1,16 +1,16 @@
 """Decide, once for each call, which features run, and record why each of the others does not.
 
-`RULES` is the only place where features exclude each other. docs/features.md shows it as a table.
+`rules` is the only place where features exclude each other. docs/features.md shows it as a table.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from spec_plugins.api import Verifier
+from spec_plugins.api.verifier import Verifier
 from spec_plugins.config import EngineConfig
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
@@ -73,20 +73,13 @@ class ExecutionPlan:
     @classmethod
     def make(cls, conditions: Conditions) -> "ExecutionPlan":
         plan = cls()
-        for rule in RULES:
-            if any(map(plan.allows, rule.disables)) and (found := rule.applies(conditions, plan)):
-                for feature in rule.disables:
-                    plan.reasons.setdefault(feature, found if isinstance(found, str) else rule.reason)
+        for reason, disables, applies in rules(conditions, plan):
+            for feature in disables if applies else ():
+                plan.reasons.setdefault(feature, applies if isinstance(applies, str) else reason)
         return plan
 
     def allows(self, feature: Feature) -> bool:
         return feature not in self.reasons
-
-
-class Rule(NamedTuple):
-    reason: str
-    disables: tuple[Feature, ...]
-    applies: Callable[[Conditions, ExecutionPlan], object]  # sees the rules above; a string is a more exact reason
 
 
 def other_input(inputs: Mapping[str, Any]) -> str | None:
@@ -111,79 +104,54 @@ _OWN_POSITIONS = (RAGGED, LEAVE, JOIN, TREES, DEVICE_VERIFY)  # these give a tok
 _OWN_MASKS = (TREES, STATIC)  # these hand the model a 4D mask
 _WHOLE_DRAFT = (DEVICE_VERIFY, BLOCK_VERIFY)  # these process all positions before any is accepted
 
-RULES = (
-    Rule("the model fails the probe with a block", tuple(Feature), lambda c, _: c.verdict.blocks),
-    Rule("engine.static is off", (STATIC,), lambda c, _: not c.engine.is_static),
-    Rule("engine.trees is off", (TREES,), lambda c, _: not c.engine.trees),
+
+def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Feature, ...], object]]:
+    """Yield each rule's reason, the features that it turns off, and whether it applies; a string is a closer reason.
+
+    `plan` holds the outcome of the rules so far.
+    """
+    traits, engine, verdict = call.traits, call.engine, call.verdict
+    yield "the model fails the probe with a block", tuple(Feature), verdict.blocks
+    yield "engine.static is off", (STATIC,), not engine.is_static
+    yield "engine.trees is off", (TREES,), not engine.trees
+
     # The model and its inputs.
-    Rule("the cache does not hold one position for each token", _OWN_POSITIONS, lambda c, _: not c.cache_is_aligned),
-    Rule("the model has recurrent layers", (*_OWN_POSITIONS, STATIC), lambda c, _: c.traits.is_recurrent),
-    Rule("the model has an encoder", (JOIN, *_OWN_MASKS), lambda c, _: c.traits.is_encoder_decoder),
-    Rule("LLM.int8 picks its outliers anew in each pass", _OWN_MASKS, lambda c, _: c.traits.has_llm_int8),
-    Rule(
-        "the model is offloaded, or spread over devices",
-        (STATIC,),
-        lambda c, _: c.traits.is_offloaded or len(c.traits.devices) > 1,
-    ),
-    Rule("engine.compile is on for a sharded model", (STATIC,), lambda c, _: c.engine.compile and c.traits.is_sharded),
-    Rule(
-        "the attention back end is neither sdpa nor eager",
-        _OWN_MASKS,
-        lambda c, _: compat.attention_backend(c.traits.model) not in ("sdpa", "eager"),
-    ),
-    Rule("the model makes its own masks", _OWN_MASKS, lambda c, _: not c.traits.supports_4d_masks),
-    Rule(
-        "the layers have windows of several lengths",
-        _OWN_MASKS,
-        lambda c, _: len(set(c.traits.cache_windows.values()) - {None}) > 1,
-    ),
-    Rule(
-        "the call has other inputs than text, such as images",
-        (LEAVE, JOIN, *_OWN_MASKS),
-        lambda c, _: other_input(c.model_kwargs),
-    ),
-    Rule(
-        "the model counts positions from the cache's length",
-        _OWN_POSITIONS,
-        lambda c, _: c.counts_own_positions or not c.traits.supports_ragged_rows,
-    ),
-    Rule(
-        "the call may reach a change of RoPE frequencies, or the last position",
-        _OWN_POSITIONS,
-        lambda c, _: c.crosses_boundary,
-    ),
-    Rule("a forward hook may hold a value for each row", (LEAVE, JOIN), lambda c, _: c.hooks_need_every_row),
-    Rule("the model fails the probe with rows of two lengths", _OWN_POSITIONS, lambda c, _: c.verdict.ragged_rows),
-    Rule("the model fails the probe when a row leaves", (LEAVE, JOIN), lambda c, _: c.verdict.changing_batch),
-    Rule("the model fails the probe with a tree", (TREES,), lambda c, _: c.verdict.trees),
-    Rule("the model fails the probe with static shapes", (STATIC,), lambda c, _: c.verdict.static_shapes),
+    yield "the cache does not hold one position for each token", _OWN_POSITIONS, not call.cache_is_aligned
+    yield "the model has recurrent layers", (*_OWN_POSITIONS, STATIC), traits.is_recurrent
+    yield "the model has an encoder", (JOIN, *_OWN_MASKS), traits.is_encoder_decoder
+    yield "LLM.int8 picks its outliers anew in each pass", _OWN_MASKS, traits.has_llm_int8
+    yield "the model is offloaded, or spread over devices", (STATIC,), traits.is_offloaded or len(traits.devices) > 1
+    yield "engine.compile is on for a sharded model", (STATIC,), engine.compile and traits.is_sharded
+    attention, windows = compat.attention_backend(traits.model), set(traits.cache_windows.values()) - {None}
+    yield "the attention back end is neither sdpa nor eager", _OWN_MASKS, attention not in ("sdpa", "eager")
+    yield "the model makes its own masks", _OWN_MASKS, not traits.supports_4d_masks
+    yield "the layers have windows of several lengths", _OWN_MASKS, len(windows) > 1
+    other = other_input(call.model_kwargs)
+    yield "the call has other inputs than text, such as images", (LEAVE, JOIN, *_OWN_MASKS), other
+    counts_positions = call.counts_own_positions or not traits.supports_ragged_rows
+    yield "the model counts positions from the cache's length", _OWN_POSITIONS, counts_positions
+    yield "the call may reach a change of RoPE frequencies, or the last position", _OWN_POSITIONS, call.crosses_boundary
+    yield "a forward hook may hold a value for each row", (LEAVE, JOIN), call.hooks_need_every_row
+    yield "the model fails the probe with rows of two lengths", _OWN_POSITIONS, verdict.ragged_rows
+    yield "the model fails the probe when a row leaves", (LEAVE, JOIN), verdict.changing_batch
+    yield "the model fails the probe with a tree", (TREES,), verdict.trees
+    yield "the model fails the probe with static shapes", (STATIC,), verdict.static_shapes
+
     # The call's settings.
-    Rule("the target runs eagerly", (DEVICE_VERIFY,), lambda _, plan: not plan.allows(STATIC)),
-    Rule("input_ids are on another device than the target", (DEVICE_VERIFY,), lambda c, _: c.ids_on_other_device),
-    Rule("each request has its own sampling settings", (DEVICE_VERIFY,), lambda c, _: c.settings_by_request),
-    Rule("the verifier has no choose_block", _WHOLE_DRAFT, lambda c, _: _lacks_choose_block(c.verifier)),
-    Rule("shared noise is drawn a position at a time", _WHOLE_DRAFT, lambda c, _: c.shares_noise),
-    Rule(
-        "a logits processor may keep state",
-        (RAGGED, *_WHOLE_DRAFT),
-        lambda c, _: c.stateful_processor and f"the processor {c.stateful_processor} may keep state",
-    ),
-    Rule(
-        "shared noise must not be drawn before a streamer or a custom criterion has heard the last token",
-        (RAGGED,),
-        lambda c, _: c.shares_noise and c.has_observer,
-    ),
-    Rule("the cache is returned, with every row's padding", (LEAVE,), lambda c, _: c.returns_cache),
+    yield "the target runs eagerly", (DEVICE_VERIFY,), not plan.allows(STATIC)
+    yield "input_ids are on another device than the target", (DEVICE_VERIFY,), call.ids_on_other_device
+    yield "each request has its own sampling settings", (DEVICE_VERIFY,), call.settings_by_request
+    yield "the verifier has no choose_block", _WHOLE_DRAFT, _lacks_choose_block(call.verifier)
+    yield "shared noise is drawn a position at a time", _WHOLE_DRAFT, call.shares_noise
+    stateful = call.stateful_processor and f"the processor {call.stateful_processor} may keep state"
+    yield "a logits processor may keep state", (RAGGED, *_WHOLE_DRAFT), stateful
+    too_early = "shared noise must not be drawn before a streamer or a custom criterion has heard the last token"
+    yield too_early, (RAGGED,), call.shares_noise and call.has_observer
+    yield "the cache is returned, with every row's padding", (LEAVE,), call.returns_cache
+
     # What follows from the rules above.
-    Rule(
-        "the rows of a batch advance in step",
-        (LEAVE, JOIN, TREES, BLOCK_VERIFY),
-        lambda c, plan: c.batch_size > 1 and not c.settings_by_request and not plan.allows(RAGGED),
-    ),
-    Rule(
-        "static shapes would be captured anew for each batch size",
-        (LEAVE,),
-        lambda c, plan: plan.allows(STATIC) and not c.settings_by_request,
-    ),
-    Rule("a round on the device verifies chains", (TREES,), lambda _, plan: plan.allows(DEVICE_VERIFY)),
-)
+    in_step = call.batch_size > 1 and not call.settings_by_request and not plan.allows(RAGGED)
+    yield "the rows of a batch advance in step", (LEAVE, JOIN, TREES, BLOCK_VERIFY), in_step
+    fixed_batch = plan.allows(STATIC) and not call.settings_by_request
+    yield "static shapes would be captured anew for each batch size", (LEAVE,), fixed_batch
+    yield "a round on the device verifies chains", (TREES,), plan.allows(DEVICE_VERIFY)

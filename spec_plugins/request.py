@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from spec_plugins.api import DraftState, Verifier
+from spec_plugins.api.drafter import DraftState
+from spec_plugins.api.verifier import Verifier
 from spec_plugins.runner.prefill import ModelInputs
 from spec_plugins.sampling.noise import Noise
 from spec_plugins.sampling.pipeline import LogitsPipeline

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import pluggy
 
-from spec_plugins.api import Drafter, Verifier
+from spec_plugins.api.drafter import Drafter
+from spec_plugins.api.verifier import Verifier
 
 PROJECT = "spec_plugins"
 

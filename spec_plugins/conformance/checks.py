@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from spec_plugins.api import Drafter
+from spec_plugins.api.drafter import Drafter
 from spec_plugins.config import AssistantConfig, EngineConfig
 from spec_plugins.conformance import distribution as statistics
 from spec_plugins.conformance.spy import Failure, Spy

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from spec_plugins.api import Call, Draft, Drafter, DraftRequest, DraftState, Features, Feedback, Scored, Team
+from spec_plugins.api.drafter import Call, Draft, Drafter, DraftRequest, DraftState, Features, Feedback, Scored, Team
 from spec_plugins.config import AssistantConfig
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.utils.store import Store

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from spec_plugins.api import Call, Draft, Drafter, DraftRequest, DraftState, Team, Verifier
+from spec_plugins.api.drafter import Call, Draft, Drafter, DraftRequest, DraftState, Team
+from spec_plugins.api.verifier import Verifier
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import unknown
 from spec_plugins.hook import enable

@@ -63,10 +63,9 @@ class EngineBuilder:
         with_hooks = bool(self._config.draft_tokens) and not traits.is_sharded
         with_states = params.output_hidden_states or any(drafter.layers for drafter in self.team)
         verdicts = self._plugins.get(Probe, dict[Any, Any])
-        flags = with_hooks, with_states, (returns_cache := conditions.get("returns_cache", False))
-        probe = Probe(traits, engine, call, params.max_new_tokens, *flags, self._stats, verdicts)
+        probe = Probe(traits, engine, call, params.max_new_tokens, with_hooks, with_states, self._stats, verdicts)
         conditions |= probe.prefill.conditions(params.max_new_tokens)
-        if len(call.ids) > 1 and not returns_cache:
+        if len(call.ids) > 1 and not conditions.get("returns_cache"):
             conditions["hooks_need_every_row"] = traits.has_adapters_by_row or probe.hooks_need_every_row()
         plan = ExecutionPlan.make(
             Conditions(engine=engine, verdict=probe.verdict, batch_size=len(call.ids), **conditions)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria
 
-from spec_plugins.api import Verifier
+from spec_plugins.api.verifier import Verifier
 from spec_plugins.request import EncoderInput, Request, SamplingParams
 from spec_plugins.runner.prefill import ModelInputs
 from spec_plugins.sampling.noise import Noise

@@ -123,6 +123,16 @@ def rounds_float32_products(device: torch.device) -> bool:
     return backend.matmul.fp32_precision not in ("none", "ieee")
 
 
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Return the module's hooks, but for transformers' own, which collect hidden states only when asked to."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
+
+
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
 def uncompiled(model: Any) -> Any:
     """The model inside torch.compile's wrapper, whose `generate` is the one that runs."""
     return getattr(model, "_orig_mod", model)

@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 import pluggy
 
-from spec_plugins.api import Drafter, Verifier, hookspecs
+from spec_plugins.api import hookspecs
+from spec_plugins.api.drafter import Drafter
+from spec_plugins.api.verifier import Verifier
 from spec_plugins.config import OWN_KEYS
 from spec_plugins.errors import PluginError, unknown
 from spec_plugins.utils.options import construct

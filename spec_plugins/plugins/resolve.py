@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from spec_plugins.api import Drafter, Verifier
+from spec_plugins.api.drafter import Drafter
+from spec_plugins.api.verifier import Verifier
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import ConfigError
 from spec_plugins.plugins.registry import Kind, name_of, registry

@@ -51,7 +51,6 @@ class Probe:
         max_new_tokens: int,
         with_hooks: bool,
         with_hidden_states: bool,
-        returns_cache: bool,
         stats: Speculation,
         cache: dict[Any, Any],
     ) -> None:
@@ -65,17 +64,14 @@ class Probe:
             self._facts_before = code.facts(traits) if self._is_custom else None
             self._rows = len(inputs.ids) if self._is_custom else min(2, len(inputs.ids))
             fault, call = self._known_fault(), samples.snapshot(traits.model, inputs)
-            # The caller, unknown code or a hook on a part of the model may read what lies at the padding.
-            skip_padding = len(inputs.ids) > 1 and not (returns_cache or self._is_custom or hooks.has_global_hooks())
-            skip_padding = skip_padding and not hooks.identities(traits.modules[1:])
         with timed(stats, "prompt"), hooks.steering_hooks(traits.model, self._hooks) as self._steering:
-            self.prefill = prefill(traits, "off" if fault else engine.kernels, inputs, with_hidden_states, skip_padding)
+            self.prefill = prefill(traits, "off" if fault else engine.kernels, inputs, with_hidden_states)
         with timed(stats, "setup"):
             self.verdict = Verdict(blocks=fault) if fault else self._verdict(call)
 
     def hooks_need_every_row(self) -> bool:
         """Return whether a hook steers, is not probed, or lies on a part of the model and fails on a smaller batch."""
-        if self._steering or hooks.has_global_hooks() or hooks.identities(self._traits.modules).keys() - self._hooks:
+        if self._steering or compat.has_global_hooks() or hooks.identities(self._traits.modules).keys() - self._hooks:
             return True
         on_parts, rows = {key: name for key, name in self._hooks.items() if name[0]}, len(self._inputs.ids) - 1
         if on_parts and (key := (frozenset(on_parts.values()), min(rows, 2))) not in self._cache:

@@ -27,10 +27,6 @@ def user_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
     ]
 
 
-def has_global_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-
-
 def identities(modules: Sequence[nn.Module]) -> dict[int, tuple[int, Any]]:
     """Return each user hook's module, by index, and its code. They stay the same if it is removed and added again."""
     found = {}

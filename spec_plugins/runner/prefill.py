@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from spec_plugins.config import Kernels
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import Boundaries, ModelTraits
 from spec_plugins.kernels.routing import routed
-from spec_plugins.plan import other_input
 from spec_plugins.quantization.outliers import SeparateOutliers
 from spec_plugins.runner.positions import Positions
 
@@ -55,21 +52,12 @@ class Prefill:
         }
 
 
-def prefill(
-    traits: ModelTraits,
-    kernels: Kernels,
-    inputs: ModelInputs,
-    with_hidden_states: bool = False,
-    skip_padding: bool = False,
-) -> Prefill:
-    """With `skip_padding`, the cache and the hidden states may hold any values at a prompt's left padding."""
+def prefill(traits: ModelTraits, kernels: Kernels, inputs: ModelInputs, with_hidden_states: bool = False) -> Prefill:
     model, ids, model_kwargs, device = traits.model, inputs.ids, dict(inputs.model_kwargs), traits.input_device
     if with_hidden_states:
         model_kwargs["output_hidden_states"] = True
     chunks: list[tuple[Tensor, ...]] = []
     with routed(traits, kernels)(), _separate_prompts(traits, inputs), ExitStack() as stack:
-        if skip_padding and kernels != "off" and (tokens := _unpadded_tokens(traits, inputs)) is not None:
-            stack.enter_context(_LinearOnTokens(tokens))
         if with_hidden_states and inputs.generation_config.prefill_chunk_size:
             stack.enter_context(_collecting_hidden_states(model, chunks))
         outputs = compat.prefill(model, ids, inputs.generation_config, model_kwargs)
@@ -85,32 +73,6 @@ def prefill(
     positions = Positions.after_prompt(traits, model_kwargs, len(ids), length, explicit=len(ids) > 1)
     logits = outputs.logits[:, -1].clone()  # a view would hold the logits of the whole prompt
     return Prefill(ids, model_kwargs, length, logits, chunks, positions, traits.boundaries(positions.max_offset))
-
-
-def _unpadded_tokens(traits: ModelTraits, inputs: ModelInputs) -> Tensor | None:
-    """Return which of [batch, prompt] are not left padding, if some are, and only masked attention reads those."""
-    mask = inputs.model_kwargs.get("attention_mask")
-    is_standard = traits.supports_4d_masks and not (traits.is_encoder_decoder or traits.is_recurrent)
-    if not is_standard or traits.has_llm_int8 or traits.is_sharded or traits.input_device.type != "cpu":
-        return None
-    if mask is None or mask.shape != inputs.ids.shape or len(mask) == mask.shape[1] or not mask.any(1).all():
-        return None  # in a square batch, [batch, prompt] could not be told from its transpose
-    tokens = (mask != 0).cumsum(1) > 0
-    return None if tokens.all() or other_input(inputs.model_kwargs) else tokens
-
-
-class _LinearOnTokens(TorchFunctionMode):
-    """Runs each linear layer on the unpadded positions alone, and gives the others zeros."""
-
-    def __init__(self, tokens: Tensor) -> None:
-        super().__init__()
-        self._tokens = tokens
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.linear or kwargs or args[0].shape[:-1] != self._tokens.shape or not args[0].is_cpu:
-            return func(*args, **(kwargs or {}))
-        y = func(args[0][self._tokens], *args[1:])
-        return y.new_zeros((*self._tokens.shape, y.shape[-1])).index_put_((self._tokens,), y)
 
 
 def _separate_prompts(traits: ModelTraits, inputs: ModelInputs) -> AbstractContextManager[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from spec_plugins.api import Call, DraftRunner
+from spec_plugins.api.drafter import Call, DraftRunner
 from spec_plugins.errors import UnsupportedError
 from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits

@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from spec_plugins.api import DraftRequest
+from spec_plugins.api.drafter import DraftRequest
 from spec_plugins.errors import PluginError
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.request import EncoderInput, Request

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from spec_plugins.api import DraftState
+from spec_plugins.api.drafter import DraftState
 from spec_plugins.errors import PluginError
 from spec_plugins.request import Request
 

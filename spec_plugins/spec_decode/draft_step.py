@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from spec_plugins.api import DraftRequest, DraftState
+from spec_plugins.api.drafter import DraftRequest, DraftState
 from spec_plugins.errors import ForwardError, PluginError
 from spec_plugins.request import Request
 from spec_plugins.spec_decode import exactness

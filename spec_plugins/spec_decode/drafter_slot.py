@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate
 from numbers import Integral
 
-from spec_plugins.api import DraftState
+from spec_plugins.api.drafter import DraftState
 from spec_plugins.errors import PluginError
 from spec_plugins.spec_decode import tuning
 from spec_plugins.spec_decode.acceptance import AcceptanceEstimator, MovingAverage, log_odds

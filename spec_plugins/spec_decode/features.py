@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from spec_plugins.api import Features
+from spec_plugins.api.drafter import Features
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardOutput
 from spec_plugins.runner.prefill import Prefill

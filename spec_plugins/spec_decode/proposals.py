@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import islice
 from typing import Any
 
-from spec_plugins.api import Draft
+from spec_plugins.api.drafter import Draft
 from spec_plugins.errors import PluginError
 from spec_plugins.spec_decode.acceptance import AcceptanceEstimator, log_odds
 from spec_plugins.spec_decode.sampler import DraftSampler

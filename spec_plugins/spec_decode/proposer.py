@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from spec_plugins.api import Feedback, Scored
+from spec_plugins.api.drafter import Feedback, Scored
 from spec_plugins.config import MAX_DRAFT_TOKENS
 from spec_plugins.errors import PluginError
 from spec_plugins.plan import ExecutionPlan, Feature

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from spec_plugins.api import Call, Drafter, DraftState, Team
+from spec_plugins.api.drafter import Call, Drafter, DraftState, Team
 from spec_plugins.config import AssistantConfig, EngineConfig
 from spec_plugins.errors import ConfigError, PluginError
 from spec_plugins.plugins.registry import name_of

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from spec_plugins.api import Block, Position
+from spec_plugins.api.verifier import Block, Position
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request, TokenOutput
 from spec_plugins.runner.interface import ForwardOutput

@@ -10,9 +10,9 @@ from families import decoder, seq2seq, served
 from helpers import VOCAB, Counting, fixed, priced, tiny, tokenizer
 from spec_drafters.model import ModelDrafter
 from spec_drafters.self_draft import SelfDrafter
+from standalone import standalone_engine
 
 from spec_plugins import ConfigError, Drafter, DraftState, UnsupportedError
-from spec_plugins.engine.standalone import standalone_engine
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.plan import Feature
 

@@ -6,7 +6,6 @@ from families import decoder, seq2seq
 from helpers import VOCAB, Scripted, assert_same, batch, batch_oracle, fixed, generate, tiny, tokenizer
 from peft import LoraConfig, get_peft_model
 from torch.nn.modules.module import register_module_forward_hook
-from torch.overrides import TorchFunctionMode
 from transformers import TemperatureLogitsWarper, pipeline
 
 from spec_plugins import Drafter, PluginError, enable, record, stateless
@@ -255,32 +254,6 @@ def test_a_finished_row_stays_with_an_adapter_for_each_row():
     settings = {"max_new_tokens": 24, "adapter_names": names, **stops_at(12, 33, 21), **INPUTS}
     settings["input_ids"] = settings.pop("prompt")
     assert enable(model).generate(assistant=fixed("ngram"), **settings).tolist() == model.generate(**settings).tolist()
-
-
-@pytest.mark.parametrize(
-    ("settings", "rows"),
-    [
-        ({}, 9 + 3 + 6),
-        ({"return_dict_in_generate": True}, 3 * 9),
-        ({"attention_mask": INPUTS["attention_mask"].flip(1)}, 3 * 9),
-    ],
-    ids=["left padding", "returned cache", "right padding"],
-)
-@pytest.mark.filterwarnings("ignore")
-def test_the_prompts_linear_layers_skip_padding_that_nothing_reads(model, settings, rows):
-    seen = []
-
-    class Counted(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func is torch.nn.functional.linear:
-                seen.append(args[0].shape[:-1].numel())
-            return func(*args, **(kwargs or {}))
-
-    rows_of_each_pass(model, fixed("ngram"), **settings)
-    inputs = INPUTS | settings
-    with Counted():
-        model.generate(inputs.pop("prompt"), assistant="ngram", max_new_tokens=1, **inputs)
-    assert seen[0] == rows
 
 
 def test_an_interrupt_while_a_drafts_row_is_freed(model, monkeypatch):

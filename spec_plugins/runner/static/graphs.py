@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.utils.generators import CAPTURING
 
@@ -47,16 +48,9 @@ def unsupported_reason(traits: ModelTraits) -> str | None:
         return f"it runs on {model.device.type}, which has no CUDA graphs"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
-    watchers = [hook for module in traits.modules for hook in _hooks(module)]
-    if watchers or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if compat.has_global_hooks() or any(map(compat.forward_hooks, traits.modules)):
         return "it has forward hooks, which a graph would not call"
     return None
-
-
-def _hooks(module: nn.Module) -> list[Any]:
-    """Return the module's hooks, but for transformers' own, which collect hidden states only when asked to."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
 
 
 def needs_the_host(run: Pass) -> str | None:
