@@ -93,5 +93,6 @@ class _Copy:
         with self._lock:
             if self._copy is None or self._version != version:
                 self._copy = None  # frees each outdated layer as its successor is built
-                self._copy, self._version = quantized_copy(model, bits, backend, dtype, reuse=self._layers), version
+                self._copy = quantized_copy(model, bits, backend, dtype, reuse=self._layers, round_inputs=True)
+                self._version = version
             return self._copy

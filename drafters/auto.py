@@ -19,12 +19,14 @@ _MIN_PARAMETERS_FOR_A_COPY = 100e6
 _ADAPTER_FACTOR = 3  # for each row: adapters keep a copy's step in Python, which only larger weights outweigh
 _MAX_ROWS_FOR_A_COPY = 4  # past this, a step's time goes into arithmetic, which a copy does not save
 _MEMORY_FOR_A_COPY = 2.5  # times the target's weights
+_COPY_BITS = {torch.float32: 8, torch.bfloat16: 4, torch.float16: 4}  # by the target's dtype
+_MIN_TOKENS_FOR_4_BITS = 32  # in which it saves the time that it takes to build
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
 class AutoDrafter(Drafter):
-    """Lookups, a draft model if it is given one, and an 8-bit copy of the target where that pays."""
+    """Lookups, a draft model if it is given one, and a quantized copy of the target where that pays."""
 
     model: Any = None
     copy: bool = True  # False never builds the copy
@@ -39,29 +41,35 @@ class AutoDrafter(Drafter):
     def start(self, call: Call) -> Team:
         lookups = [{"drafter": "ngram", "memory": self.memory, "documents": self.documents}, "recycle"]
         models = [] if self.model is None else [{"model": self.model}]
-        if self.copy and _has_a_copy(call):
-            models.append({"drafter": "self", "bits": 8, "backend": "native"})
+        if self.copy and (bits := _bits_of_a_copy(call)):
+            models.append({"drafter": "self", "bits": bits, "backend": "native"})
         # A CPU's pass has few rows to spare, and a model's guesses fill them better than recycled ones.
         return Team([*lookups[: 1 if models and call.device.type == "cpu" else 2], *models])
 
 
-def _has_a_copy(call: Call) -> bool:
-    """Build one if it reads a quarter of the bytes that the target does, and fits with room to spare."""
+def _bits_of_a_copy(call: Call) -> int | None:
+    """Build one if it reads a third of the bytes that the target does, fits with room to spare, and repays its making.
+
+    Whether it is built already does not count, or one call could draft in two ways.
+    """
     target, weights = call.target, list(call.target.parameters())
-    if not all(each.is_cpu and each.dtype == torch.float32 for each in weights) or is_quantized(target):
-        return False
+    bits = _COPY_BITS.get(target.dtype)
+    if not bits or not all(each.is_cpu and each.dtype == target.dtype for each in weights) or is_quantized(target):
+        return None
     count = sum(each.numel() for each in weights)
     has_adapters = any(hasattr(module, "base_layer") for module in target.modules())
     smallest = _MIN_PARAMETERS_FOR_A_COPY * (_ADAPTER_FACTOR * call.rows if has_adapters else 1)
     if count < smallest or call.rows > _MAX_ROWS_FOR_A_COPY:
-        return False
-    if _MEMORY_FOR_A_COPY * 4 * count > _total_memory():
-        return False
+        return None
+    if bits == 4 and call.max_new_tokens < _MIN_TOKENS_FOR_4_BITS:
+        return None
+    if _MEMORY_FOR_A_COPY * target.dtype.itemsize * count > _total_memory():
+        return None
     try:
-        cached_copy(call, target, 8, "native")
+        cached_copy(call, target, bits, "native")
     except (ConfigError, UnsupportedError):
-        return False
-    return True
+        return None
+    return bits
 
 
 def _total_memory() -> int:

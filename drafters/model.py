@@ -51,7 +51,7 @@ class ModelDrafter(Drafter):
         except (AssertionError, ImportError, RuntimeError) as error:
             raise ConfigError(f"The draft cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
         draft = load_model(self.model).to(device)
-        if copy := self._quantized(draft, quantized_copy):
+        if copy := self._quantized(draft, partial(quantized_copy, round_inputs=True)):
             return copy  # and the float weights are freed
         return draft.float() if self.bits == "auto" and _is_bound_by_its_weights(draft) else draft
 

@@ -108,8 +108,7 @@ class Generate:
         try:
             traits = ModelTraits(self._model)
             check_supported(traits, plain, settings, arguments | own)
-            copies = settings.num_return_sequences or 1
-            decoding = Decoding(traits, config, named, copies, self._resources, self._warn_once)
+            decoding = Decoding(traits, config, named, settings, self._resources, self._warn_once)
         except UnsupportedError as error:
             self._refuse(error, asked)
             if (ranks := Ranks.of(self._model)) is None:

@@ -25,12 +25,13 @@ class Feature(Enum):
     LEAVE = "rows leave"  # a finished row leaves the batch
     JOIN = "rows join"  # a request joins a running batch
     TREES = "trees"
+    NATIVE = "native"  # a pass is one native program
     STATIC = "static"  # passes of a few fixed shapes
     DEVICE_VERIFY = "verify on device"  # a round has one host sync
     BLOCK_VERIFY = "block rule"  # a verifier that needs the whole draft gets it on the host
 
 
-DRAFTS, RAGGED, LEAVE, JOIN, TREES, STATIC, DEVICE_VERIFY, BLOCK_VERIFY = Feature
+DRAFTS, RAGGED, LEAVE, JOIN, TREES, NATIVE, STATIC, DEVICE_VERIFY, BLOCK_VERIFY = Feature
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Verdict:
     changing_batch: str | None = None
     trees: str | None = None
     static_shapes: str | None = None
+    native: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,7 @@ class Conditions:
     engine: EngineConfig
     model_kwargs: Mapping[str, Any]
     verdict: Verdict = Verdict()
+    native_reason: str | None = None  # why the native runner cannot take the model
     batch_size: int = 1
     cache_is_aligned: bool = True  # it holds one position for each token of the prompt
     counts_own_positions: bool = False  # the model takes position ids, and a padded prompt came without them
@@ -91,6 +94,13 @@ def other_input(inputs: Mapping[str, Any]) -> str | None:
     return None
 
 
+def _other_argument(inputs: Mapping[str, Any]) -> str | None:
+    given = {name for name, value in inputs.items() if value is not None} - _TEXT_INPUTS - {"output_hidden_states"}
+    if given or getattr(inputs.get("attention_mask"), "ndim", 2) != 2:
+        return f"the call passes {min(given, default='a 4D attention_mask')} to the model"
+    return None
+
+
 def _lacks_choose_block(verifier: Verifier | None) -> str | None:
     """A subclass that overrides only `choose` means its own rule, not its parent's `choose_block`."""
     if verifier is None:
@@ -101,7 +111,7 @@ def _lacks_choose_block(verifier: Verifier | None) -> str | None:
 
 
 _OWN_POSITIONS = (RAGGED, LEAVE, JOIN, TREES, DEVICE_VERIFY)  # these give a token a position of their own choosing
-_OWN_MASKS = (TREES, STATIC)  # these hand the model a 4D mask
+_OWN_MASKS = (TREES, NATIVE, STATIC)  # these make their own masks
 _WHOLE_DRAFT = (DEVICE_VERIFY, BLOCK_VERIFY)  # these process all positions before any is accepted
 
 
@@ -114,8 +124,12 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     yield "the model fails the probe with a block", tuple(Feature), verdict.blocks
     yield "engine.static is off", (STATIC,), not engine.is_static
     yield "engine.trees is off", (TREES,), not engine.trees
+    yield "engine.fused is off", (NATIVE,), not engine.fused
+    yield "engine.kernels is not auto", (NATIVE,), engine.kernels != "auto"
+    yield "engine.static is on", (NATIVE,), engine.is_static
 
     # The model and its inputs.
+    yield "the model is of another family, or has hooks, adapters or other code", (NATIVE,), call.native_reason
     yield "the cache does not hold one position for each token", _OWN_POSITIONS, not call.cache_is_aligned
     yield "the model has recurrent layers", (*_OWN_POSITIONS, STATIC), traits.is_recurrent
     yield "the model has an encoder", (JOIN, *_OWN_MASKS), traits.is_encoder_decoder
@@ -136,6 +150,8 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     yield "the model fails the probe when a row leaves", (LEAVE, JOIN), verdict.changing_batch
     yield "the model fails the probe with a tree", (TREES,), verdict.trees
     yield "the model fails the probe with static shapes", (STATIC,), verdict.static_shapes
+    yield "the model fails the probe on the native runner", (NATIVE,), verdict.native
+    yield "the call has other arguments for the model", (NATIVE,), _other_argument(call.model_kwargs)
 
     # The call's settings.
     yield "the target runs eagerly", (DEVICE_VERIFY,), not plan.allows(STATIC)

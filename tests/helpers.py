@@ -135,8 +135,20 @@ def batch_oracle(plain, start, wrong=lambda row, index: (index + 2 * row) % (row
     return Oracle()
 
 
-def assert_same(ours, plain):
-    """The sequences, and whatever else the two outputs hold: scores, logits, hidden states and the cache."""
+def assert_same(ours, plain, mask=None):
+    """The sequences, and whatever else the two outputs hold: scores, logits, hidden states and the cache.
+
+    The padding in `mask` is left out. There eager attention averages all of a pass's values, and sdpa gives zeros.
+    """
+    for out in (ours, plain) if mask is not None else ():
+        length = out[CACHE_KEY].get_seq_length()
+        padding = torch.nn.functional.pad(mask == 0, (0, length - mask.shape[1]))[..., None]
+        for states in out.hidden_states[0] if out.hidden_states else ():
+            states.masked_fill_(padding[:, : mask.shape[1]], 0)
+        for layer in out[CACHE_KEY].layers:
+            held = min(length, layer.keys.shape[-2])
+            for each in (layer.keys, layer.values):
+                each[..., :held, :].masked_fill_(padding[:, None, -held:], 0)
     assert ours.sequences.tolist() == plain.sequences.tolist()
     assert (type(ours), ours.keys()) == (type(plain), plain.keys())
     for name in {"scores", "logits"} & plain.keys():

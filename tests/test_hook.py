@@ -20,7 +20,7 @@ from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfi
 
 from spec_plugins import ConfigError, UnsupportedError, disable, enable
 from spec_plugins.hf.compat import CACHE_KEY
-from spec_plugins.kernels import formats, native
+from spec_plugins.kernels import native, quantized
 
 
 @pytest.fixture
@@ -253,8 +253,8 @@ def test_continuous_batching_warns_once_that_it_decodes_plainly():
 
 
 def test_a_changed_adapter_is_followed_without_quantizing_the_base_again(monkeypatch):
-    rounded, quantize = [], formats.quantize
-    monkeypatch.setattr(formats, "quantize", lambda weight, bits: rounded.append(1) or quantize(weight, bits))
+    rounded, quantize = [], quantized._round
+    monkeypatch.setattr(quantized, "_round", lambda *arguments: rounded.append(1) or quantize(*arguments))
     model = enable(get_peft_model(tiny(), LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")).eval())
 
     def acceptance():
@@ -284,5 +284,5 @@ def test_a_forward_that_is_wrapped_in_autocast(family, engine):
 def test_a_draft_is_quantized_by_default_only_for_the_native_kernel(model, monkeypatch, folder, by_name):
     monkeypatch.setattr(model_drafter, "_MIN_PARAMETERS_TO_QUANTIZE", 0)
     monkeypatch.setattr(native, "cpu", lambda: None)
-    monkeypatch.setattr(formats, "quantize", None)
+    monkeypatch.setattr(quantized, "_round", None)
     assert generate(model, fixed("model", model=folder if by_name else tiny())).speculation.acceptance_rate == 1

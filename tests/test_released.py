@@ -79,7 +79,6 @@ def test_a_quantized_model(path, expected):
 @each_file("quantized")
 def test_a_quantized_model_where_the_native_kernel_does_not_run(path, expected, monkeypatch):
     monkeypatch.setattr(native, "cpu", lambda: None)
-    monkeypatch.setattr(native, "_kernels", {})  # forget the kernels that earlier tests compiled
     assert_same_quantized_model(unpickle(path), expected)
 
 

@@ -21,6 +21,7 @@ class Call(Protocol):
     target: Any  # the user's model: read it, and never change it
     rows: int  # the batch size; every `row` is below it
     prompt_length: int  # with padding
+    max_new_tokens: int  # the most that a row may gain
     device: torch.device  # where the target runs, even if its weights are offloaded
     tokenizer: Any  # the one that `generate` was given, or None
 

@@ -63,8 +63,10 @@ class EngineBuilder:
         with_hooks = bool(self._config.draft_tokens) and not traits.is_sharded
         with_states = params.output_hidden_states or any(drafter.layers for drafter in self.team)
         verdicts = self._plugins.get(Probe, dict[Any, Any])
-        probe = Probe(traits, engine, call, params.max_new_tokens, with_hooks, with_states, self._stats, verdicts)
+        flags = with_hooks, with_states, not conditions.get("returns_cache")
+        probe = Probe(traits, self.factory, call, params.max_new_tokens, *flags, self._stats, verdicts)
         conditions |= probe.prefill.conditions(params.max_new_tokens)
+        conditions["native_reason"] = self.factory.native_reason(traits)
         if len(call.ids) > 1 and not conditions.get("returns_cache"):
             conditions["hooks_need_every_row"] = traits.has_adapters_by_row or probe.hooks_need_every_row()
         plan = ExecutionPlan.make(
@@ -81,14 +83,15 @@ class EngineBuilder:
             # The policy first weighs each drafter's start against the whole call, in which the batch may shrink.
             mean_rows = (call.rows + 1) // 2 if plan.allows(Feature.LEAVE) else call.rows
             with timed(self._stats, "setup"):
-                costs = RoundCosts(self.factory.cost(traits, is_draft=False), mean_rows, call.prompt_length)
+                costs = RoundCosts(self.factory.cost(traits), mean_rows, call.prompt_length)
             policy = AdaptivePolicy(self.team, costs, vocab_size, max_new_tokens, scheduler.ends_together)
         else:
             policy = FixedPolicy(self.team, int(draft_tokens))
         vocabulary = Vocabulary(vocab_size, traits.placeholders)
         proposer = Proposer(policy, plan, vocabulary, call.runners, self._isolation, self._stats)
         kernels = self.factory.engine.kernels if plan.allows(Feature.DRAFTS) else "off"
-        return Engine(plan, scheduler, proposer, partial(prefill, traits, kernels), make_target, self._stats)
+        read_prompt = partial(prefill, traits, kernels, native=self.factory.decoder(traits, plan))
+        return Engine(plan, scheduler, proposer, read_prompt, make_target, self._stats)
 
     def close(self) -> None:
         """Finish every drafter state that is left, and give the draft models' workspaces back."""

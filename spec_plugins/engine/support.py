@@ -21,7 +21,7 @@ _UNSERVED_SETTINGS = (
     "use_mtp",
 )
 _MODE_SETTINGS = ("num_beams", "num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids")
-_DEFAULT_NEW_TOKENS = 20  # what transformers generates when it is given no length
+DEFAULT_NEW_TOKENS = 20  # what transformers generates when it is given no length
 _UNSERVED_ARGUMENTS = ("assistant_model", "custom_generate", "return_token_timestamps", "synced_gpus")
 _GUIDANCE = UnbatchedClassifierFreeGuidanceLogitsProcessor
 _STATIC = ("static", "sliding_window", "hybrid_chunked")  # values of cache_implementation
@@ -118,7 +118,7 @@ def _longest(config: Any, arguments: dict[str, Any]) -> int:
         start = (1 if ids is None else ids.shape[1]) + (0 if cache is None else int(cache.get_seq_length()))
     if config.max_new_tokens:
         return start + config.max_new_tokens
-    return max(config.max_length, start + _DEFAULT_NEW_TOKENS)
+    return max(config.max_length, start + DEFAULT_NEW_TOKENS)
 
 
 def _prompt(arguments: dict[str, Any]) -> Tensor | None:

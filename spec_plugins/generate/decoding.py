@@ -11,6 +11,7 @@ from torch import Tensor
 from spec_plugins.config import AssistantConfig
 from spec_plugins.engine.builder import EngineBuilder, Resources
 from spec_plugins.engine.inputs import PreparedCall
+from spec_plugins.engine.support import DEFAULT_NEW_TOKENS
 from spec_plugins.generate import report
 from spec_plugins.generate.output import OutputProcessor, has_observer
 from spec_plugins.generate.scheduler import ColumnScheduler
@@ -34,7 +35,7 @@ class Decoding:
         traits: ModelTraits,
         config: AssistantConfig,
         arguments: Mapping[str, Any],
-        num_return_sequences: int,
+        settings: Any,
         resources: Resources,
         warn_once: Callable[[str], None],
     ) -> None:
@@ -43,7 +44,7 @@ class Decoding:
         self._traits, self._config, self._resources, self._warn_once = traits, config, resources, warn_once
         self._streamer = arguments.get("streamer")  # transformers does not hand it on
         self._cache_is_given = compat.given_cache(arguments) is not None
-        self._shape = _call_shape(traits, arguments, num_return_sequences)
+        self._shape = _call_shape(traits, arguments, settings)
         self._ranks = Ranks.of(traits.model)
         self._ranks_have_met = False  # until then, an error has to be sent to the workers, who wait for rank 0
         self._builder: EngineBuilder | None = self._new_builder()  # for the first stretch
@@ -140,9 +141,11 @@ class Decoding:
         return self._ranks.on_driver(partial(build, self._config)) or build(replace(self._config, draft_tokens=0))
 
 
-def _call_shape(traits: ModelTraits, arguments: Mapping[str, Any], num_return_sequences: int) -> CallShape:
+def _call_shape(traits: ModelTraits, arguments: Mapping[str, Any], settings: Any) -> CallShape:
     keys = ("inputs", traits.model.main_input_name, "inputs_embeds")
     given = [arguments[key].shape if arguments.get(key) is not None else None for key in keys]
     shape = next(filter(None, given), (1, 1))
     prompt_length = 1 if traits.is_encoder_decoder or len(shape) < 2 else shape[1]
-    return CallShape(shape[0] * num_return_sequences, prompt_length, arguments.get("tokenizer"), any(given[:2]))
+    rows = shape[0] * (settings.num_return_sequences or 1)
+    new_tokens = settings.max_new_tokens or max(DEFAULT_NEW_TOKENS, (settings.max_length or 0) - prompt_length)
+    return CallShape(rows, prompt_length, new_tokens, arguments.get("tokenizer"), any(given[:2]))

@@ -129,6 +129,11 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
 
 
+def has_dispatch_mode() -> bool:
+    """Whether this thread's operators are being traced, counted or replaced."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def has_global_hooks() -> bool:
     return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
 

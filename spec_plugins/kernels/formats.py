@@ -21,8 +21,10 @@ FLOAT_FORMATS: dict[torch.dtype, Format] = {
 }
 GROUP = 32
 BAND = 12  # weight rows that the native kernel takes together
-MAX_ROWS = 64  # of its other operand, in one call
-WIDTH = 12  # int64s that describe one call of a native operator
+MAX_PANEL = 64  # and the most rows of its other operand
+SCRATCH_BYTES = MAX_PANEL * BAND * 64  # a vector for each of their sums
+MAX_STRIP, STRIP_PANEL = 384, 32  # columns of a transposed weight, and rows, whose sums take as many bytes
+WIDTH = 24  # int64s that describe one call of a native operator
 
 _SLICE_ELEMENTS = 1 << 18
 

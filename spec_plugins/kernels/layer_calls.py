@@ -1,97 +1,66 @@
-"""Checked calls of the operators in `layer_ops`, whose docstrings say what each one computes."""
+"""Checked calls of the operators in `codegen/layer_ops.py`, whose docstrings say what each one computes."""
 
-from functools import cache
-
+import numpy as np
 import torch
-from torch import Tensor
 
 from spec_plugins.kernels import native
-from spec_plugins.kernels.formats import GROUP
-from spec_plugins.kernels.native import Call
-from spec_plugins.kernels.operands import Operand, require
+from spec_plugins.kernels.formats import FLOAT_FORMATS
+from spec_plugins.kernels.operands import Operand, float_field, require
+from spec_plugins.kernels.program import Call, Count
 
 _FLOAT = torch.float32
 
 
 class Slots:
-    """Where each token of a pass lies in a KV cache of `rows` rows and `capacity` positions.
-
-    The operators index the cache with these values, so only `assign` writes them.
-    """
+    """Where each token of a pass lies in a KV buffer. The operators index with these, so only `assign` writes them."""
 
     def __init__(self, tokens: int, rows: int, capacity: int) -> None:
-        self.tokens, self.rows, self.capacity = tokens, rows, capacity
-        self._table = torch.zeros((tokens, 3), dtype=torch.long, device="cpu")
-        self.operand = Operand(self._table)
+        self.rows, self.capacity, self._table = rows, capacity, np.zeros((tokens, 2), dtype=np.int64)
+        self.operand = Operand(torch.from_numpy(self._table))
 
-    def assign(self, slot_mapping: Tensor) -> None:
-        """`slot_mapping` [tokens, 3] holds each token's row, its index in the cache, and its first visible index."""
-        require(slot_mapping.shape == self._table.shape and slot_mapping.dtype is torch.long, "a slot for each token")
-        inside = (
-            0 <= row < self.rows and 0 <= first <= last < self.capacity for row, last, first in slot_mapping.tolist()
-        )
-        require(all(inside), "slots inside the cache")
-        self._table.copy_(slot_mapping)
+    def assign(self, slot_mapping: np.ndarray) -> None:
+        """`slot_mapping` [tokens, 2] holds each token's row, and its index in the buffer."""
+        inside = (slot_mapping >= 0) & (slot_mapping < (self.rows, self.capacity))
+        require(inside.all() and len(inside) <= len(self._table), "slots inside the cache")
+        self._table[: len(inside)] = slot_mapping
 
 
 class LayerCalls:
-    """For attention heads of one size. Activations are [tokens, width], or [tokens, heads, head size]."""
+    """Activations are float32 [tokens, width] or [tokens, heads, size], with as many tokens as the count's limit."""
 
-    def __init__(self, head_size: int, epsilon: float) -> None:
-        require(head_size > 0 and head_size % GROUP == 0, f"a head size that is a multiple of {GROUP}")
-        self._size, self._module = head_size, _compiled(head_size, epsilon)  # which owns the machine code
-        self._operators = self._module.operators
+    def __init__(self, lanes: int, tokens: Count) -> None:
+        self._lanes, self._tokens, self._operators = lanes, tokens, native.compiled("layer_ops", lanes)
 
     def add(self, x: Operand, other: Operand) -> Call:
         """`other` has the shape of `x`, or is one row for all."""
-        tokens, width = _vectors(x)
-        if len(other.shape) == 1:
-            return self._operators["add"], x, other.expect(_FLOAT, width), 0, tokens, width
-        return self._operators["add"], x, other.expect(_FLOAT, tokens, width), width, tokens, width
+        (width,), is_row = self._sizes(x, 2), len(other.shape) == 1
+        other.expect(_FLOAT, *x.shape[is_row:])
+        return self._operators["add"], x, other, 0 if is_row else width, self._tokens, width
 
-    def norm(self, x: Operand, weight: Operand, y: Operand) -> Call:
-        tokens, width = _vectors(x)
-        return self._operators["norm"], x, weight.expect(_FLOAT, width), y.expect(_FLOAT, tokens, width), tokens, width
+    def elementwise(self, name: str, x: Operand, other: Operand) -> Call:
+        """`name` is "copy", or an activation."""
+        return self._operators[name], x, other.expect(_FLOAT, *x.shape), self._tokens, *self._sizes(x, 2)
 
-    def gate(self, x: Operand, up: Operand) -> Call:
-        tokens, width = _vectors(x)
-        return self._operators["gate"], x, up.expect(_FLOAT, tokens, width), tokens, width
+    def norm(self, x: Operand, weight: Operand, epsilon: float, y: Operand) -> Call:
+        heads, width = self._sizes(x, 3) if len(x.shape) == 3 else (1, *self._sizes(x, 2))
+        operands = x, weight.expect(_FLOAT, width), y.expect(_FLOAT, *x.shape)
+        return self._operators["norm"], *operands, self._tokens, heads, width, float_field(epsilon)
 
     def rotate(self, x: Operand, cos: Operand, sin: Operand) -> Call:
-        tokens, heads = self._heads(x)
-        angles = (each.expect(_FLOAT, tokens, self._size) for each in (cos, sin))
-        return self._operators["rotate"], x, *angles, tokens, heads
+        (heads, size), (width,) = self._sizes(x, 3), self._sizes(cos, 2)
+        require(width <= size and width % (2 * self._lanes) == 0, "rotary embeddings of whole vectors, within a head")
+        return self._operators["rotate"], x, cos, sin.expect(_FLOAT, *cos.shape), self._tokens, heads, size, width // 2
 
     def write_cache(self, x: Operand, cache: Operand, slots: Slots) -> Call:
-        tokens, heads = self._heads(x)
-        cache.expect(_FLOAT, slots.rows, heads, slots.capacity, self._size)
-        slot_mapping = slots.operand.expect(torch.long, tokens, 3)
-        return self._operators["write_cache"], x, cache, slot_mapping, tokens, heads, slots.capacity
+        heads, size = self._sizes(x, 3)
+        require(cache.dtype in FLOAT_FORMATS, "a cache of floats")
+        cache.expect(cache.dtype, slots.rows, heads, slots.capacity, size)
+        operands = x, cache, slots.operand.expect(torch.long, self._tokens.limit, 2)
+        operator = self._operators[f"write_{FLOAT_FORMATS[cache.dtype]}"]
+        return operator, *operands, self._tokens, heads, slots.capacity, size
 
-    def attend(self, x: Operand, keys: Operand, values: Operand, slots: Slots) -> Call:
-        (tokens, heads), key_heads = self._heads(x), keys.sizes(4)[1]
-        require(heads % key_heads == 0, "whole groups of query heads")
-        cache = (each.expect(_FLOAT, slots.rows, key_heads, slots.capacity, self._size) for each in (keys, values))
-        slot_mapping = slots.operand.expect(torch.long, tokens, 3)
-        return self._operators["attend"], x, *cache, slot_mapping, tokens, heads, key_heads, slots.capacity
-
-    def _heads(self, x: Operand) -> tuple[int, int]:
-        tokens, heads, _ = x.sizes(3)
-        x.expect(_FLOAT, tokens, heads, self._size)
-        return tokens, heads
-
-
-def _vectors(x: Operand) -> tuple[int, int]:
-    """Return the shape of a matrix whose rows fill whole vector registers."""
-    tokens, width = x.sizes(2)
-    require(width % GROUP == 0, "rows of whole vectors")
-    return tokens, width
-
-
-@cache
-def _compiled(head_size: int, epsilon: float) -> native.Module:
-    from spec_plugins.kernels.layer_ops import build
-
-    cpu = native.cpu()
-    assert cpu is not None
-    return native.Module(build(cpu.lanes, head_size, epsilon))
+    def _sizes(self, x: Operand, dimensions: int) -> tuple[int, ...]:
+        """Return the sizes of one token's part of `x`."""
+        tokens, *sizes = x.sizes(dimensions)
+        require(tokens == self._tokens.limit and sizes[-1] % self._lanes == 0, "rows of whole vectors")
+        return tuple(sizes)

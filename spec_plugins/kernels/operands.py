@@ -5,6 +5,7 @@ operands and states the dtype and shape of each, so no config can send it past t
 """
 
 import math
+import struct
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ def require(condition: object, what: str) -> None:
         raise LayoutError(f"A native operator needs {what}.")
 
 
+def float_field(value: float) -> int:
+    """Return the bits of a float32, as an operator takes it."""
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
 class Operand:
     """The memory of a contiguous CPU tensor. It keeps that memory alive, even if the tensor is given other data."""
 
@@ -30,7 +36,7 @@ class Operand:
         if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
             raise LayoutError("A native operator needs a plain tensor on the CPU.")
         try:
-            dense = tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_neg()
+            dense = tensor.layout is torch.strided and (nbytes := self._reach(tensor)) >= 0 and not tensor.is_neg()
             self.storage, self.address, self.shape = tensor.untyped_storage(), tensor.data_ptr(), tuple(tensor.shape)
         except RuntimeError:  # sparse, nested and functorch tensors have no memory of this kind
             dense = False
@@ -38,8 +44,12 @@ class Operand:
             raise LayoutError("A native operator needs a dense, contiguous tensor.")
         self.dtype = tensor.dtype
         self.extent = start, size = self.storage.data_ptr(), self.storage.nbytes()
-        if not start or self.address + tensor.nbytes > start + size:  # FSDP shrinks a storage and keeps the shape
+        if not start or self.address + nbytes > start + size:  # FSDP shrinks a storage and keeps the shape
             raise LayoutError("A native operator needs a tensor that has its memory.")
+
+    def _reach(self, tensor: Tensor) -> int:
+        """Return the bytes from the tensor's first element to past its last, or -1 for a layout that is not taken."""
+        return tensor.nbytes if tensor.is_contiguous() else -1
 
     def expect(self, dtype: torch.dtype, *shape: int) -> "Operand":
         """Return this operand if it has `dtype` and `shape`, and is not empty: native loops run at least once."""
@@ -55,6 +65,7 @@ class Operand:
     def view(self, *shape: int, start: int = 0) -> "Operand":
         """Return the part of this operand that has `shape`, from the element `start` on."""
         require(min(start, *shape) >= 0 and start + math.prod(shape) <= math.prod(self.shape), "a larger buffer")
+        require(type(self) is Operand, "a contiguous buffer")
         part = object.__new__(Operand)
         part.storage, part.extent, part.dtype = self.storage, self.extent, self.dtype
         part.address, part.shape = self.address + start * self.dtype.itemsize, shape
@@ -63,3 +74,15 @@ class Operand:
     def check_unmoved(self) -> None:
         """`share_memory_` and a storage's `resize_` free its memory, whoever refers to it."""
         require((self.storage.data_ptr(), self.storage.nbytes()) == self.extent, "memory that has not moved")
+
+
+class Strided(Operand):
+    """A tensor that need only be contiguous in its last dimension. `strides` are those of the others."""
+
+    __slots__ = ("strides",)
+
+    def _reach(self, tensor: Tensor) -> int:
+        strides = tensor.stride()
+        self.strides = strides[:-1]
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+        return (last + 1) * tensor.element_size() if strides[-1:] == (1,) and tensor.numel() else -1

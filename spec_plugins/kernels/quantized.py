@@ -1,7 +1,4 @@
-"""Linear layers with 8-bit or 4-bit weights, one class for each back end.
-
-Activations are not rounded to integers, so outliers among them cost no accuracy.
-"""
+"""Linear layers with 8-bit or 4-bit weights, one class for each back end."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,13 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spec_plugins.errors import ConfigError, UnsupportedError, require
-from spec_plugins.kernels import formats, native
+from spec_plugins.kernels import formats, native, products
 from spec_plugins.kernels.operands import LayoutError
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
 Builder = Callable[[Tensor, Tensor | None, int], nn.Module]  # weight [N, K], bias, bits
 
 _FEW_ROWS = 16
+
+
+def _round(weight: Tensor, bits: int, divisors: Tensor | None) -> tuple[Tensor, Tensor]:
+    if native.cpu() and weight.is_cpu:
+        with suppress(LayoutError):
+            ones = weight.new_ones(weight.shape[1], dtype=torch.float32)
+            return products.round_weight(weight, bits, ones if divisors is None else divisors)
+    return formats.quantize(weight if divisors is None else weight / divisors, bits)
 
 
 class DequantizingLinear(nn.Module):
@@ -30,11 +35,11 @@ class DequantizingLinear(nn.Module):
     bias: Tensor | None
     saved_transposed = False  # as in GPT-2's Conv1D
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int, divisors: Tensor | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.bits, self._dtype = bits, weight.dtype
-        codes, scales = formats.quantize(weight, bits)
+        codes, scales = _round(weight, bits, divisors)
         self.register_buffer("codes", codes)
         self.register_buffer("scales", scales)
         self.register_buffer("bias", None if bias is None else bias.detach())
@@ -52,12 +57,15 @@ class DequantizingLinear(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (weight := state_dict.pop(prefix + "weight", None)) is not None:
-            rounded = type(self)((weight.T if self.saved_transposed else weight).to(self.codes.device), None, self.bits)
+            rounded = self._rounded((weight.T if self.saved_transposed else weight).to(self.codes.device))
             state_dict[prefix + "codes"], state_dict[prefix + "scales"] = rounded.codes, rounded.scales
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._finish(F.linear(x, self.weight.to(x.dtype)), x)
+
+    def _rounded(self, weight: Tensor) -> nn.Module:
+        return type(self)(weight, None, self.bits)
 
     def _finish(self, y: Tensor, x: Tensor) -> Tensor:
         y = y if self.bias is None else y + self.bias
@@ -65,18 +73,41 @@ class DequantizingLinear(nn.Module):
 
 
 class NativeLinear(DequantizingLinear):
-    """On this package's CPU kernel."""
+    """On this package's CPU kernel, which widens the weights in registers."""
 
     @property
     def format(self) -> Literal["int8", "int4"]:
         return "int8" if self.bits == 8 else "int4"
 
+    def native_weight(self) -> products.Weight:
+        return products.Weight.of(self.format, self.codes, self.scales, self._buffers.get("input_scales"))
+
     def forward(self, x: Tensor) -> Tensor:
         """Go the slow way after `.to()` has moved or cast the layer, or a pickle has taken it to another CPU."""
         if native.cpu():
             with suppress(LayoutError):
-                return native.kernel(self.format)(x, self.codes, self.scales, self.bias)
+                return self.native_weight().linear(x, self.bias)
         return super().forward(x)
+
+
+class IntegerLinear(NativeLinear):
+    """Multiplies its input by `input_scales` [K], and rounds that to 8 bits too, for integer dot products.
+
+    Its codes are those of the weight divided by the same scales.
+    """
+
+    input_scales: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int, input_scales: Tensor) -> None:
+        super().__init__(weight, bias, bits, input_scales)
+        self.register_buffer("input_scales", input_scales, persistent=False)
+
+    @property
+    def weight(self) -> Tensor:
+        return (formats.dequantize(self.codes, self.scales) * self.input_scales).to(self._dtype)
+
+    def _rounded(self, weight: Tensor) -> nn.Module:
+        return IntegerLinear(weight, None, self.bits, self.input_scales.float())
 
 
 class TorchInt8Linear(DequantizingLinear):
@@ -131,7 +162,7 @@ def builder(backend: Backend, bits: int, device: torch.device) -> Builder:
     if backend != "torch" and device.type == "cpu" and native.cpu():
         return NativeLinear
     if backend == "native":
-        raise ConfigError("The back end 'native' needs a model on an x86-64 Linux CPU with AVX2, and llvmlite.")
+        raise ConfigError("The back end 'native' needs a model on a CPU with AVX2 or Arm's dot product, and llvmlite.")
     kind = TorchInt8Linear if bits == 8 else TorchInt4Linear
     return kind if _agrees(kind, bits, device) else DequantizingLinear
 
@@ -140,7 +171,7 @@ def supports(build: Builder, weight: Tensor) -> bool:
     """Whether `build` takes a weight of this shape, [N, K]."""
     # bitsandbytes repacks 4-bit weights in blocks of 32 rows on a CPU with bfloat16 units.
     height = 16 if build is TorchInt4Linear else 32 if build is _bitsandbytes_linear else 1
-    return native.fits(*weight.shape) and len(weight) % height == 0
+    return products.fits(*weight.shape) and len(weight) % height == 0
 
 
 @cache

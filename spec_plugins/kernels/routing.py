@@ -1,12 +1,12 @@
-"""Send a pass's linear layers to the best kernel for their row count, without touching the model.
+"""Send an eager pass's operators to kernels on which a position's result does not depend on what shares the pass.
 
-The choice depends on shapes, dtypes and the CPU's features alone, so a call rounds the same way every time.
+The model is not touched. A layer's kernel follows from its weight and the CPU, and never from the number of rows.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,100 +15,153 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from spec_plugins.config import Kernels
+from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels import native
-from spec_plugins.kernels.formats import FLOAT_FORMATS
-from spec_plugins.kernels.operands import LayoutError, Operand
-from spec_plugins.kernels.quantized import NativeLinear
+from spec_plugins.kernels import attention, native, products
+from spec_plugins.kernels.formats import BAND, FLOAT_FORMATS, GROUP
+from spec_plugins.kernels.operands import LayoutError, Operand, require
+from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
 
-MIN_ELEMENTS = 1 << 18  # a smaller weight is multiplied sooner than it is routed
-_ONEDNN_MIN_ROWS = 2
-_NATIVE_FLAT_ROWS = {8: 11, 16: 16}  # for float32 weights, by the floats in a vector register
+MIN_ELEMENTS = 1 << 18  # of a weight that is worth oneDNN's set-up, and that is too large to copy for each product
+_NATIVE_FLAT_ROWS = {4: 8, 8: 11, 16: 16}  # for float32 weights, by the floats in a vector register
 
 
 def routed(traits: ModelTraits, kernels: Kernels) -> Callable[[], AbstractContextManager[Any]]:
     """Return a context for the model's passes. It acts on the current thread only. LLM.int8 keeps its own rounding."""
-    if kernels == "off" or traits.has_llm_int8 or not any(_large_layers(traits)):
+    if kernels == "off" or traits.has_llm_int8 or not any(device.type == "cpu" for device in traits.devices):
         return nullcontext
-    return partial(_Router, native.cpu() if kernels == "auto" else None)
-
-
-def native_rows(cpu: native.Cpu, dtype: torch.dtype) -> float:
-    """Past so many rows the time goes into arithmetic, and PyTorch wins wherever the CPU has units for the dtype."""
-    if dtype == torch.bfloat16 and cpu.has_bfloat16_units:
-        return 12
-    return 32 if dtype == torch.float32 else math.inf
+    return _NativeRouter if kernels == "auto" and native.cpu() else _OneDnnRouter
 
 
 def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
     """Return up to how many rows a CPU pass costs about as much as one."""
-    single = traits.model.dtype == torch.float32
-    if (cpu := native.cpu()) and (bits := {m.bits for m in traits.modules if isinstance(m, NativeLinear)}):
-        return _NATIVE_FLAT_ROWS[cpu.lanes] / (3 if bits == {8} else 7)
+    single, cpu = traits.model.dtype == torch.float32, native.cpu()
+    if cpu and (layer := next((each for each in traits.modules if isinstance(each, NativeLinear)), None)):
+        gain = (2.5 if cpu.dot != "maddubs" else 1.3) if isinstance(layer, IntegerLinear) else 1
+        return gain * _NATIVE_FLAT_ROWS[cpu.lanes] / (3 if layer.bits == 8 else 7)
     if traits.has_llm_int8:
         return 8
-    routed_weights = sum(layer.weight.numel() for layer in _large_layers(traits))
+    linears = (
+        each.weight for each in traits.modules if isinstance(each, nn.Linear) and each.weight.is_floating_point()
+    )
+    routed_weights = sum(each.numel() for each in linears if each.numel() >= MIN_ELEMENTS)
     if kernels != "off" and 2 * routed_weights > sum(each.numel() for each in traits.parameters):
-        if kernels == "auto" and (cpu := native.cpu()):
+        if kernels == "auto" and cpu:
             return _NATIVE_FLAT_ROWS[cpu.lanes] / (1 if single else 2.2)
         if single and _onednn_agrees():
             return 6
     return 2.5
 
 
-def _large_layers(traits: ModelTraits) -> Iterator[nn.Linear]:
-    """Yield those that may be routed. An offloaded or sharded weight is a plain one only during its layer's product."""
-    for module in traits.modules if any(device.type == "cpu" for device in traits.devices) else ():
-        if (
-            isinstance(module, nn.Linear)
-            and module.weight.numel() >= MIN_ELEMENTS
-            and module.weight.is_floating_point()
-        ):
-            yield module
-
-
-class _Router(TorchFunctionMode):
-    def __init__(self, cpu: native.Cpu | None) -> None:
-        super().__init__()
-        self._cpu = cpu
-
+class _NativeRouter(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and not torch.compiler.is_compiling():
-            return self._linear(*args)
+        if (replacement := _REPLACEMENTS.get(func)) and _is_plain_inference(*args, *(kwargs or {}).values()):
+            # PyTorch's own operator takes any other arguments, or says what is wrong with them.
+            with suppress(LayoutError, TypeError):
+                return replacement(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if _is_routable(x, weight, bias):
-            rows, cpu, single = x.numel() // x.shape[-1], self._cpu, x.dtype == torch.float32
+
+class _OneDnnRouter(TorchFunctionMode):
+    """Where the kernels do not run, oneDNN at least keeps a float32 pass over a few rows cheap."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and _is_plain_inference(*args) and args[1].numel() >= MIN_ELEMENTS:
             with suppress(LayoutError):
-                if cpu and native.fits(*weight.shape) and rows <= native_rows(cpu, x.dtype):
-                    return native.kernel(FLOAT_FORMATS[weight.dtype])(x, weight, None, bias)
-                if single and rows >= _ONEDNN_MIN_ROWS and _onednn_agrees():
-                    return onednn_linear(x, weight, bias)
-        return F.linear(x, weight, bias)
+                _check_linear(*args)
+                if args[0].dtype is torch.float32 and args[0].shape[:-1].numel() > 1 and _onednn_agrees():
+                    return onednn_linear(*args)
+        return func(*args, **(kwargs or {}))
 
 
-def _is_large_cpu_weight(weight: Tensor) -> bool:
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.layout == torch.strided
-    return plain and weight.dtype in FLOAT_FORMATS and weight.dim() == 2 and weight.numel() >= MIN_ELEMENTS
+def _is_plain_inference(*arguments: Any) -> bool:
+    for each in arguments:
+        if isinstance(each, Tensor) and not (
+            type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.layout is torch.strided and not each.is_nested
+        ):
+            return False
+    is_traced = torch.compiler.is_compiling() or compat.has_dispatch_mode()  # it would not see native code
+    return not (is_traced or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
 
 
-def _is_routable(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return (
-        _is_large_cpu_weight(weight)
-        and type(x) is Tensor
-        and x.is_cpu
-        and x.layout is torch.strided
-        and not x.is_nested
-        and x.dtype == weight.dtype
-        and x.dim() >= 2
-        and x.shape[-1] == weight.shape[1]
-        and (bias is None or (bias.dtype == x.dtype and bias.shape == weight.shape[:1]))
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-    )
+def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    require(weight.dim() == 2 and x.shape[-1:] == weight.shape[1:] and weight.numel(), "operands that fit together")
+    require(x.dtype is weight.dtype and x.dtype in FLOAT_FORMATS, "floats of one type")
+    require(bias is None or (bias.dtype is x.dtype and bias.shape == weight.shape[:1]), "a bias for each output")
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A small weight of a shape that the kernel does not take, such as an adapter's, is padded with zeros."""
+    _check_linear(x, weight, bias)
+    (N, K), fmt = weight.shape, FLOAT_FORMATS[x.dtype]
+    if N * K >= MIN_ELEMENTS or (products.fits(N, K) and weight.is_contiguous()):
+        if weight.stride(1) != 1:
+            return products.transposed_linear(fmt, x, weight.T, bias)
+        return products.Weight(fmt, Operand(weight)).linear(x, bias)
+    padded = F.pad(weight, (0, -K % GROUP, 0, max(0, BAND - N))).contiguous()
+    y = products.Weight(fmt, Operand(padded)).linear(F.pad(x.float(), (0, -K % GROUP)), None)[..., :N]
+    return (y if bias is None else y + bias).to(x.dtype).contiguous()
+
+
+def _addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """This is how GPT-2's `Conv1D` multiplies."""
+    require(x.dim() == weight.dim() == 2, "matrices")
+    return _linear(x, weight.T, bias)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    require(not dropout_p and query.dtype is key.dtype, "no dropout, and one dtype")
+    require(enable_gqa or query.shape[:-2] == key.shape[:-2], "a key head for each query head")
+    return attention.scaled_dot_product_attention(query, key, value, attn_mask, is_causal, scale)
+
+
+# PyTorch's own activations give the last few values of each thread's share to scalar code, which rounds differently.
+# Its `exp`, `erf` and `tanh` treat all values alike.
+def _sigmoid(x: Tensor) -> Tensor:
+    return _widened(x).neg().exp_().add_(1).reciprocal_().to(x.dtype)
+
+
+def _silu(x: Tensor, inplace: bool = False) -> Tensor:
+    y = (wide := _widened(x)) / wide.neg().exp_().add_(1)
+    return x.copy_(y) if inplace else y.to(x.dtype)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    require(approximate in ("none", "tanh"), "a known approximation")
+    wide = _widened(x)
+    if approximate == "none":
+        inner = (wide * math.sqrt(0.5)).erf_()
+    else:
+        inner = (wide * wide).mul_(0.044715).add_(1).mul_(wide).mul_(math.sqrt(2 / math.pi)).tanh_()
+    return inner.add_(1).mul_(0.5).mul_(wide).to(x.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    require(x.dtype in FLOAT_FORMATS, "floats")
+    return x.float()
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    F.linear: _linear,
+    torch.addmm: _addmm,
+    F.scaled_dot_product_attention: _attention,
+    F.silu: _silu,
+    F.gelu: _gelu,
+    torch.sigmoid: _sigmoid,
+    Tensor.sigmoid: _sigmoid,
+}
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The operator reads a strided bias as if it were contiguous, so it is behind the native boundary too."""
     x = x.contiguous()
     for tensor in (x, weight) if bias is None else (x, weight, bias):

@@ -63,7 +63,8 @@ class GrowingLayer(DynamicLayer):
             return
         start = self.start if self.window is None else max(self.start, self.committed_len - self.window)
         size = _capacity(stop - start)
-        buffers = tuple(each.new_empty((*each.shape[:-2], size, each.shape[-1])) for each in like)
+        allocate = Tensor.new_zeros if len(like[0]) > 1 else Tensor.new_empty  # a mask does not hide a NaN in a gap
+        buffers = tuple(allocate(each, (*each.shape[:-2], size, each.shape[-1])) for each in like)
         self.copy_into(buffers, start, self.end)
         self.kv_buffers, self.start = buffers, start
 

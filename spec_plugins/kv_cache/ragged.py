@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from spec_plugins.errors import UnsupportedError
 from spec_plugins.hf import compat
@@ -28,9 +28,8 @@ class RaggedKVCache:
     is_ragged = True
     min_length = 0
 
-    def __init__(self, hf_cache: Any, lengths: dict[int, int], original_layers: Sequence[Any] = ()) -> None:
-        self.hf_cache, self.lengths = hf_cache, lengths
-        self._original_layers = original_layers
+    def __init__(self, hf_cache: Any, lengths: dict[int, int], original: Any = None) -> None:
+        self.hf_cache, self.lengths, self._original = hf_cache, lengths, original
 
     @classmethod
     def empty(cls, slots: Iterable[int]) -> "RaggedKVCache":
@@ -49,7 +48,7 @@ class RaggedKVCache:
             GrowingLayer.from_hf_layer(layer, length, windows.get(index)) if compat.holds_keys(layer) else layer
             for index, layer in enumerate(original.layers)
         ]
-        return cls(hf_cache, dict.fromkeys(slots, length), original.layers)
+        return cls(hf_cache, dict.fromkeys(slots, length), original)
 
     @property
     def max_length(self) -> int:
@@ -107,7 +106,8 @@ class RaggedKVCache:
         return RaggedKVCache(hf_cache, dict(self.lengths))
 
     def write_back(self, length: int) -> None:
-        for original, layer in zip(self._original_layers, self.hf_cache.layers, strict=True):
+        self._original.layers += [DynamicLayer() for _ in self.hf_cache.layers[len(self._original.layers) :]]
+        for original, layer in zip(self._original.layers, self.hf_cache.layers, strict=True):
             if layer is not original:
                 held = int(original.get_seq_length())
                 first = max(held, layer.start)
@@ -117,15 +117,21 @@ class RaggedKVCache:
                 # Free one layer before the next is copied.
                 layer.kv_buffers, layer.keys, layer.values = (), original.keys, original.values
 
-    def reserve(self, count: int) -> KVBuffers:
-        """Return the buffers with capacity for `count` more positions, or none before a first pass or with a window."""
-        layers, end = self._layers(), self.max_length
-        if not all(layer.kv_buffers and layer.window is None for layer in layers):
-            return []
-        for layer in layers:
-            layer.end = end
-            layer.reserve(layer.kv_buffers, end + count)
-        return [layer.kv_buffers for layer in layers]
+    def reserve(self, count: int, shapes: Sequence[tuple[int, int, torch.dtype]]) -> list[GrowingLayer]:
+        """Return a layer for each of `shapes`, with capacity for `count` more positions.
+
+        One that is empty takes its heads, head size and dtype from there.
+        """
+        layers, end = self.hf_cache.layers, self.max_length
+        layers += (GrowingLayer() for _ in range(len(shapes) - len(layers)))
+        for index, (heads, size, dtype) in enumerate(shapes):
+            if not getattr(layers[index], "kv_buffers", ()):
+                layers[index], like = GrowingLayer(), torch.empty((len(self.lengths), heads, 0, size), dtype=dtype)
+                layers[index].lazy_initialization(like, like)
+                layers[index].reserve((like, like), end + count)
+            layers[index].end = end
+            layers[index].reserve(layers[index].kv_buffers, end + count)
+        return layers[: len(shapes)]
 
     def layer_shapes(self) -> tuple[tuple[tuple[int, int, torch.dtype], ...], ...]:
         """Return the heads, head size and dtype of each layer's keys and values."""

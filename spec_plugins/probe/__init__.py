@@ -5,23 +5,23 @@ A block must get the logits of single steps, in the right shape, and a rollback 
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from spec_plugins.config import EngineConfig
 from spec_plugins.errors import ForwardError, describe
-from spec_plugins.hf import compat
+from spec_plugins.hf import code, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.routing import routed
 from spec_plugins.plan import Verdict
-from spec_plugins.probe import code, hooks, samples
+from spec_plugins.probe import description, hooks, samples
 from spec_plugins.probe.checks import STEPS, WIDE, Trial
 from spec_plugins.probe.samples import Sample
 from spec_plugins.probe.stand_in import can_be_shallow, stand_in
 from spec_plugins.quantization import coupling
+from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.prefill import ModelInputs, prefill
 from spec_plugins.stats import Speculation, timed
 from spec_plugins.utils.generators import OwnGenerators
@@ -40,20 +40,23 @@ class _Untried(Exception):
 class Probe:
     """Runs one call's `prefill`, which shows the hooks that steer and the attributes that are state, then probes.
 
+    A model that the native runner may take has neither. Only its description is tried, and before the prefill.
     The verdicts in `cache` outlive the call, while the model's code and settings stay the same.
     """
 
     def __init__(
         self,
         traits: ModelTraits,
-        engine: EngineConfig,
+        factory: RunnerFactory,
         inputs: ModelInputs,
         max_new_tokens: int,
         with_hooks: bool,
         with_hidden_states: bool,
+        skip_padding: bool,
         stats: Speculation,
         cache: dict[Any, Any],
     ) -> None:
+        engine = factory.engine
         self._traits, self._engine, self._inputs, self._stats, self._cache = traits, engine, inputs, stats, cache
         self._key: Hashable = None  # of this call's verdicts; None if a known fault made probing needless
         with timed(stats, "setup"):
@@ -63,11 +66,16 @@ class Probe:
             # Unknown code may keep state in its attributes, and may depend on the size of a pass, as a capacity does.
             self._facts_before = code.facts(traits) if self._is_custom else None
             self._rows = len(inputs.ids) if self._is_custom else min(2, len(inputs.ids))
-            fault, call = self._known_fault(), samples.snapshot(traits.model, inputs)
+            fault = self._known_fault()
+            native = None if fault else factory.decoder(traits, factory.plan(traits, inputs.model_kwargs))
+            mismatch = self._native_mismatch() if native else None
+            native = None if mismatch else native
+            call = None if native or fault else samples.snapshot(traits.model, inputs)
         with timed(stats, "prompt"), hooks.steering_hooks(traits.model, self._hooks) as self._steering:
-            self.prefill = prefill(traits, "off" if fault else engine.kernels, inputs, with_hidden_states)
+            kernels = "off" if fault else engine.kernels
+            self.prefill = prefill(traits, kernels, inputs, with_hidden_states, native, skip_padding)
         with timed(stats, "setup"):
-            self.verdict = Verdict(blocks=fault) if fault else self._verdict(call)
+            self.verdict = replace(self._verdict(call), native=mismatch) if call else Verdict(blocks=fault)
 
     def hooks_need_every_row(self) -> bool:
         """Return whether a hook steers, is not probed, or lies on a part of the model and fails on a smaller batch."""
@@ -93,6 +101,12 @@ class Probe:
         if layer := coupling.rounding_layer(self._traits):
             return f"{layer} rounds its activations, so a block's own rounding would move the logits"
         return None
+
+    def _native_mismatch(self) -> str | None:
+        key = "native", hash(frozenset(code.facts(self._traits)))
+        if (verdict := self._cache.get(key)) is None:
+            self._store(key, verdict := Verdict(native=description.mismatch(self._traits)))
+        return verdict.native
 
     def _verdict(self, call: Sample) -> Verdict:
         self._steering |= self._steering_in_steps()

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from spec_plugins.config import EngineConfig
 from spec_plugins.errors import ForwardError, describe
-from spec_plugins.hf import caches, compat
+from spec_plugins.hf import caches, code, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.plan import Conditions, ExecutionPlan, Feature, Verdict
-from spec_plugins.probe import code, samples
+from spec_plugins.probe import samples
 from spec_plugins.quantization import coupling
 from spec_plugins.quantization.weights import quantized_bits
 from spec_plugins.runner import costs
@@ -27,7 +27,7 @@ WIDE = 32  # the longest block of `draft_tokens="auto"`
 STEPS = 3
 
 # The distance between two vectors of logits that rounding may explain: a share of their spread, and one of their norm.
-_FLOAT32_TOLERANCE, _ROUGH_TOLERANCE = (2e-3, 1e-5), (0.1, 1e-2)
+FLOAT32_TOLERANCE, ROUGH_TOLERANCE = (2e-3, 1e-5), (0.1, 1e-2)
 _EARLY_TOLERANCE = 0.0, 0.025
 
 
@@ -50,7 +50,7 @@ class Trial:
         self._steps = torch.cat(steps, dim=1) if steps else torch.empty(0)  # [rows, steps, vocab]
         self._cache = prefilled.model_kwargs[compat.CACHE_KEY]
         self.is_rough = _is_rough(self._traits, self._cache)
-        self._tolerance = _ROUGH_TOLERANCE if self.is_rough else _FLOAT32_TOLERANCE
+        self._tolerance = ROUGH_TOLERANCE if self.is_rough else FLOAT32_TOLERANCE
 
     def verdict(self) -> Verdict:
         target, _, plan = self._start(Verdict())
@@ -91,7 +91,7 @@ class Trial:
         self._truncate(target, 0)
         other = self._forward(target, [[row[0], *junk[1:count]] for row, junk in self._pairs()])
         cause = f"its logits in {what} depend on later tokens, or on rejected ones"
-        self._compare(other[:, :1], block[:, :1], cause, None if self._traits.has_experts else _FLOAT32_TOLERANCE)
+        self._compare(other[:, :1], block[:, :1], cause, None if self._traits.has_experts else FLOAT32_TOLERANCE)
 
         self._truncate(target, 1)
         wide = self._forward(target, [row[1:width] for row in self._text])
@@ -154,13 +154,16 @@ class Trial:
     def _compare(
         self, logits: Tensor, expected: Tensor, cause: str, tolerance: tuple[float, float] | None = None
     ) -> None:
-        """Both are [rows, positions, width]. A model may bar tokens with its lowest value, which is left out."""
-        logits, expected = (each.float().masked_fill(~(each.abs() < 1e4), 0) for each in (logits, expected))
-        spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
-        of_spread, of_norm = tolerance or self._tolerance
-        agrees = bool(((logits - expected).norm(dim=-1) <= of_spread * spread + of_norm * expected.norm(dim=-1)).all())
+        agrees = agree(logits, expected, tolerance or self._tolerance)
         if not (self._ranks.share(agrees) if self._ranks else agrees):
             raise _Mismatch(cause)
+
+
+def agree(logits: Tensor, expected: Tensor, tolerance: tuple[float, float]) -> bool:
+    """Both are [..., width]. A model may bar tokens with its lowest value, which is left out."""
+    logits, expected = (each.float().masked_fill(~(each.abs() < 1e4), 0) for each in (logits, expected))
+    spread, (of_spread, of_norm) = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1), tolerance
+    return bool(((logits - expected).norm(dim=-1) <= of_spread * spread + of_norm * expected.norm(dim=-1)).all())
 
 
 def _failure(check: Callable[[TargetRunner, str], None], target: TargetRunner, what: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spec_plugins.probe.code import is_from_a_library
+from spec_plugins.hf.code import is_from_a_library
 
 TABLES = ("_forward_pre_hooks", "_forward_hooks")
 

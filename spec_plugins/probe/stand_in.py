@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spec_plugins.hf import code
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.probe import code, hooks
+from spec_plugins.probe import hooks
 
 _MIN_LAYERS = 2  # the second reads keys that depend on the first's attention
 _MAX_STATE_BYTES = 1 << 20  # a larger tensor is a table or a weight, and is shared

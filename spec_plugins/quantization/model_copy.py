@@ -1,6 +1,7 @@
 """Give a model quantized linear layers: in a copy that shares every other tensor with it, or in place."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, TypeVar, get_args
 
 import torch
@@ -11,7 +12,8 @@ from spec_plugins.errors import ConfigError, UnsupportedError, unknown
 from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import quantized
-from spec_plugins.quantization import weights
+from spec_plugins.kernels.products import MIN_INTEGER_WIDTH
+from spec_plugins.quantization import equalization, weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,16 +28,18 @@ def quantized_copy(
     dtype: torch.dtype | None = None,
     *,
     reuse: dict[Any, Any] | None = None,
+    round_inputs: bool | None = None,
 ) -> Any:
     """A copy of `model` for inference, with 8-bit or 4-bit linear layers. `model` is left as it is.
 
     `bits` is 8 by default, and 4 on CUDA or for a model that has 8. With `dtype`, the copy computes in that type,
     and has its own copy of each tensor that had another. Its `quantized_bits` says what it has.
+    `round_inputs` is as in `quantize`.
 
     Copies that are given the same `reuse`, at first an empty dict, share the layers whose weights have not changed.
     """
     model = compat.uncompiled(model)
-    layers = dict(_quantized_layers(model, bits, backend, reuse=reuse))
+    layers = dict(_quantized_layers(model, bits, backend, round_inputs, reuse=reuse))
     if not layers and any(hasattr(weight, "__tensor_flatten__") for weight in model.parameters()):  # as torchao's
         raise _from_another_quantizer(model)
     twin = _rebuild(model, layers, dtype).eval()
@@ -45,11 +49,14 @@ def quantized_copy(
     return twin
 
 
-def quantize(model: Model, bits: int = 8) -> Model:
+def quantize(model: Model, bits: int = 8, *, round_inputs: bool | None = None) -> Model:
     """Round the weights of `model`'s linear layers to 8 or 4 bits, and free the float ones. Returns `model`.
 
     This changes the model's output, and cannot be undone. Speculation is then exact for the model as it now is.
     The output layer stays as it is, since its rounding errors fall straight on the logits.
+
+    With `round_inputs`, the CPU kernels round each layer's input to 8 bits too, and multiply integers. That is the
+    default for a 16-bit model, whose activations are about as coarse already.
     """
     inner = compat.uncompiled(model)
     if ModelTraits(inner).is_offloaded:
@@ -57,7 +64,7 @@ def quantize(model: Model, bits: int = 8) -> Model:
     if any(hasattr(module, "base_layer") for module in inner.modules()):
         raise UnsupportedError("Cannot quantize a model with peft adapters in place. Call merge_and_unload() first.")
     places = [(parent, key) for parent in inner.modules() for key in parent._modules]
-    for old, new in _quantized_layers(inner, bits, "auto", spare=inner.get_output_embeddings()):
+    for old, new in _quantized_layers(inner, bits, "auto", round_inputs, spare=inner.get_output_embeddings()):
         for parent, key in places:
             if parent._modules[key] is old:
                 setattr(parent, key, new)
@@ -71,6 +78,7 @@ def _quantized_layers(
     model: Any,
     bits: int | None,
     backend: quantized.Backend,
+    round_inputs: bool | None,
     spare: nn.Module | None = None,
     reuse: dict[Any, Any] | None = None,
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -88,21 +96,44 @@ def _quantized_layers(
     spared |= {part for wrapper in wrappers for part in wrapper.modules()} - merged.keys()
     modules: list[Any] = [module for module in traits.decoder_modules if module not in spared]
     earlier = {} if reuse is None else {module: reuse.pop(module) for module in list(reuse)}
-    for module in (module for module in modules if not module._modules):
-        version = build, bits, merged.get(module) or [], fingerprints.of_layer(module)
+    modules = [module for module in modules if not module._modules]
+    rounds = build is quantized.NativeLinear and (dtype != torch.float32 if round_inputs is None else round_inputs)
+    rounds = rounds and not traits.is_offloaded  # the copy that finds the scales would hold all weights at once
+    wide = {module for module in modules if rounds and weights.input_width(module) >= MIN_INTEGER_WIDTH}
+    # Input scales depend on all of the model's weights. Adapters are left out, so that switching one changes none.
+    twins: dict[nn.Module, nn.Module] = {}
+    bare = _without_adapters(model, wrappers, twins) if wide else None
+    whole = bare and (fingerprints.contents(bare), list(merged.values()))
+    sizes = cache(lambda: equalization.input_sizes(bare, {module: twins[module] for module in wide}))
+    for module in modules:
+        version = build, bits, merged.get(module) or [], fingerprints.of_layer(module), module in wide and whole
         held, layer = earlier.pop(module, (None, None))
         if held != version:
-            layer = _quantized_layer(module, build, bits, dtype)
+            layer = _quantized_layer(module, build, bits, dtype, sizes().get(module) if module in wide else None)
+        if module in wide and held != version:
+            twins[module]._parameters.clear()  # so that `quantize` frees a layer at a time
         if layer is not None:
             if reuse is not None:
                 reuse[module] = version, layer
             yield module, layer
 
 
-def _quantized_layer(module: Any, build: quantized.Builder, bits: int, dtype: torch.dtype) -> nn.Module | None:
+def _quantized_layer(
+    module: Any, build: quantized.Builder, bits: int, dtype: torch.dtype, input_sizes: torch.Tensor | None
+) -> nn.Module | None:
     with weights.at_hand(module):
-        weight = weights.float_weight(module, dtype)
-        return build(weight, module.bias, bits) if weight is not None and quantized.supports(build, weight) else None
+        if (weight := weights.float_weight(module, dtype)) is None or not quantized.supports(build, weight):
+            return None
+        if input_sizes is None:
+            return build(weight, module.bias, bits)
+        return quantized.IntegerLinear(weight, module.bias, bits, equalization.input_scales(weight, input_sizes, bits))
+
+
+def _without_adapters(model: Any, wrappers: list[Any], twins: dict[nn.Module, nn.Module]) -> Any:
+    """Return a copy that shares the model's tensors. `twins` gains its modules, by the model's own."""
+    for wrapper in wrappers:
+        twins[wrapper] = _rebuild(wrapper.base_layer, twins, None)
+    return _rebuild(model, twins, None).eval()
 
 
 def _cheaper_bits(model: Any, bits: int | None) -> int:

@@ -25,6 +25,11 @@ def _bits(module: nn.Module) -> int | None:
     return 8 if is_llm_int8(module) else None
 
 
+def input_width(module: Any) -> int:
+    """That of a linear layer, or 0."""
+    return module.nx if type(module) is Conv1D else vars(module).get("in_features", 0)
+
+
 def float_weight(module: Any, dtype: torch.dtype) -> Tensor | None:
     """The weight of a plain or 8-bit linear layer, as [N, K]. That of an 8-bit one is widened to `dtype`."""
     if isinstance(module, DequantizingLinear):

@@ -6,6 +6,7 @@ Those of a busy machine would mislead every later call, so they are not kept.
 
 import hashlib
 import json
+import math
 import os
 import platform
 import statistics
@@ -17,7 +18,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, cycle, product
+from itertools import accumulate, cycle, islice, product, repeat
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,10 @@ from transformers.pytorch_utils import Conv1D
 from spec_plugins.config import Kernels
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, routing
-from spec_plugins.kernels.quantized import NativeLinear
+from spec_plugins.kernels.decoder_weights import linears
+from spec_plugins.kernels.operands import Operand
+from spec_plugins.kernels.program import Count, Program
+from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
 from spec_plugins.quantization.stepwise import as_steps
 from spec_plugins.utils.generators import OwnGenerators
 
@@ -40,6 +44,7 @@ MIN_BYTES = 1 << 26  # smaller weights stay in the CPU's caches, and their step'
 _BUSY = "the machine was too busy to time the model"
 _JUDGED_BYTES = MIN_BYTES  # of a model whose stored costs are judged again when they are read
 _SAMPLES, _MAX_ATTEMPTS = 5, 15
+_NATIVE_SAMPLE_WEIGHTS = 1 << 23
 _LONG_SAMPLE = 0.1  # seconds; one of these is enough
 _MAX_LOST_SECONDS = 2.0  # that other work may take from a measurement before it is given up
 _SLOW_LAYER, _SLOW_BYTES_A_SECOND = 5e-4, 2e9  # no idle machine takes so long for one row, unless more rows take longer
@@ -77,7 +82,9 @@ def afresh() -> Iterator[list[Measurement]]:
         _afresh.reset(token)
 
 
-def linear_seconds(traits: ModelTraits, kernels: Kernels, weight_bytes: int) -> list[float] | None:
+def linear_seconds(
+    traits: ModelTraits, kernels: Kernels, weight_bytes: int, is_native: bool = False
+) -> list[float] | None:
     """Return the time that a pass spends in linear layers for each count in `ROWS`, or None if it is not timed."""
     groups: dict[str, list[nn.Module]] = {}
     model, measurements, path = traits.model, _afresh.get(), None
@@ -95,7 +102,7 @@ def linear_seconds(traits: ModelTraits, kernels: Kernels, weight_bytes: int) -> 
         # A stored file may hold a busy machine's costs.
         is_stale = bool(stored and weight_bytes >= _JUDGED_BYTES and not _is_plausible(stored, kinds, weight_bytes))
         if groups and (measurements is not None or (path not in _given_up and (stored is None or is_stale))):
-            measure = partial(_plausible_seconds, traits, kernels, kinds, weight_bytes)
+            measure = partial(_plausible_seconds, traits, kernels, kinds, weight_bytes, is_native)
             failure = _store(path, subject, measure, outdated=stored)
             _given_up.update([path] if failure and (stored is None or is_stale) else [])
     if measurements is not None:
@@ -131,9 +138,9 @@ def _store(path: Path, subject: dict[str, Any], measure: Callable[[], list[float
 
 
 def _plausible_seconds(
-    traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], weight_bytes: int
+    traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], weight_bytes: int, is_native: bool
 ) -> list[float] | None:
-    seconds = _measure(traits, kernels, groups)
+    seconds = _measure(traits, kernels, groups, is_native)
     return seconds if seconds and _is_plausible(seconds, groups, weight_bytes) else None
 
 
@@ -144,7 +151,7 @@ def _is_plausible(seconds: list[float], groups: list[list[Any]], weight_bytes: i
     """
     layers = [getattr(layer, "base_layer", layer) for group in groups for layer in group]
     is_high = seconds[0] > len(layers) * _SLOW_LAYER + weight_bytes / _SLOW_BYTES_A_SECOND
-    is_judged = all(type(layer) in (nn.Linear, Conv1D, NativeLinear) for layer in layers)
+    is_judged = all(type(layer) in (nn.Linear, Conv1D, NativeLinear, IntegerLinear) for layer in layers)
     return not (is_judged and is_high and seconds[-1] < 2.5 * seconds[0])
 
 
@@ -157,28 +164,34 @@ def _read(path: Path) -> list[float] | None:
 
 
 @torch.no_grad()
-def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]]) -> list[float] | None:
+def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], is_native: bool) -> list[float] | None:
     """Each sample takes the next layer of its kind, whose weights are not in the caches. No hook runs.
 
     A sample in which this thread was off its core is taken again. Returns None if too many were.
     """
     model, routed, llm_int8 = traits.model, routing.routed(traits, kernels), traits.has_llm_int8
 
-    def sample(layer: Any, rows: int) -> tuple[float, float]:
-        """Return the seconds that it took, and how many of them the thread was off its core."""
-        dtype = layer.weight.dtype if type(layer) is nn.Linear else model.dtype  # T5 keeps some layers in float32
-        x = torch.arange(rows * _shape(layer)[1], device="cpu").sin().view(1, rows, -1).to(dtype)
+    def sample(layers: Iterator[Any], rows: int) -> tuple[float, float]:
+        """Return the seconds that the next layer took, and how long the thread was off its core."""
+        layer, count = next(layers), 1
+        if is_native:  # starting a program takes as long as a small layer does
+            count = min(32, math.ceil(_NATIVE_SAMPLE_WEIGHTS / math.prod(_shape(layer))))
+            run = _native_products([layer, *islice(layers, count - 1)], rows)
+        else:
+            dtype = layer.weight.dtype if type(layer) is nn.Linear else model.dtype  # T5 keeps some layers in float32
+            x = torch.arange(rows * _shape(layer)[1], device="cpu").sin().view(1, rows, -1).to(dtype)
+            run = partial(layer.forward, x)
         with OwnGenerators() if model.training else nullcontext(), routed(), as_steps(rows, llm_int8):  # for dropout
             start, running = time.perf_counter(), time.thread_time()
-            layer.forward(x)
+            run()
             seconds = time.perf_counter() - start
         # Windows counts a thread's time in steps of 16 ms, and on macOS a product may run while this thread sleeps.
-        return seconds, seconds - (time.thread_time() - running) if sys.platform == "linux" else 0.0
+        return seconds / count, seconds - (time.thread_time() - running) if sys.platform == "linux" else 0.0
 
     def runs(layer: Any) -> bool:
         """The first use compiles the kernel, or repacks the weight. peft's embedding only looks like a linear layer."""
         try:
-            sample(layer, 1)
+            sample(repeat(layer), 1)
         except (IndexError, RuntimeError, TypeError, ValueError):
             return False
         return True
@@ -188,7 +201,7 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]]) -> 
     turns, lost = list(map(cycle, groups)), 0.0
     for _, rows, (turn, found) in product(range(_MAX_ATTEMPTS), ROWS, zip(turns, samples, strict=True)):
         if len(found[rows]) < _SAMPLES and sum(found[rows]) < _LONG_SAMPLE:
-            seconds, waited = sample(next(turn), rows)
+            seconds, waited = sample(turn, rows)
             if waited < max(1e-3, seconds / 4):
                 found[rows].append(seconds)
             elif (lost := lost + waited) > _MAX_LOST_SECONDS:
@@ -198,6 +211,14 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]]) -> 
     pairs = list(zip(groups, samples, strict=True))
     totals = [sum(len(layers) * statistics.median_low(found[rows]) for layers, found in pairs) for rows in ROWS]
     return list(accumulate(reversed(totals), min))[::-1]  # noise only adds time, and more rows never take less
+
+
+def _native_products(layers: list[Any], rows: int) -> Callable[[], None]:
+    """Return the products of `layers`, which have one shape, as the native runner makes them: in one program."""
+    weights, count = [linears(layer)[0].weight for layer in layers], Count(rows)
+    x = torch.arange(rows * weights[0].K, dtype=torch.float32, device="cpu").sin().view(rows, -1)
+    inputs, packed, y = map(Operand, (x, x.clone(), x.new_zeros((rows, weights[0].N))))
+    return Program(call for w in weights for call in (w.pack(inputs, packed, count), w.product(packed, y, count))).run
 
 
 def _layers(module: nn.Module, stepped: set[nn.Module]) -> Iterator[nn.Module]:

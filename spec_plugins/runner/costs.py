@@ -9,12 +9,12 @@ from typing import Any
 from spec_plugins.config import EngineConfig
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import routing
-from spec_plugins.runner import calibration, fused
+from spec_plugins.runner import calibration
 
 _OFFLOAD_FACTOR = 4  # fetching an offloaded weight and reading it, against reading it
 _ROW_SHARE = 0.03  # of a pass, that a further row costs where a pass is nearly flat
 _BLOCK_SHARE = 0.15  # of the overhead, that a pass over more than one token adds
-_FUSED_SHARE = 0.05  # of the overhead, that the native step leaves
+_NATIVE_SHARE = 0.05  # of the overhead, that the native step leaves
 ASKING_SECONDS = 2e-4  # to ask one drafter for one row, and to weigh its answer
 _CONTEXT_STEP = 128  # tokens after which the costs are worked out again
 _LOGITS_BYTES = 96 << 20  # that the logits of one pass may take
@@ -36,13 +36,13 @@ _CPU, _ACCELERATOR = _Device(14e9, 1e11, 1.2e-3, 2e-8), _Device(2e12, 1e14, 2.5e
 class ModelCost:
     """Seconds for one pass of a model."""
 
-    def __init__(self, traits: ModelTraits, engine: EngineConfig, is_draft: bool) -> None:
+    def __init__(self, traits: ModelTraits, engine: EngineConfig, is_native: bool) -> None:
         config, on_cpu = traits.config, traits.input_device.type == "cpu"
         self._device = device = _CPU if on_cpu else _ACCELERATOR
         layers = getattr(config, "num_hidden_layers", 1)
         self._overhead = layers * device.layer_seconds
-        if is_draft and fused.supports(traits, engine):
-            self._overhead *= _FUSED_SHARE
+        if is_native:
+            self._overhead *= _NATIVE_SHARE
         self._sampling = getattr(config, "vocab_size", 0) * device.token_seconds
         held, offloaded, experts = _weight_bytes(traits)
         self._experts = experts / device.bytes_a_second
@@ -52,7 +52,9 @@ class ModelCost:
         self._flat_rows = routing.flat_rows(traits, engine.kernels) if on_cpu else 64
         self._flat_rows *= (held + _OFFLOAD_FACTOR * offloaded) / max(1, held + offloaded)
         self._row = _ROW_SHARE * held / device.bytes_a_second * (1 if on_cpu else 0.1)
-        self._measured = calibration.linear_seconds(traits, engine.kernels, held) if engine.calibrate else None
+        self._measured = (
+            calibration.linear_seconds(traits, engine.kernels, held, is_native) if engine.calibrate else None
+        )
         width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", None) or 1
         shared = (getattr(config, "num_key_value_heads", None) or heads) / heads if isinstance(heads, int) else 1
         self._cache_read = 2 * layers * width * shared * traits.model.dtype.itemsize / device.bytes_a_second

@@ -1,22 +1,26 @@
 """Compose each model's runner from the eager one and the wrappers that the model can take."""
 
-from contextlib import suppress
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from spec_plugins.config import EngineConfig
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import decoder_weights
 from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.kernels.operands import LayoutError
-from spec_plugins.plan import Conditions, ExecutionPlan, Feature
-from spec_plugins.runner import fused
+from spec_plugins.plan import Conditions, ExecutionPlan, Feature, Verdict
 from spec_plugins.runner.costs import ModelCost
 from spec_plugins.runner.eager import EagerRunner
 from spec_plugins.runner.interface import ModelRunner
+from spec_plugins.runner.native import NativeRunner
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.runner.static.runner import StaticContext, StaticRunner
 from spec_plugins.runner.static.workspaces import WorkspacePool
 from spec_plugins.stats import Speculation, note_path
+
+_NATIVE_PATHS = {"target": "native", "draft": "fused"}  # in `stats.paths`
 
 
 class RunnerFactory:
@@ -25,47 +29,68 @@ class RunnerFactory:
     def __init__(self, engine: EngineConfig, pool: WorkspacePool, stats: Speculation, target: ModelTraits) -> None:
         self.engine, self._stats, self._static_context = engine, stats, StaticContext(engine, pool, stats)
         self._traits = {target.model: target}
-        self._costs: dict[tuple[ModelTraits, bool], ModelCost] = {}
-        self._native_steps: dict[ModelTraits, Decoder | None] = {}
+        self._costs: dict[ModelTraits, ModelCost] = {}
+        self._decoders: dict[ModelTraits, Decoder | str] = {}  # or why a model has none
+        self._fork_plans: dict[ModelTraits, ExecutionPlan] = {}  # a drafter forks in every round
 
     def traits(self, model: Any) -> ModelTraits:
         if model not in self._traits:
             self._traits[model] = ModelTraits(model)
         return self._traits[model]
 
-    def cost(self, traits: ModelTraits, is_draft: bool) -> ModelCost:
-        if (traits, is_draft) not in self._costs:
-            self._costs[traits, is_draft] = ModelCost(traits, self.engine, is_draft)
-        return self._costs[traits, is_draft]
+    def cost(self, traits: ModelTraits) -> ModelCost:
+        if traits not in self._costs:
+            self._costs[traits] = ModelCost(traits, self.engine, self.plan(traits, {}).allows(Feature.NATIVE))
+        return self._costs[traits]
+
+    def plan(
+        self, traits: ModelTraits, model_kwargs: Mapping[str, Any], verdict: Verdict | None = None
+    ) -> ExecutionPlan:
+        """Plan for a draft, or for a target whose prompt has not been read."""
+        known = Conditions(traits=traits, engine=self.engine, model_kwargs=model_kwargs, verdict=verdict or Verdict())
+        return ExecutionPlan.make(replace(known, native_reason=self.native_reason(traits)))
+
+    def native_reason(self, traits: ModelTraits) -> str | None:
+        """Return why the native runner cannot take the model, if it cannot."""
+        if traits not in self._decoders:
+            try:
+                self._decoders[traits] = decoder_weights.unsupported_reason(traits) or Decoder(traits)
+            except (AttributeError, LayoutError) as error:
+                self._decoders[traits] = f"its layers do not fit the description ({str(error).rstrip('.')})"
+        return found if isinstance(found := self._decoders[traits], str) else None
+
+    def decoder(self, traits: ModelTraits, plan: ExecutionPlan) -> Decoder | None:
+        found = self._decoders[traits] if plan.allows(Feature.NATIVE) and not self.native_reason(traits) else None
+        return found if isinstance(found, Decoder) else None
 
     def for_target(self, traits: ModelTraits, state: DecoderState, plan: ExecutionPlan) -> ModelRunner:
-        eager = EagerRunner(traits, state, self.engine.kernels, is_target=True)
-        return self._static_if_allowed(eager, traits, plan, "target")
+        return self._wrap(EagerRunner(traits, state, self.engine.kernels, is_target=True), traits, plan, "target")
 
     def for_draft(self, traits: ModelTraits, state: DecoderState) -> ModelRunner:
-        plan = ExecutionPlan.make(Conditions(traits=traits, engine=self.engine, model_kwargs=state.model_kwargs))
-        runner = self._static_if_allowed(EagerRunner(traits, state, self.engine.kernels), traits, plan, "draft")
-        return self.fused_if_supported(runner, traits)
+        eager = EagerRunner(traits, state, self.engine.kernels)
+        return self._wrap(eager, traits, self.plan(traits, state.model_kwargs), "draft")
 
-    def fused_if_supported(self, runner: ModelRunner, traits: ModelTraits) -> ModelRunner:
-        """Wrap a draft's `runner`. A target never runs fused."""
-        if traits not in self._native_steps:
-            self._native_steps[traits] = None
-            with suppress(LayoutError):
-                self._native_steps[traits] = Decoder(traits.model) if fused.supports(traits, self.engine) else None
-        if (step := self._native_steps[traits]) is None:
-            return runner
-        note_path(self._stats, "draft", "fused", None)
-        return fused.FusedRunner(runner, step, partial(self._fall_back, traits))
+    def for_fork(self, runner: ModelRunner, traits: ModelTraits) -> ModelRunner:
+        """Wrap a fork of the target's runner, which is static already if it is to be."""
+        if traits not in self._fork_plans:
+            self._fork_plans[traits] = self.plan(traits, runner.state.model_kwargs)
+        return self._native(runner, traits, self._fork_plans[traits], "draft") or runner
 
-    def _static_if_allowed(
-        self, runner: ModelRunner, traits: ModelTraits, plan: ExecutionPlan, part: str
-    ) -> ModelRunner:
+    def _wrap(self, runner: ModelRunner, traits: ModelTraits, plan: ExecutionPlan, part: str) -> ModelRunner:
         if plan.allows(Feature.STATIC):
             return StaticRunner(runner, traits, self._static_context, part)
-        note_path(self._stats, part, "eager", plan.reasons[Feature.STATIC])
+        if native := self._native(runner, traits, plan, part):
+            return native
+        wanted = Feature.STATIC if self.engine.is_static or traits.input_device.type != "cpu" else Feature.NATIVE
+        note_path(self._stats, part, "eager", plan.reasons.get(wanted) or self.native_reason(traits))
         return runner
 
-    def _fall_back(self, traits: ModelTraits, reason: str) -> None:
-        self._native_steps[traits] = None
-        note_path(self._stats, "draft", "eager", reason)
+    def _native(self, runner: ModelRunner, traits: ModelTraits, plan: ExecutionPlan, part: str) -> ModelRunner | None:
+        if (decoder := self.decoder(traits, plan)) is None:
+            return None
+        note_path(self._stats, part, _NATIVE_PATHS[part], None)
+        return NativeRunner(runner, decoder, partial(self._fall_back, traits, part))
+
+    def _fall_back(self, traits: ModelTraits, part: str, reason: str) -> None:
+        self._decoders[traits] = reason
+        note_path(self._stats, part, "eager", reason)

@@ -75,7 +75,7 @@ class ForwardOutput:
 
 
 class ModelRunner(Protocol):
-    """A model on a `DecoderState`. The fused and static runners wrap another, which takes the passes they cannot."""
+    """A model on a `DecoderState`. The native and static runners wrap another, which takes the passes they cannot."""
 
     state: DecoderState
 

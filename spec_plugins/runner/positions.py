@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -50,12 +51,11 @@ class Positions:
         return [0] * rows if self.offsets is None else self.offsets.flatten().expand(rows).tolist()
 
     @cached_property
-    def left_padding(self) -> list[int] | None:
-        """How many positions of each row are masked. None unless they all lie at the row's start."""
+    def attended(self) -> list[np.ndarray | None]:
+        """Each row's mask as bools, or None if it hides nothing."""
         if self.mask is None:
-            return [0] * self.batch_size
-        visible = self.mask != 0
-        return (~visible).sum(1).tolist() if (visible[:, 1:] >= visible[:, :-1]).all() else None
+            return [None] * self.batch_size
+        return [None if row.all() else row for row in (self.mask != 0).cpu().numpy()]
 
     def select(self, rows: list[int]) -> "Positions":
         """Return the positions of `rows`, for a batch that has no token types."""

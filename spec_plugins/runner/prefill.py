@@ -12,8 +12,10 @@ from torch.utils._pytree import tree_map_only
 from spec_plugins.config import Kernels
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import Boundaries, ModelTraits
+from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.kernels.routing import routed
 from spec_plugins.quantization.outliers import SeparateOutliers
+from spec_plugins.runner.native_prefill import with_native_forward
 from spec_plugins.runner.positions import Positions
 
 
@@ -52,8 +54,18 @@ class Prefill:
         }
 
 
-def prefill(traits: ModelTraits, kernels: Kernels, inputs: ModelInputs, with_hidden_states: bool = False) -> Prefill:
+def prefill(
+    traits: ModelTraits,
+    kernels: Kernels,
+    inputs: ModelInputs,
+    with_hidden_states: bool = False,
+    native: Decoder | None = None,
+    skip_padding: bool = False,
+) -> Prefill:
+    """With `skip_padding`, a `native` pass leaves zeros at left padding, in the cache and in the hidden states."""
     model, ids, model_kwargs, device = traits.model, inputs.ids, dict(inputs.model_kwargs), traits.input_device
+    if native is not None:
+        model, kernels = with_native_forward(traits, native, model_kwargs.get("attention_mask"), skip_padding), "off"
     if with_hidden_states:
         model_kwargs["output_hidden_states"] = True
     chunks: list[tuple[Tensor, ...]] = []

@@ -89,7 +89,7 @@ class TargetRunner:
         """Return a runner for a copy of the target, on the target's cache."""
         if self._runner is None:
             raise UnsupportedError("The target's cache cannot be shared at this step.")
-        return self._factory.fused_if_supported(self._runner.fork(traits), traits)
+        return self._factory.for_fork(self._runner.fork(traits), traits)
 
     def close(self, length: int) -> None:
         """Leave a cache that the caller gets as plain decoding would, with `length` new tokens."""

@@ -1,5 +1,6 @@
 """The `Call` that drafters are started with."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ class CallShape:
 
     batch_size: int
     prompt_length: int = 1
+    max_new_tokens: int = sys.maxsize
     tokenizer: Any = None
     has_encoder_input: bool = True  # False if an encoder-decoder is given only its encoder's outputs
 
@@ -28,7 +30,7 @@ class CallShape:
 class DraftCall(Call):
     def __init__(self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, store: Store) -> None:
         self.target, self.device, self.tokenizer = traits.model, traits.input_device, shape.tokenizer
-        self.rows, self.prompt_length = shape.batch_size, shape.prompt_length
+        self.rows, self.prompt_length, self.max_new_tokens = shape.batch_size, shape.prompt_length, shape.max_new_tokens
         self._traits, self._shape, self._factory, self._store = traits, shape, factory, store
         self.runners = DraftRunners(factory)  # for the core alone
 
@@ -52,8 +54,8 @@ class DraftCall(Call):
         return self.runners.forked(self._factory.traits(model))
 
     def cost(self, model: Any, tokens: int = 1) -> float:
-        step = self._factory.cost(self._traits, is_draft=False)(self.rows, 1, self.prompt_length)
-        cost = self._factory.cost(self._factory.traits(model), is_draft=True)
+        step = self._factory.cost(self._traits)(self.rows, 1, self.prompt_length)
+        cost = self._factory.cost(self._factory.traits(model))
         return cost(self.rows, tokens, max(0, self.prompt_length - tokens // 2)) / step
 
     def _unsupported_encoder_reason(self, draft: ModelTraits) -> str | None:

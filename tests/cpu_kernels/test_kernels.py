@@ -1,4 +1,4 @@
-from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -7,52 +7,15 @@ from helpers import PROMPT, fixed, generate, tiny, tokens
 
 from spec_plugins import ConfigError, enable, quantized_copy
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels import formats, native, quantized, routing
+from spec_plugins.kernels import formats, native, products, quantized, routing
 
 needs_native = pytest.mark.skipif(native.cpu() is None, reason="the native kernel does not run on this machine")
 
 
 @pytest.fixture
 def wide():
-    """Large enough for its feed-forward layers to be routed."""
+    """Large enough for oneDNN to take its feed-forward layers."""
     return enable(tiny(intermediate_size=4096, mlp_bias=True))
-
-
-@needs_native
-@pytest.mark.parametrize("lanes", [8, 16], ids=["AVX2", "AVX-512"])
-@pytest.mark.parametrize("fmt", formats.WEIGHT_BITS)
-def test_the_native_kernel(fmt, lanes):
-    if lanes > native.cpu().lanes:
-        pytest.skip("this CPU's registers are too narrow")
-    kernel = native.Kernel(fmt, replace(native.cpu(), lanes=lanes))
-    torch.manual_seed(0)
-    for outer, inner in ((12, 32), (13, 64), (35, 96), (130, 8192)):
-        weight, bias = torch.randn(outer, inner) / inner**0.5, torch.randn(outer)
-        if fmt.startswith("int"):
-            stored = formats.quantize(weight, formats.WEIGHT_BITS[fmt])
-            exact = formats.dequantize(*stored)
-        else:
-            stored = weight.to(getattr(torch, fmt)), None
-            exact = stored[0].float()
-        x = torch.randn(inner, 70).T
-        whole = kernel(x, *stored, bias)
-        assert torch.allclose(whole, F.linear(x, exact, bias), atol=1e-4)
-        for rows in range(19):  # a row's result does not depend on its company, to the last bit
-            assert torch.equal(kernel(x[None, :rows], *stored, bias)[0], whole[:rows])
-
-
-@needs_native
-@pytest.mark.parametrize(
-    ("dtype", "units", "taken"),
-    [("float32", True, [12, 13]), ("bfloat16", True, [12]), ("bfloat16", False, None), ("float16", True, None)],
-)
-def test_many_rows_go_to_pytorch_only_where_the_cpu_has_units_for_them(monkeypatch, dtype, units, taken):
-    seen, weight = [], torch.zeros(512, 512, dtype=getattr(torch, dtype))
-    monkeypatch.setattr(native, "kernel", lambda fmt: lambda x, *rest: seen.append(len(x)))
-    with torch.no_grad(), routing._Router(replace(native.cpu(), has_bfloat16_units=units)):
-        for rows in (12, 13, 33):
-            F.linear(weight[:rows], weight)
-    assert seen == (taken or [12, 13, 33])
 
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.01), (4, 0.1)])
@@ -97,15 +60,31 @@ def test_routed_output_equals_plain(wide, kernels):
 @needs_native
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_only_speculative_passes_are_routed(wide, monkeypatch, dtype):
-    formats_used, kernel = [], native.kernel
-    monkeypatch.setattr(native, "kernel", lambda fmt: formats_used.append(fmt) or kernel(fmt))
-    settings = {"max_new_tokens": 2, "output_logits": True}
-    plain = generate(wide.to(dtype), False, **settings)
+    settings, eager = {"max_new_tokens": 2, "output_logits": True}, {"drafter": "ngram", "engine": {"fused": False}}
+    generate(wide.to(dtype), eager, **settings)  # the probe
+    rows, linear = [], products.Weight.linear
+    monkeypatch.setattr(products.Weight, "linear", lambda *args: rows.append(args[1].shape[1]) or linear(*args))
+    plain = generate(wide, False, **settings)
     generate(wide, fixed("ngram", engine={"kernels": "off"}), **settings)
-    assert not formats_used
-    ours = generate(wide, "ngram", **settings)
-    assert formats_used == [formats.FLOAT_FORMATS[dtype]] * 12  # 2 passes, 2 layers, 3 products
-    assert torch.allclose(ours.logits[0], plain.logits[0], atol=0.1)
+    assert not rows
+    ours = generate(wide, eager, **settings)
+    assert rows == [9] * 14 + [1] * 16  # 2 passes, each with 2 layers of 7 products and the output layer
+    assert (ours.logits[0] - plain.logits[0]).norm() < 0.05 * plain.logits[0].norm()
+
+
+@needs_native
+@pytest.mark.parametrize(
+    "function",
+    [F.silu, F.gelu, partial(F.gelu, approximate="tanh"), torch.sigmoid],
+    ids=["silu", "gelu", "tanh", "sigmoid"],
+)
+@torch.no_grad()
+def test_a_routed_activation_treats_all_values_alike(wide, function):
+    x = torch.cat([torch.linspace(-9, 9, 500), torch.tensor([-1e4, 1e4, 0])])
+    with routing.routed(ModelTraits(wide), "auto")():
+        whole, parts = function(x), torch.cat([function(part) for part in x.split(3)])
+    assert torch.equal(whole, parts)
+    torch.testing.assert_close(whole, function(x))
 
 
 def test_what_the_kernels_cannot_take_goes_to_pytorch(wide):
@@ -121,7 +100,6 @@ def test_what_the_kernels_cannot_take_goes_to_pytorch(wide):
 
 def test_without_the_native_kernel(wide, monkeypatch):
     monkeypatch.setattr(native, "cpu", lambda: None)
-    monkeypatch.setattr(native, "kernel", None)
     for bits in (8, 4):
         out = generate(wide, fixed("self", bits=bits))
         assert out.sequences[0].tolist() == tokens(wide)

@@ -8,8 +8,10 @@ from helpers import assert_same, batch, fixed, generate, tiny
 from spec_plugins import enable, quantized_copy
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, routing
-from spec_plugins.kernels.decoder import Decoder
+from spec_plugins.kernels.blocks import Block
+from spec_plugins.kernels.decoder import Decoder, LayerCache
 from spec_plugins.kernels.operands import LayoutError, Operand
+from spec_plugins.kernels.products import Weight
 from spec_plugins.kernels.quantized import NativeLinear
 
 pytestmark = pytest.mark.skipif(native.cpu() is None, reason="the native kernel does not run on this machine")
@@ -66,10 +68,14 @@ def test_only_dense_cpu_memory_has_an_address(build):
 def test_a_product_takes_only_operands_that_fit_together(damage, bits):
     layer = NativeLinear(torch.randn(64, 2048), None, bits)
     operands = {"x": torch.randn(3, 2048), "codes": layer.codes, "scales": layer.scales}
-    assert native.kernel(layer.format)(*operands.values(), None).shape == (3, 64)
+
+    def product(x, codes, scales):
+        return Weight.of(layer.format, codes, scales).linear(x, None)
+
+    assert product(**operands).shape == (3, 64)
     operands |= {name: change(operands[name]) for name, change in damage.items()}
     with pytest.raises(LayoutError):
-        native.kernel(layer.format)(*operands.values(), None)
+        product(**operands)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40])
@@ -101,24 +107,25 @@ def test_a_draft_with_a_layer_wider_than_its_config_is_sized_by_its_tensors(rows
     assert ours.speculation.acceptance_rate > 0.6
 
 
-def test_a_draft_with_a_strided_norm_runs_eagerly():
+def test_a_model_with_a_strided_weight_runs_eagerly():
     model = enable(tiny(**WIDE))
-    model.model.norm.weight = torch.nn.Parameter(torch.randn(256)[::2])
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(48, 256)[:, ::2])
     stats = generate(model, fixed("self")).speculation
-    assert stats.paths.get("draft") != "fused"
+    assert stats.paths["target"] == "eager"
+    assert "contiguous" in stats.reasons["target"]
     assert stats.acceptance_rate > 0.6
 
 
 @pytest.fixture
 def step():
-    """Runs a fused pass over one token at `place`, on a cache of 2 rows and 8 columns."""
+    """Runs a native pass over one token at `place`, on a cache of 2 rows and 8 columns."""
     copy = quantized_copy(tiny(**WIDE))
-    decoder = Decoder(copy)
+    decoder = Decoder(ModelTraits(copy))
 
     @torch.no_grad()
-    def run(place=(1, 7, 0), shape=(2, 2, 8, 32), dtype=torch.float32, layers=2):
-        rooms = [tuple(torch.zeros(shape, dtype=dtype) for _ in "kv") for _ in range(layers)]
-        return decoder(torch.tensor([3]), torch.tensor([0]), torch.tensor([place]), rooms, 1)
+    def run(place=(1, 7), start=0, shape=(2, 2, 8, 32), dtype=torch.float32, layers=2):
+        caches = [LayerCache(*torch.zeros((2, *shape), dtype=dtype), start) for _ in range(layers)]
+        return decoder(torch.ones(1, 128), torch.tensor([0]), [Block(*place, place[1] + 1)], caches, [0])[0]
 
     run.model = copy
     assert run().shape == (1, 48)
@@ -128,23 +135,23 @@ def step():
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"place": (2, 0, 0)},
-        {"place": (0, 8, 0)},
-        {"place": (-1, 0, 0)},
-        {"place": (0, 3, -1)},
+        {"place": (2, 0)},
+        {"place": (0, 8)},
+        {"place": (-1, 0)},
+        {"place": (0, 3), "start": 4},
         {"shape": (2, 1, 8, 32)},
         {"shape": (2, 2, 8, 16)},
-        {"dtype": torch.bfloat16},
+        {"dtype": torch.float64},
         {"layers": 1},
     ],
     ids=str,
 )
-def test_the_fused_step_stays_inside_its_cache(step, wrong):
+def test_a_native_pass_stays_inside_its_cache(step, wrong):
     with pytest.raises(LayoutError):
         step(**wrong)
 
 
-def test_the_fused_step_notices_a_weight_whose_memory_has_moved(step):
-    step.model.model.layers[0].input_layernorm.weight.share_memory_()
+def test_a_native_pass_notices_a_weight_whose_memory_has_moved(step):
+    step.model.model.layers[0].mlp.up_proj.codes.share_memory_()
     with pytest.raises(LayoutError):
         step()

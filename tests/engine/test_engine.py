@@ -123,7 +123,7 @@ def test_where_no_request_can_join_they_take_turns(family, reason):
 
 def test_a_finished_request_costs_no_row():
     model, rows = tiny(), []
-    with standalone_engine(model, fixed("ngram", 0), 4) as (engine, make_request):
+    with standalone_engine(model, fixed("ngram", 0, engine={"fused": False}), 4) as (engine, make_request):
         for length in (2, 4, 6):
             engine.add(make_request([1, 2, length], max_new_tokens=length))
         model.register_forward_hook(lambda _, args, output: rows.append(len(output.logits)))

@@ -23,7 +23,7 @@ def test_as_target(family, lengths):
     plain = generate(model, False, **inputs)
     for drafter in (batch_oracle(plain, max(lengths)), "self"):
         ours = generate(model, fixed(drafter), **inputs)
-        assert_same(ours, plain)
+        assert_same(ours, plain, inputs["attention_mask"] if family == "gemma2" else None)
         assert ours.speculation.accepted > 0
 
 

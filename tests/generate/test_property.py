@@ -15,7 +15,7 @@ from spec_plugins import enable
 from spec_plugins.kernels import native
 
 CASES = int(os.environ.get("SPEC_PLUGINS_CASES", "80"))
-# Some models have layers that are large enough for the native kernel, and heads that the fused step takes.
+# Some models have layers that are wide enough for integer products.
 WIDE_EVERY, FUSED = 5, ["llama", "qwen2", "qwen3", "mistral"]
 WIDE = {"hidden_size": 128, "intermediate_size": 2048, "head_dim": 32, "initializer_range": 0.1}
 
@@ -45,19 +45,9 @@ def case(seed):
     return pytest.param(seed, id=f"{seed}-wide" if seed % WIDE_EVERY == 0 else str(seed), marks=marks)
 
 
-@pytest.fixture
-def products(monkeypatch):
-    """The weight format of each product that the native kernel makes outside the fused step."""
-    formats, multiply = set(), native.Kernel.__call__
-    monkeypatch.setattr(
-        native.Kernel, "__call__", lambda self, *rest: formats.add(self._format) or multiply(self, *rest)
-    )
-    return formats
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", list(map(case, range(CASES))))
-def test_equals_plain_generate(seed, large, products):
+def test_equals_plain_generate(seed, large):
     rng, wide = random.Random(seed), seed % WIDE_EVERY == 0
     family = rng.choice(FUSED if wide else [*DECODERS, "t5", "bart"])
     shape = WIDE | {"sliding_window": None} if wide else {}
@@ -85,16 +75,22 @@ def test_equals_plain_generate(seed, large, products):
     assistant = {"drafters" if drafter is team else "drafter": drafter}
     assistant["draft_tokens"] = rng.choice([1, 2, 5, 12, "auto", "auto"])
     assistant["engine"] = {"static": rng.random() < (0.1 if wide else 0.35)}
+    assistant["engine"]["fused"] = seed % 3 > 0
     assistant["verifier"] = "coupled" if coupled else rng.choice([None, "block"])
     ours = run(assistant, return_dict_in_generate=True)
-    assert_same(ours, plain)
+    assert_same(ours, plain, inputs["attention_mask"] if family == "gemma2" else None)
     assert run(assistant).tolist() == plain.sequences.tolist()
 
     stats = ours.speculation
     assert stats.paths.get("target") != "plain"
     if drafter != "ngram" and assistant["draft_tokens"] != "auto" and min(map(len, stats.origins)) > 2:
         assert stats.drafted
-        if wide and native.cpu() and drafter in ("self", twin) and not assistant["engine"]["static"]:
+        if (
+            wide
+            and native.cpu()
+            and drafter in ("self", twin)
+            and assistant["engine"] == {"static": False, "fused": True}
+        ):
             assert stats.paths["draft"] == "fused"
-    if wide and native.cpu() and stats.target_passes > 1 and len(lengths) == 1:
-        assert "float32" in products
+    if wide and native.cpu() and not assistant["engine"]["static"]:
+        assert stats.paths["target"] == ("native" if assistant["engine"]["fused"] else "eager")

@@ -92,9 +92,15 @@ def test_a_model_that_fails_decodes_plainly_with_one_warning(name):
     assert cause in runs[1].reasons["target"]
 
 
+AS_PLAIN = {"kernels": "off"}  # in 16 bits, other kernels would round the prompt's pass differently
+
+
 def test_a_leak_that_16_bit_rounding_would_hide_is_found():
     with pytest.warns(UserWarning, match="later tokens"):
-        run(custom(lambda _, logits, inputs: logits + 0.03 * logits.mean(1, keepdim=True), torch.bfloat16))
+        run(
+            custom(lambda _, logits, inputs: logits + 0.03 * logits.mean(1, keepdim=True), torch.bfloat16),
+            engine=AS_PLAIN,
+        )
 
 
 def test_a_fault_past_some_length_holds_back_only_the_calls_that_get_there():
@@ -205,7 +211,7 @@ def test_it_runs_once_and_on_no_more_layers_than_hold_every_kind(trials):
     kinds = ["sliding_attention"] * 2 + ["full_attention"] + ["sliding_attention"] * 5
     model = enable(tiny(family="gemma3_text", num_hidden_layers=8, layer_types=kinds, sliding_window=7, head_dim=16))
     for length in (5, 9, 60, 70):
-        generate(model, "ngram", max_new_tokens=length, eos_token_id=list(range(48)))
+        generate(model, fixed("ngram", engine={"fused": False}), max_new_tokens=length, eos_token_id=list(range(48)))
     assert trials == [3, 3]  # at a short length and at a long one
 
 
@@ -308,7 +314,7 @@ def test_a_fault_of_single_steps_that_16_bit_logits_would_hide_is_found():
     model = enable(tiny(initializer_range=0.1).bfloat16())
     model.model.layers[0].mlp.__class__ = SparseInSteps
     with pytest.warns(UserWarning, match="caches other values"):
-        run(model)
+        run(model, engine=AS_PLAIN)
 
 
 def test_a_given_cache_that_was_filled_with_gradients_on(model):

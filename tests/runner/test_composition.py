@@ -11,8 +11,8 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native
 from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.runner.eager import EagerRunner
-from spec_plugins.runner.fused import FusedRunner
 from spec_plugins.runner.interface import ForwardBatch
+from spec_plugins.runner.native import NativeRunner
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.runner.static.runner import StaticContext, StaticRunner
 from spec_plugins.runner.static.workspaces import WorkspacePool
@@ -31,17 +31,17 @@ def stacked(model, wrappers):
     if "static" in wrappers:
         context = StaticContext(EngineConfig(static=True), WorkspacePool(), Speculation())
         runner = StaticRunner(runner, traits, context, "draft")
-    return FusedRunner(runner, Decoder(model), pytest.fail) if "fused" in wrappers else runner
+    return NativeRunner(runner, Decoder(traits), pytest.fail) if "native" in wrappers else runner
 
 
 @pytest.mark.parametrize(
     ("family", "wrappers"),
-    [("gemma3", ()), ("gemma3", ("static",)), ("quantized", ("fused",)), ("quantized", ("static", "fused"))],
+    [("gemma3", ()), ("gemma3", ("static",)), ("gemma3", ("native",)), ("quantized", ("static", "native"))],
     ids=str,
 )
 @torch.no_grad()
 def test_a_stack(family, wrappers):
-    if family == "quantized" and native.cpu() is None:
+    if "native" in wrappers and native.cpu() is None:
         pytest.skip("the native kernel does not run on this machine")
     wide = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
     model = quantized_copy(tiny(**wide), 8, "native") if family == "quantized" else decoder(family)

@@ -36,6 +36,6 @@ def test_a_trees_mask_is_aligned_for_efficient_attention(family):
     model = enable(decoder(family))
     trees = branching(oracle(tokens(model)))
     with Watch():
-        generate(model, fixed(trees, 7))
+        generate(model, fixed(trees, 7, engine={"kernels": "off"}))
     assert len(offsets) > 10
     assert not any(offsets)

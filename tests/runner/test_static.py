@@ -109,7 +109,7 @@ class Picky(GreedyVerifier):
 @pytest.mark.parametrize(
     ("keys", "settings", "part", "path", "reason"),
     [
-        ({"engine": {}}, {}, "target", "eager", "engine.static is off"),
+        ({"engine": {"fused": False}}, {}, "target", "eager", "engine.fused is off"),
         ({"engine": STATIC}, {}, "draft", "static", "engine.graphs is off"),
         ({}, {}, "target", "static", "no CUDA graphs"),
         ({}, {"logits_processor": [lambda ids, scores: scores]}, "verify", "host", "function may keep state"),

@@ -136,14 +136,15 @@ def test_a_wrong_team(model, assistant, error, cause):
 @pytest.mark.skipif(native.cpu() is None, reason="the native kernel does not run on this machine")
 def test_auto_builds_a_copy_only_where_it_pays_and_fits(model, monkeypatch):
     def has_a_copy(target=model, assistant=True, **settings):
-        return "self" in generate(target, assistant, max_new_tokens=3, **settings).speculation.by_drafter
+        return "self" in generate(target, assistant, **{"max_new_tokens": 3} | settings).speculation.by_drafter
 
     assert not has_a_copy()
     monkeypatch.setattr(auto, "_MIN_PARAMETERS_FOR_A_COPY", 0)
     assert has_a_copy()
     assert not has_a_copy(assistant={"copy": False})
     assert not has_a_copy(prompt=PROMPT.repeat(8, 1))
-    assert not has_a_copy(enable(tiny().bfloat16()))
+    half = enable(tiny().bfloat16())
+    assert [has_a_copy(half, max_new_tokens=length) for length in (3, 64, 3)] == [False, True, False]
     monkeypatch.setattr(auto, "_MIN_PARAMETERS_FOR_A_COPY", model.num_parameters() / 4)
     adapted = enable(get_peft_model(tiny(), LoraConfig()).eval().get_base_model())
     assert has_a_copy(adapted)

@@ -19,7 +19,7 @@ def test_each_family_scores_a_tree_or_its_best_chain(family, lengths):
     model, inputs = enable(served(family)), batch(*lengths) | {"output_logits": True}
     plain = generate(model, False, **inputs)
     ours = generate(model, fixed(branching(batch_oracle(plain, max(lengths))), 9), **inputs)
-    assert_same(ours, plain)
+    assert_same(ours, plain, inputs["attention_mask"] if family == "gemma2" else None)
     stats = ours.speculation
     assert stats.paths["shape"] == ("tree" if family in WITH_TREES else "chain")
     assert stats.by_position[1].accepted > 0 if family in WITH_TREES else stats.reasons["shape"]

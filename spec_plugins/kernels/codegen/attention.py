@@ -1,0 +1,164 @@
+"""LLVM IR for attention in which a query's result depends only on the keys that it sees, and on their order.
+
+A first pass finds each query's scores and their maximum. A second adds up the weights and the weighted values, one key
+after another. A hidden key adds exactly zero, so padding, gaps and other branches of a tree change no bit.
+
+A job is one key head and one span: a few tokens of one row, which share the work of widening each tile of keys.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+
+from llvmlite import ir
+
+from spec_plugins.kernels.codegen.emitting import F32, I32, I64, Emitter, Value
+from spec_plugins.kernels.formats import Format
+from spec_plugins.kernels.native import Cpu
+
+HIDDEN = -3e4  # a mask this low hides its key; float16's lowest value is about twice that
+
+
+def build(cpu: Cpu, fmt: Format, size: int, lanes: int) -> str:
+    """For keys and values in `fmt`, and heads of this `size`, which `lanes` divides."""
+    emitter = _Attention(cpu, fmt, size, lanes)
+    with emitter.operator("attend", len(fields(_Fields))) as values:
+        emitter.attend(_Fields(*values))
+    return str(emitter.module)
+
+
+@dataclass
+class _Fields:
+    x: Value  # float32 [tokens, heads, size]: the queries, which give way to their results
+    spans: Value  # int64 [num_spans, 3]: the first token, the number of tokens, and the row
+    num_spans: Value
+    heads: Value
+    key_heads: Value
+    keys: Value  # [rows, key_heads, length, size]; strides count elements
+    key_row_stride: Value
+    key_head_stride: Value
+    key_stride: Value
+    values: Value
+    value_row_stride: Value
+    value_head_stride: Value
+    value_stride: Value
+    length: Value
+    mask: Value  # float32 [tokens, heads, length and a vector more], added to the scores
+    mask_token_stride: Value
+    mask_head_stride: Value
+    scale: Value  # the bits of a float32
+    softcap: Value  # the same; 0 for none
+
+
+class _Attention(Emitter):
+    """Scratch memory has a tile [lanes, size] and a vector, then each query's peaks, total, results and scores."""
+
+    def __init__(self, cpu: Cpu, fmt: Format, size: int, lanes: int) -> None:
+        super().__init__(cpu, lanes)
+        self.fmt, self.size, self.parts = fmt, size, range(0, size, lanes)
+        self.peaks, self.total, self.results, self.scores = 0, lanes, 2 * lanes, 2 * lanes + size  # in a query's state
+
+    def attend(self, call: _Fields) -> None:
+        b, lanes, vector = self.b, self.lanes, self.vector
+        self.fields, self.group = call, b.udiv(call.heads, call.key_heads)
+        self.state_floats = self.index(self.ceil_div(call.length, lanes), lanes, self.scores)
+        with self.claimed(b.mul(call.num_spans, call.key_heads)) as job:
+            self.key_head, span = b.udiv(job, call.num_spans), b.urem(job, call.num_spans)
+            self.first, self.count, row = (self.load(I64, call.spans, self.index(span, 3, i), 8) for i in range(3))
+            with self._queries() as (_, _, state):
+                self.store(vector(-math.inf), state, self.peaks)
+                for offset in range(self.total, self.scores, lanes):
+                    self.store(vector(None), state, offset)
+            keys = call.keys, call.key_row_stride, call.key_head_stride, call.key_stride
+            with self._tiles(row, *keys) as position, self._queries() as query:
+                self._score(position, *query)
+            with self._queries() as (_, _, state):
+                self.store(self.spread(self.reduce([self.floats(state, self.peaks)], self.fmax)), state, self.peaks)
+            values = call.values, call.value_row_stride, call.value_head_stride, call.value_stride
+            with self._tiles(row, *values) as position, self._queries() as (_, _, state):
+                self._add_values(position, state)
+            with self._queries() as (x, _, state):
+                total = self.fmax(vector(1e-30), self.floats(state, self.total))  # a query that sees nothing gets 0
+                for k in self.parts:
+                    self.store(b.fdiv(self.floats(state, self.results + k), total), x, k)
+
+    @contextmanager
+    def _queries(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Loop over the job's queries. Yield the addresses of each one, of its mask and of its state."""
+        b, call = self.b, self.fields
+        with self.loop(0, self.count, 1) as step, self.loop(0, self.group, 1) as member:
+            token, head = b.add(self.first, step), self.index(self.key_head, self.group, member)
+            x = self.index(self.index(token, call.heads, head), 4 * self.size, call.x)
+            mask = self.index(token, call.mask_token_stride, b.mul(head, call.mask_head_stride))
+            state = self.index(self.index(step, self.group, member), self.state_floats, self.lanes * (self.size + 1))
+            yield x, self.index(mask, 4, call.mask), self.index(state, 4, self.scratch)
+
+    @contextmanager
+    def _tiles(self, row: Value, base: Value, row_stride: Value, head_stride: Value, stride: Value) -> Iterator[Value]:
+        """Loop over the tiles that some query sees. Widen each into the scratch memory, and yield its first position.
+
+        A position that no query sees is not read, since it may hold anything.
+        """
+        b, lanes = self.b, self.lanes
+        start = self.index(row, row_stride, b.mul(self.key_head, head_stride))
+        with self.loop(0, self.fields.length, lanes) as position:
+            seen = self.variable(ir.VectorType(ir.IntType(1), lanes)(None))
+            with self._queries() as (_, mask, _):
+                b.store(b.or_(b.load(seen), self._visible(mask, position)), seen)
+            bits = b.zext(b.bitcast(b.load(seen), ir.IntType(lanes)), I64)
+            with b.if_then(b.icmp_signed("!=", bits, I64(0))):
+                with self.loop(0, lanes, 1) as lane:
+                    source, target = self.index(b.add(position, lane), stride, start), self.index(lane, self.size)
+                    with b.if_else(b.trunc(b.lshr(bits, lane), ir.IntType(1))) as branches:
+                        for is_seen, branch in zip((True, False), branches, strict=True):
+                            with branch:
+                                for k in self.parts:
+                                    at = b.add(source, I64(k))
+                                    value = self.floats(base, at, self.fmt) if is_seen else self.vector(None)
+                                    self.store(value, self.scratch, b.add(target, I64(k)))
+                yield position
+
+    def _visible(self, mask: Value, position: Value) -> Value:
+        b = self.b
+        left = self.splat(b.trunc(b.sub(self.fields.length, position), I32))
+        inside = b.icmp_signed("<", self.ints(list(range(self.lanes))), left)
+        return b.and_(inside, b.fcmp_unordered(">", self.floats(mask, position), self.vector(HIDDEN)))
+
+    def _score(self, position: Value, x: Value, mask: Value, state: Value) -> None:
+        b, vector = self.b, self.vector
+        dots = [vector(None)] * self.lanes
+        for k in self.parts:
+            query = self.floats(x, k)
+            dots = [self.fma(query, self._tile(lane, k), dot) for lane, dot in enumerate(dots)]
+        scores = self.variable(b.fmul(self.reduce(dots), self.constant(self.fields.scale)))
+        with b.if_then(b.icmp_signed("!=", self.fields.softcap, I64(0))):
+            cap = self.constant(self.fields.softcap)  # tanh(x) is 2 * sigmoid(2 * x) - 1
+            sigmoid = self.sigmoid(b.fdiv(b.fmul(b.load(scores), vector(2.0)), cap))
+            b.store(b.fmul(self.fma(sigmoid, vector(2.0), vector(-1.0)), cap), scores)
+        masked = b.fadd(b.load(scores), self.floats(mask, position))
+        masked = b.select(self._visible(mask, position), masked, vector(-math.inf))
+        self.store(masked, state, b.add(position, I64(self.scores)))
+        self.store(self.fmax(masked, self.floats(state, self.peaks)), state, self.peaks)
+
+    def _add_values(self, position: Value, state: Value) -> None:
+        b, vector, lanes = self.b, self.vector, self.lanes
+        scores = self.floats(state, b.add(position, I64(self.scores)))
+        weights = self.exp(b.fsub(scores, self.floats(state, self.peaks)))
+        weights = b.select(b.fcmp_ordered("==", scores, vector(-math.inf)), vector(None), weights)
+        self.store(weights, self.scratch, lanes * self.size)
+        self.fence([])  # a broadcast from memory takes none of the ports that the sums need
+        total, at_once = self.floats(state, self.total), self.cpu.registers // 2
+        for start in range(0, len(self.parts), at_once):
+            parts = self.parts[start : start + at_once]
+            sums = [self.floats(state, self.results + k) for k in parts]
+            for lane in range(lanes):
+                weight = self.splat(self.load(F32, self.scratch, lanes * self.size + lane))
+                sums = [self.fma(weight, self._tile(lane, k), each) for k, each in zip(parts, sums, strict=True)]
+                total = total if start else b.fadd(total, weight)
+            for k, each in zip(parts, sums, strict=True):
+                self.store(each, state, self.results + k)
+        self.store(total, state, self.total)
+
+    def _tile(self, lane: int, k: int) -> Value:
+        return self.floats(self.scratch, lane * self.size + k)

@@ -1,0 +1,38 @@
+"""LLVM IR for the loop in which each thread runs a program's operators.
+
+There is no barrier that counts threads. A thread leaves an operator when all its work is claimed, and goes on once no
+other is inside it. So any number of threads may take part, and one that starts late holds nobody up.
+"""
+
+from llvmlite import ir
+
+from spec_plugins.kernels.codegen.emitting import I32, I64, Emitter
+from spec_plugins.kernels.formats import WIDTH
+from spec_plugins.kernels.native import Cpu
+
+_SPINS = 1024  # after which a waiting thread offers its core to the thread that it waits for
+
+
+def build(cpu: Cpu) -> str:
+    """`run(thread, _, job)`. The job is the range of the operators, the scratch memory and its stride, and a yield."""
+    emitter, void = Emitter(cpu), ir.VoidType()
+    function = emitter.begin("run", I64, I64, I64)
+    b, (thread, _, job) = emitter.b, function.args
+    first, last, scratch, stride, yield_core = (emitter.load(I64, job, index, 8) for index in range(5))
+    with emitter.loop(first, last, 8 * WIDTH) as address:
+        inside = b.inttoptr(b.add(address, I64(16)), I64.as_pointer())
+        operator = b.inttoptr(emitter.load(I64, address, 0), ir.FunctionType(void, [I64, I64]).as_pointer())
+        b.atomic_rmw("add", inside, I64(1), "seq_cst")
+        b.call(operator, [address, emitter.index(thread, stride, scratch)])
+        b.atomic_rmw("sub", inside, I64(1), "seq_cst")
+        spins = emitter.variable(I64(0))
+        with emitter.repeat(lambda: b.icmp_signed("!=", b.load_atomic(inside, "seq_cst", 8), I64(0))):
+            b.store(b.add(b.load(spins), I64(1)), spins)
+            with b.if_then(b.icmp_signed(">", b.load(spins), I64(_SPINS))):
+                b.call(b.inttoptr(yield_core, ir.FunctionType(void, []).as_pointer()), [])
+            if cpu.is_arm:
+                emitter.call("llvm.aarch64.hint", void, I32(1))
+            else:
+                emitter.call("llvm.x86.sse2.pause", void)
+    b.ret_void()
+    return str(emitter.module)

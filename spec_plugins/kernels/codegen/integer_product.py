@@ -1,0 +1,176 @@
+"""LLVM IR for a product of 8-bit or 4-bit weights with inputs that are rounded to 8 bits, by integer dot products.
+
+Each instruction multiplies four bytes in every lane and adds them to the lane's sum. Eight of them cover a group of 32
+columns in each lane, and so a block of `32 * lanes` columns. Only then is the sum converted and scaled. Each group of
+each row of `x` has its own scale, so an outlier costs few columns their precision, and no row affects another.
+
+A 4-bit weight's groups are its own, and are transposed into the lanes in registers. An 8-bit weight has one scale for
+a row, so a lane's group is whichever columns that lane loads. A ragged last block overlaps the one before it, and `x`
+is zero in the overlap.
+
+`pack` multiplies `x` by the layer's input scales, and writes [blocks, M] records of ten vectors: eight of codes, the
+scales, and a term with the sums of the codes.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from llvmlite import ir
+
+from spec_plugins.kernels.codegen.emitting import F32, I8, I16, I32, I64, ROUNDER, Value
+from spec_plugins.kernels.codegen.product import Product
+from spec_plugins.kernels.formats import BAND, GROUP, WEIGHT_BITS, Format
+from spec_plugins.kernels.native import Cpu
+
+STEPS = GROUP // 4
+RECORD = STEPS + 2
+ROWS = 16  # of `x`, whose records and sums stay in the first-level cache while a band's tiles pass
+LINE = 64
+
+
+def build(cpu: Cpu, fmt: Format) -> str:
+    emitter = _IntegerProduct(cpu, fmt)
+    return emitter.operators(emitter.pack, emitter.product)
+
+
+class _IntegerProduct(Product):
+    input_bytes = 1
+
+    def __init__(self, cpu: Cpu, fmt: Format) -> None:
+        super().__init__(cpu, fmt)
+        self.block, self.bytes = GROUP * cpu.lanes, ir.VectorType(I8, 4 * cpu.lanes)
+        self.tile = 1 if cpu.registers == 16 else 3 if fmt == "int8" and cpu.dot != "maddubs" else 2  # weight rows
+
+    def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
+        b, lanes = self.b, self.lanes
+        floats, ints = ir.VectorType(F32, 4 * lanes), ir.VectorType(I32, 4 * lanes)
+        lane_stride, step_stride = (GROUP, 4) if self.fmt == "int4" else (4, 4 * lanes)
+        columns = ints([lane * lane_stride + each for lane in range(lanes) for each in range(4)])
+        with self.claimed(M) as m, self.loop(0, self.ceil_div(K, self.block), 1) as block:
+            start, peaks, sums = self._block_start(block, K), self.variable(ints(None)), self.variable(ints(None))
+            overlap = b.sub(self.index(block, self.block), start)
+            with self.loop(0, STEPS, 1) as step:
+                offsets = [self.index(lane, lane_stride, self.index(step, step_stride, start)) for lane in range(lanes)]
+                values, factors = (
+                    self._concat([self.load(ir.VectorType(F32, 4), base, offset) for offset in offsets])
+                    for base in (self.index(b.mul(m, K), 4, x), input_scales)
+                )
+                values = b.bitcast(b.fmul(values, factors), ints)
+                first = self._fourfold(self.splat(b.trunc(self.index(step, -step_stride, overlap), I32)))
+                values = b.select(b.icmp_signed(">=", columns, first), values, ints(None))
+                self.store(values, self.scratch, self.index(step, 4 * lanes))
+                # Compared as integers, a NaN is the largest magnitude, so it reaches the scale and the output.
+                b.store(self.max(b.load(peaks), b.and_(values, ints(0x7FFFFFFF))), peaks)
+            peak = self.fmax(self.vector(1e-20), b.bitcast(reduce(self.max, self._quads(b.load(peaks))), self.vector))
+            scale, inverse = b.fdiv(peak, self.vector(127.0)), self._fourfold(b.fdiv(self.vector(127.0), peak))
+            record = self.index(self.index(block, M, m), RECORD * 4 * lanes, packed)
+            with self.loop(0, STEPS, 1) as step:
+                scaled = b.fmul(self.load(floats, self.scratch, self.index(step, 4 * lanes)), inverse)
+                codes = b.trunc(b.bitcast(b.fadd(scaled, floats(ROUNDER)), ints), self.bytes)
+                self.store(codes, record, self.index(step, lanes))
+                b.store(b.add(b.load(sums), b.sext(codes, ints)), sums)
+            total = reduce(b.add, self._quads(b.load(sums)))
+            # It multiplies a 4-bit group's `low`, or cancels the 128 that makes an 8-bit weight unsigned for VNNI.
+            term = b.fmul(b.sitofp(total, self.vector), scale) if self.fmt == "int4" else b.mul(total, self.ints(-128))
+            self.store(scale, record, STEPS * lanes)
+            self.store(term, record, (STEPS + 1) * lanes)
+
+    def add_band(self, n: Value, first: Value, height: Value) -> None:
+        """While it works, it prefetches the next band at an even pace."""
+        b, K, following = self.b, self.K, self.b.add(n, I64(BAND))
+        pace = self.ceil_div(I64(self.tile * self.block * WEIGHT_BITS[self.fmt] // 8), height)
+        fetched, due = (self.variable(self.weight_address(following, 0)) for _ in range(2))
+        with self.loop(0, self.ceil_div(K, self.block), 1) as block, self.loop(0, height, ROWS) as rows:
+            k = self._block_start(block, K)
+            with self.loop(0, BAND, self.tile) as tile:
+                weight_rows = [b.add(tile, I64(row)) for row in range(self.tile)]
+                weights = [self._weights(b.add(n, row), k) for row in weight_rows]
+                for row in weight_rows if self.fmt == "int4" else ():
+                    self.prefetch(self._scales_address(b.add(following, row), k), level=2)
+                with self.loop(rows, self.min(b.add(rows, I64(ROWS)), height), 1) as m:
+                    b.store(b.add(b.load(due), pace), due)
+                    with self.repeat(lambda: b.icmp_signed("<", b.load(fetched), b.load(due))):
+                        self.prefetch(b.load(fetched), level=2)
+                        b.store(b.add(b.load(fetched), I64(LINE)), fetched)
+                    record = self.index(self.index(block, self.M, b.add(first, m)), RECORD * 4 * self.lanes, self.x)
+                    self._add_row(record, weights, [self.sum_index(m, row) for row in weight_rows])
+
+    def _add_row(self, record: Value, weights: Sequence[list[Value]], offsets: Sequence[Value]) -> None:
+        """Add one block of one row of `x`, times each of a tile's `weights`, to the sums at `offsets`."""
+        b, lanes, dot, is_int8 = self.b, self.lanes, self.cpu.dot, self.fmt == "int8"
+        is_narrow = dot == "maddubs" and not is_int8  # a group's sums then fit in 16 bits
+        initial = ir.VectorType(I16, 2 * lanes)(None) if is_narrow else self.ints(None)
+        dots = [self.load(self.ints, record, (STEPS + 1) * lanes) if dot == "vnni" and is_int8 else initial]
+        dots *= self.tile
+        for step in range(STEPS):
+            x = self.load(self.bytes, record, step * lanes)
+            dots = [self._dot(total, w[step], x) for total, w in zip(dots, weights, strict=True)]
+            self.fence(dots)
+        scale = self.floats(record, STEPS * lanes)
+        for total, w, offset in zip(dots, weights, offsets, strict=True):
+            total = b.sitofp(self._widen(total) if is_narrow else total, self.vector)
+            sums = self.floats(self.scratch, offset)
+            if is_int8:
+                sums = self.fma(total, scale, sums)
+            else:
+                lows = self.fma(self.floats(record, (STEPS + 1) * lanes), w[STEPS + 1], sums)
+                sums = self.fma(b.fmul(total, scale), w[STEPS], lows)
+            self.store(sums, self.scratch, offset)
+
+    def _weights(self, row: Value, k: Value) -> list[Value]:
+        """Return the codes of one block of a weight row for each step. For 4 bits, add the groups' scales and lows."""
+        b, lanes, address = self.b, self.lanes, self.weight_address(row, k)
+        if self.fmt == "int8":
+            codes = [self.load(self.bytes, address, step * lanes) for step in range(STEPS)]
+            return [b.xor(each, self.bytes(-128)) for each in codes] if self.cpu.dot == "vnni" else codes
+        words = self._quads(self.load(ir.VectorType(I32, 4 * lanes), address, 0))
+        nibbles = (b.and_(b.lshr(each, self.ints(shift)), self.ints(0x0F0F0F0F)) for shift in (0, 4) for each in words)
+        pairs = self.load(self.ints, self._scales_address(row, k), 0)
+        codes = [b.bitcast(each, self.bytes) for each in nibbles]
+        return [*codes, self.bfloat16(pairs, high=False), self.bfloat16(pairs, high=True)]
+
+    def _dot(self, total: Value, w: Value, x: Value) -> Value:
+        b, bits = self.b, 32 * self.lanes
+        if self.cpu.dot == "sdot":
+            return self.call("llvm.aarch64.neon.sdot.v4i32.v16i8", self.ints, total, w, x)
+        if self.cpu.dot == "vnni":  # LLVM takes this signature in every version
+            operands = (b.bitcast(each, self.ints) for each in (w, x))
+            return self.call(f"llvm.x86.avx512.vpdpbusd.{bits}", self.ints, total, *operands)
+        if self.fmt == "int4":
+            return b.add(total, self._multiply_bytes(w, x))
+        # The first operand is unsigned, and with a weight's 128 added a pair's sum would saturate. So move x's sign.
+        is_negative = b.icmp_signed("<", x, self.bytes(None))
+        if bits == 256:
+            signed = self.call("llvm.x86.avx2.psign.b", self.bytes, w, x)
+        else:
+            signed = b.select(is_negative, b.sub(self.bytes(None), w), w)
+        magnitude = b.select(is_negative, b.sub(self.bytes(None), x), x)
+        return b.add(total, self._widen(self._multiply_bytes(magnitude, signed)))
+
+    def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
+        name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        return self.call(name, ir.VectorType(I16, 2 * self.lanes), unsigned, signed)
+
+    def _widen(self, pairs: Value) -> Value:
+        """Sum each two int16s to an int32."""
+        name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        return self.call(name, self.ints, pairs, pairs.type(1))
+
+    def _block_start(self, block: Value, K: Value) -> Value:
+        return self.min(self.index(block, self.block), self.b.sub(K, I64(self.block)))
+
+    def _scales_address(self, row: Value, k: Value) -> Value:
+        return self.index(self.b.udiv(self.index(row, self.K, k), I64(GROUP)), 4, self.scales)
+
+    def _quads(self, wide: Value) -> list[Value]:
+        """Return four vectors: the first of every four values, the second, and so on."""
+        return [self.pick(wide, wide, range(each, 4 * self.lanes, 4)) for each in range(4)]
+
+    def _fourfold(self, vector: Value) -> Value:
+        return self.pick(vector, vector, [index // 4 for index in range(4 * self.lanes)])
+
+    def _concat(self, vectors: list[Value]) -> Value:
+        while len(vectors) > 1:
+            lanes = range(2 * vectors[0].type.count)
+            vectors = [self.pick(*pair, lanes) for pair in zip(vectors[::2], vectors[1::2], strict=True)]
+        return vectors[0]

@@ -1,0 +1,50 @@
+"""LLVM IR for `y = x @ w`, where `w` lies as [K, N], as in GPT-2's `Conv1D`.
+
+A vector holds neighbouring outputs, and each is summed over K in order. A thread takes a strip of columns and a panel
+of the rows of `x`, and goes down the strip a few weight rows at a time, while it prefetches the next few.
+"""
+
+from spec_plugins.kernels.codegen.emitting import F32, I64, Emitter, Value
+from spec_plugins.kernels.formats import GROUP, MAX_STRIP, STRIP_PANEL, WEIGHT_BITS, Format
+from spec_plugins.kernels.native import Cpu
+
+
+def build(cpu: Cpu, fmt: Format) -> str:
+    emitter = _TransposedProduct(cpu, fmt)
+    return emitter.operators(emitter.product)
+
+
+class _TransposedProduct(Emitter):
+    def __init__(self, cpu: Cpu, fmt: Format) -> None:
+        super().__init__(cpu)
+        self.fmt, self.depth, self.parts = fmt, cpu.registers // 4, range(0, 2 * cpu.lanes, cpu.lanes)
+
+    def product(self, x: Value, weight: Value, y: Value, M: Value, N: Value, K: Value, strip: Value) -> None:
+        """`N` is at least `strip`, a multiple of `GROUP` up to `MAX_STRIP`. A ragged last strip overlaps."""
+        assert GROUP % self.depth == GROUP % self.parts.stop == MAX_STRIP % GROUP == 0
+        b, strips, size = self.b, self.ceil_div(N, strip), WEIGHT_BITS[self.fmt] // 8
+        with self.claimed(b.mul(strips, self.ceil_div(M, STRIP_PANEL))) as job:
+            first_column = self.min(b.mul(b.urem(job, strips), strip), b.sub(N, strip))
+            first_row = self.index(b.udiv(job, strips), STRIP_PANEL)
+            height = self.min(b.sub(M, first_row), I64(STRIP_PANEL))
+            with self.loop(0, b.mul(height, strip), self.lanes) as offset:
+                self.store(self.vector(None), self.scratch, offset)
+            with self.loop(0, K, self.depth) as k, self.loop(0, strip, self.parts.stop) as n:
+                tile = []
+                for row in range(self.depth):
+                    start = self.index(b.add(k, I64(row)), N, b.add(first_column, n))
+                    tile.append([self.floats(weight, b.add(start, I64(part)), self.fmt) for part in self.parts])
+                    for line in range(0, self.parts.stop * size, 64):
+                        ahead = self.index(self.index(N, self.depth, start), size, b.add(weight, I64(line)))
+                        self.prefetch(ahead, level=2)
+                with self.loop(0, height, 1) as m:
+                    inputs, offsets = self.index(b.add(first_row, m), K, k), self.index(m, strip, n)
+                    sums = [self.floats(self.scratch, b.add(offsets, I64(part))) for part in self.parts]
+                    for row, weights in enumerate(tile):
+                        value = self.splat(self.load(F32, x, b.add(inputs, I64(row))))
+                        sums = [self.fma(value, w, total) for w, total in zip(weights, sums, strict=True)]
+                    for part, total in zip(self.parts, sums, strict=True):
+                        self.store(total, self.scratch, b.add(offsets, I64(part)))
+            with self.loop(0, height, 1) as m, self.loop(0, strip, self.lanes) as n:
+                total = self.floats(self.scratch, self.index(m, strip, n))
+                self.store(total, y, self.index(b.add(first_row, m), N, b.add(first_column, n)))

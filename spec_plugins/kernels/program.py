@@ -1,0 +1,92 @@
+"""Run lists of native operators on PyTorch's own threads. A second pool would spin against those between operators."""
+
+import ctypes
+import sys
+import threading
+from array import array
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spec_plugins.kernels import native
+from spec_plugins.kernels.formats import SCRATCH_BYTES, WIDTH
+from spec_plugins.kernels.operands import Operand, require
+
+_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+_HEADER = (0, 0)  # an operator's two counters
+_per_thread = threading.local()
+
+
+class Count:
+    """A size that may change between runs of a program. Operands are checked against its `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = self.value = limit
+
+    def set(self, value: int) -> None:
+        require(0 < value <= self.limit, "a count within its limit")
+        self.value = value
+
+
+Call = tuple[int | Operand | Count, ...]  # an operator's address, and its fields
+
+
+class Program:
+    """Operators that run in order. All of one's work is done before any of the next one's starts."""
+
+    def __init__(self, calls: Iterable[Call], scratch_bytes: int = 0) -> None:
+        """Each thread gets `scratch_bytes` of its own, and at least what a product needs."""
+        self._words, self._scratch_bytes = array("q"), scratch_bytes
+        self._held: dict[tuple[int, int], Operand] = {}  # one for each storage, which it keeps alive
+        self._counts: list[tuple[int, Count]] = []  # by index in `_words`
+        for call in calls:
+            fields = []
+            for index, field in enumerate(call, len(self._words) + len(_HEADER)):
+                if isinstance(field, Operand):
+                    self._held[field.extent] = field
+                    field = field.address
+                elif isinstance(field, Count):
+                    self._counts.append((index, field))
+                    field = 0
+                fields.append(field)
+            self._words.extend(encode(*fields))
+
+    def run(self, skip_last: int = 0) -> None:
+        for operand in self._held.values():
+            operand.check_unmoved()
+        words = self._words[:]  # a copy, with the counters at zero
+        for index, count in self._counts:
+            words[index] = count.value
+        del words[len(words) - skip_last * WIDTH :]
+        require(words, "something to run")
+        launch(words, self._scratch_bytes)
+
+
+def encode(operator: int, *fields: int) -> tuple[int, ...]:
+    return operator, *_HEADER, *fields, *(0,) * (WIDTH - 1 - len(_HEADER) - len(fields))
+
+
+def launch(words: "array[int]", scratch_bytes: int = 0) -> None:
+    """Run encoded operators. The caller holds all the memory that they name."""
+    (parallel_for, yield_core), threads = _threading_functions(), torch.get_num_threads()
+    stride = -(-max(scratch_bytes, SCRATCH_BYTES) // 4096) * 4096
+    scratch = getattr(_per_thread, "scratch", None)
+    if scratch is None or len(scratch) < threads * stride + 64:
+        scratch = _per_thread.scratch = array("b", bytes(threads * stride + 64))
+    start, length = words.buffer_info()
+    job = (ctypes.c_int64 * 5)(start, start + 8 * length, -(-scratch.buffer_info()[0] // 64) * 64, stride, yield_core)
+    if parallel_for(0, threads, 1, native.compiled("dispatch")["run"], job):
+        raise RuntimeError("PyTorch could not run the kernel on its threads.")
+
+
+@cache
+def _threading_functions() -> tuple[Any, int]:
+    """Return `torch_parallel_for`, of PyTorch's stable C interface, and the address of the system's thread yield."""
+    path = Path(torch.__file__).parent / "lib" / _LIBRARY
+    parallel_for = ctypes.CDLL(str(path) if path.exists() else torch._C.__file__).torch_parallel_for
+    parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
+    yield_core = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return parallel_for, ctypes.cast(yield_core, ctypes.c_void_p).value or 0

@@ -1,0 +1,54 @@
+"""Choose a scale for each input of a linear layer, by which its weights are divided before they are rounded.
+
+A rounding error counts in proportion to the input that it meets, and a few inputs are far larger than the rest. Scales
+that even out the two sides save more accuracy than rounding the inputs costs (AWQ, arXiv 2306.00978, and SmoothQuant,
+arXiv 2211.10438). The large inputs are the same on any text, so a pass over a few arbitrary tokens finds them.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels.routing import routed
+
+_TOKENS = 32
+_FLOOR = 0.3  # of the mean size: so few tokens say little of the small inputs
+_POWERS = {8: (0.5, 0.15), 4: (0.0, 0.35)}  # by bits: of a column's size, and of its input's
+
+
+@torch.no_grad()
+def input_sizes(twin: Any, layers: Mapping[nn.Module, nn.Module]) -> dict[nn.Module, Tensor]:
+    """Run `twin`, a throwaway copy of a model, and return the root mean square of each input of its `layers`.
+
+    `layers` maps the model's own to the twin's. The result is empty for a model that needs more than token ids.
+    """
+    sizes: dict[nn.Module, Tensor] = {}
+    for original, layer in layers.items():
+
+        def note(_: nn.Module, arguments: tuple[Tensor, ...], key: nn.Module = original) -> None:
+            sizes[key] = arguments[0].flatten(0, -2).float().square().mean(0).sqrt()
+
+        layer.register_forward_pre_hook(note)
+    traits, generator = ModelTraits(twin), torch.Generator().manual_seed(0)
+    # Ids come in order of frequency in most vocabularies, after the special tokens and the bytes.
+    ids = torch.randint(
+        traits.config.vocab_size // 128, traits.config.vocab_size // 8, (1, _TOKENS), generator=generator, device="cpu"
+    )
+    with suppress(Exception), torch.autocast("cpu", enabled=False), routed(traits, "auto")():
+        twin(input_ids=ids, use_cache=False)
+        return {key: each for key, each in sizes.items() if each.isfinite().all() and each.any()}
+    return {}
+
+
+def input_scales(weight: Tensor, sizes: Tensor, bits: int) -> Tensor:
+    """Return float32 [K] for a `weight` [N, K] whose inputs have these `sizes`."""
+    of_columns, of_inputs = _POWERS[bits]
+    scales = sizes.clamp_min(_FLOOR * sizes.mean()) ** -of_inputs
+    if of_columns:
+        columns = weight.detach()[:: max(1, len(weight) // 512)].float().square().mean(0).sqrt()
+        scales *= columns.clamp_min(1e-3 * columns.mean() + 1e-20) ** of_columns
+    return scales / scales.mean()

@@ -1,0 +1,156 @@
+"""Each kernel on each instruction set: its values, and that a position's bits do not depend on what shares its pass."""
+
+import re
+from importlib import import_module
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import tiny
+
+from spec_plugins import quantized_copy
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import formats, native, products
+from spec_plugins.kernels.attention import scaled_dot_product_attention
+from spec_plugins.kernels.blocks import Block
+from spec_plugins.kernels.decoder import Decoder, LayerCache
+
+emulator = pytest.importorskip("emulator", reason="needs llvmlite")
+FLOATS = list(formats.FLOAT_FORMATS)
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "AVX2")) for name in emulator.NAMES])
+def isa(request, monkeypatch):
+    emulator.use(request.param, monkeypatch)
+    torch.manual_seed(0)
+    return request.param
+
+
+def assert_rows_are_independent(function, x, isa):
+    whole = function(x)
+    for rows in (1, 2, 7, 17) if isa == "NEON" else (*range(19), 33, 65):
+        assert torch.equal(function(x[3 : 3 + rows]), whole[3 : 3 + rows])
+    return whole
+
+
+@pytest.mark.parametrize("fmt", formats.WEIGHT_BITS)
+def test_the_float_product(isa, fmt):
+    for N, K in ((12, 32), (35, 96), (26, 8192)):
+        weight, bias, x = torch.randn(N, K) / K**0.5, torch.randn(N), torch.randn(K, 70).T
+        if fmt.startswith("int"):
+            exact = formats.dequantize(*(stored := formats.quantize(weight, formats.WEIGHT_BITS[fmt])))
+        else:
+            exact = (stored := [weight.to(getattr(torch, fmt))])[0].float()
+        layer = products.Weight.of(fmt, *stored)
+        whole = assert_rows_are_independent(lambda rows: layer.linear(rows, bias), x, isa)  # noqa: B023
+        torch.testing.assert_close(whole, F.linear(x, exact, bias), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_integer_product(isa, bits):
+    for N, K in ((12, 512), (35, 544), (26, 2016)):
+        stored, scales = (
+            formats.quantize(torch.randn(N, K).sign() if N == 12 else torch.randn(N, K), bits),
+            torch.rand(K),
+        )
+        layer, exact = products.Weight.of(f"int{bits}", *stored, scales), formats.dequantize(*stored)
+        x = torch.randn(70, K)
+        whole = assert_rows_are_independent(lambda rows: layer.linear(rows, None), x, isa)  # noqa: B023
+        assert 1e-3 < (whole - x * scales @ exact.T).norm() / whole.norm() < 1e-2
+        # Inputs that 8 bits hold, and the largest codes that could saturate a sum.
+        x = torch.cat([torch.randn(4, K).sign(), exact[:2].sign(), torch.zeros(1, K)])
+        layer = products.Weight.of(f"int{bits}", *stored, torch.ones(K))
+        torch.testing.assert_close(layer.linear(x, None), x @ exact.T, atol=2e-3, rtol=1e-5)
+        x[1, -1], x[2, 0] = torch.nan, torch.inf
+        assert layer.linear(x, None).isfinite().any(1).tolist() == [True, False, False, *[True] * 4]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_transposed_product(isa, dtype):
+    for N, K in ((32, 32), (45, 96), (1000, 64)):
+        weight, bias, x = (torch.randn(K, N) / K**0.5).to(dtype), torch.randn(N), torch.randn(70, K)
+
+        def product(rows, weight=weight, bias=bias):
+            return products.transposed_linear(formats.FLOAT_FORMATS[dtype], rows, weight, bias)
+
+        whole = assert_rows_are_independent(product, x, isa)
+        torch.testing.assert_close(whole, x @ weight.float() + bias, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_native_rounding_is_pytorchs(isa, dtype, bits):
+    weight, divisors = (torch.randn(50, 96) * torch.rand(50, 1) ** 4).to(dtype), torch.rand(96) + 0.5
+    weight[0], weight[1], weight[2] = 0, 3, weight[2].abs() + 100
+    ours, wanted = products.round_weight(weight, bits, divisors), formats.quantize(weight / divisors, bits)
+    assert all(map(torch.equal, ours, wanted))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [*zip(FLOATS, (20, 64, 256), strict=True)])
+def test_attention(isa, dtype, size):
+    query, (key, value) = torch.randn(2, 6, 21, size).to(dtype), torch.randn(2, 2, 2, 50, size).to(dtype)
+    seen = torch.rand(2, 1, 21, 50) > 0.5
+    seen[0, :, :, 10:40] = seen[1, :, 3] = False
+    tolerance = {"atol": max(1e-5, 2 * torch.finfo(dtype).eps), "rtol": torch.finfo(dtype).eps}
+    for mask, is_causal in ((seen, False), (None, True), (None, False), (torch.randn(1, 6, 21, 50), False)):
+        wide = (each.float() for each in (query, key, value))
+        wanted = F.scaled_dot_product_attention(*wide, mask, is_causal=is_causal, scale=0.1, enable_gqa=True)
+        ours = scaled_dot_product_attention(query, key, value, mask, is_causal, 0.1)
+        torch.testing.assert_close(ours.float(), wanted, **tolerance)
+
+    key[0, :, 10:40] = value[0, :, 10:40] = torch.nan  # no query sees them
+    whole = scaled_dot_product_attention(query, key, value, seen, False, None)
+    for row, index in ((0, 0), (0, 20), (1, 9)):
+        own = [each[row, None][:, :, seen[row, 0, index]] for each in (key, value)]
+        alone = scaled_dot_product_attention(query[row, None, :, index, None], *own, None, False, None)
+        assert torch.equal(alone[0, :, 0], whole[row, :, index])
+
+
+@pytest.mark.parametrize(
+    ("build", "tolerance"),
+    [
+        (lambda: tiny(family="gemma2", head_dim=16, sliding_window=5), 1e-4),
+        (lambda: tiny(family="qwen3", head_dim=32, initializer_range=0.1).half(), 0.01),
+        (lambda: quantized_copy(tiny(hidden_size=512, initializer_range=0.03).bfloat16()), 0.05),
+    ],
+    ids=["gemma2", "qwen3 in float16", "integers"],
+)
+@torch.no_grad()
+def test_a_whole_pass(isa, build, tolerance):
+    model, ids = build(), torch.arange(1, 20)
+    decoder = Decoder(ModelTraits(model))
+
+    def logits(*stops):
+        cache = [LayerCache(*torch.empty((2, 1, h, 19, size), dtype=t), 0) for h, size, t in decoder.kv_shapes]
+        for start, stop in zip((0, *stops), stops, strict=False):
+            tokens, block = decoder.embed(ids[start:stop]), Block(0, start, stop)
+            yield decoder(tokens, torch.arange(start, stop), [block], cache, range(stop - start))[0]
+
+    (whole,) = logits(19)
+    assert torch.equal(torch.cat(list(logits(1, 7, 8, 19))), whole)
+    assert (whole - model(ids[None]).logits[0]).norm() < tolerance * whole.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "machine",
+    [
+        native.Cpu("x86_64-pc-windows-msvc-elf", "haswell", emulator.X86["AVX2"][2], 8, "maddubs"),
+        native.Cpu("x86_64-pc-windows-msvc-elf", "alderlake", emulator.X86["AVX2-VNNI"][2], 8, "vnni"),
+        native.Cpu("x86_64-pc-windows-msvc-elf", "znver4", emulator.X86["AVX-512-VNNI"][2], 16, "vnni"),
+        native.Cpu("arm64-apple-darwin", "apple-m1", "+dotprod", 4, "sdot"),
+    ],
+    ids=lambda machine: machine.name,
+)
+def test_the_code_for_other_systems_needs_no_library(machine):
+    """The JIT has no linker, so it could not call a stack probe, `memset` or a routine that converts floats."""
+    emulator.object_code("", machine)  # sets up LLVM for every target
+    generators = [("dispatch",), ("layer_ops", 4), ("layer_ops", machine.lanes)]
+    generators += [(name, fmt) for name in ("float_product", "integer_product") for fmt in ("int8", "int4")]
+    for fmt in ("bfloat16", "float16"):
+        generators += [(name, fmt) for name in ("float_product", "transposed_product", "rounding")]
+        generators.append(("attention", fmt, 256, machine.lanes))
+    for name, *arguments in generators:
+        source = import_module(f"spec_plugins.kernels.codegen.{name}").build(machine, *arguments)
+        module, target = native.optimized(source, machine, jit=False)
+        assert not re.findall(r"^\s*(?:callq?|bl)\s+\w+|\w*chkstk\w*", target.emit_assembly(module), re.MULTILINE), name

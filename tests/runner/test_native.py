@@ -1,0 +1,170 @@
+"""A pass as one native program, for drafts and for targets."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny
+from peft import LoraConfig, get_peft_model
+
+from spec_plugins import enable, quantized_copy, record
+from spec_plugins.hf import families
+from spec_plugins.hf.compat import CACHE_KEY
+from spec_plugins.kernels import native
+from spec_plugins.kernels.decoder import Decoder
+
+pytestmark = pytest.mark.skipif(native.cpu() is None, reason="the native kernel does not run on this machine")
+
+WIDE = {"hidden_size": 128, "intermediate_size": 96, "initializer_range": 0.15}
+WINDOWS = {"head_dim": 32, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"mlp_bias": True, "attention_bias": True},
+    "qwen2": {"family": "qwen2", "num_attention_heads": 2, "num_key_value_heads": 2},
+    "qwen3": {"family": "qwen3", "head_dim": 64},
+    "mistral": {"family": "mistral", "sliding_window": 5},
+    "smollm3": {"family": "smollm3", "no_rope_layers": [0, 1]},
+    "gemma2": {"family": "gemma2", "attn_logit_softcapping": 0.5, "attn_implementation": "eager", **WINDOWS},
+    "gemma3": {"family": "gemma3_text", **WINDOWS},
+    "phi3": {"family": "phi3", "partial_rotary_factor": 0.75},
+    "yarn": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}},
+}
+
+
+def wide(attn_implementation=None, **settings):
+    model = tiny(**WIDE | settings)
+    if attn_implementation:
+        model.set_attn_implementation(attn_implementation)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += (parameter.dim() == 1) * 0.2 * torch.randn_like(parameter)  # norms and biases
+    return model
+
+
+def compare(model, copy, **inputs):
+    """The copy's logits through a runner, against its own forward, as a sequence grows and is cut back."""
+    errors = []
+
+    class Checking(Scripted):
+        supports_batches = True
+
+        def start(self, call):
+            self.call, self.runner = call, call.runner(copy)
+            return self
+
+        def propose_batch(self, requests):
+            for runner in (self.runner, self.call.fork(copy)):
+                for extra, guess in (([], ()), ([7, 8], [9, 3]), ([7, 8, 9], ()), ([2], ())):
+                    sequences = {each.row: [*each.tokens, *extra[each.row :]] for each in requests}
+                    for row, found in runner.next_logits(sequences, guess).items():
+                        if runner is self.runner or model is copy:
+                            errors.append((found - copy(torch.tensor([sequences[row]])).logits[0, -1]).abs().max())
+            return [[] for _ in requests]
+
+    stats = generate(enable(model), fixed(Checking(None)), **{"max_new_tokens": 5} | inputs).speculation
+    assert len(errors) > 5
+    assert max(errors) < 2e-3
+    return stats.paths["draft"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_it_gives_the_models_own_logits(name):
+    copy = quantized_copy(wide(**FAMILIES[name]), 4 if name == "mistral" else 8)
+    assert compare(copy, copy, **batch(37)) == compare(copy, copy, **batch(3, 18, 1)) == "fused"
+
+
+def test_a_cache_that_outgrows_its_room(monkeypatch):
+    monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 2)
+    copy = quantized_copy(wide())
+    assert compare(copy, copy, max_new_tokens=12) == "fused"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("returns_cache", [True, False])
+def test_a_target_gives_plain_decodings_outputs(name, returns_cache):
+    model, inputs = enable(wide(**FAMILIES[name])), batch(19, 3, 11)
+    inputs["attention_mask"][0, 4] = 0
+    plain = generate(model, False, output_logits=True, output_hidden_states=True, **inputs)
+    assistant = fixed(branching(batch_oracle(plain, 19)), 9)
+    with record() as runs:
+        if returns_cache:
+            ours = generate(model, assistant, output_logits=True, output_hidden_states=True, **inputs)
+            assert_same(ours, plain, inputs["attention_mask"] if name == "gemma2" else None)
+        else:
+            ids = model.generate(inputs.pop("prompt"), assistant=assistant, max_new_tokens=24, **inputs)
+            assert ids.tolist() == plain.sequences.tolist()
+    assert (runs[0].paths["target"], runs[0].paths["shape"], runs[0].accepted > 9) == ("native", "tree", True)
+
+
+def changed(change, **settings):
+    change(model := wide(**settings))
+    return model
+
+
+def with_own_forward(model):
+    forward = model.model.norm.forward
+    model.model.norm.forward = lambda x: -forward(x)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("reason", "build"),
+    [
+        ("not one of the families", lambda: tiny(family="gpt2")),
+        ("the activation gelu", lambda: wide(hidden_act="gelu")),
+        ("another size", lambda: wide(intermediate_size=100)),
+        ("a multiple of 4", lambda: wide(head_dim=2, num_attention_heads=16, num_key_value_heads=16)),
+        ("hooks", lambda: changed(lambda model: model.model.norm.register_forward_hook(lambda *_: None))),
+        ("from peft", lambda: get_peft_model(wide(), LoraConfig(init_lora_weights=False)).eval()),
+        ("replaced", lambda: changed(with_own_forward)),
+        ("type Identity", lambda: changed(lambda model: setattr(model.model, "norm", torch.nn.Identity()))),
+        ("float32 or 16 bits", lambda: wide().double()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_other_model_runs_eagerly_and_the_plan_says_why(reason, build):
+    ours, plain = (generate(enable(build()), each, output_logits=True) for each in (fixed("ngram"), False))
+    assert_same(ours, plain)
+    assert ours.speculation.paths["target"] == "eager"
+    assert reason in ours.speculation.reasons["target"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("wrong", [{"head_norms": ()}, {"norm_offset": 0.0}, {"mlp_norms": ("input_layernorm",)}])
+def test_a_wrong_description_fails_the_probe(monkeypatch, wrong, dtype):
+    monkeypatch.setitem(
+        families.FAMILIES, "Gemma3ForCausalLM", replace(families.FAMILIES["Gemma3ForCausalLM"], **wrong)
+    )
+    model = enable(wide(**FAMILIES["gemma3"], salt=str(wrong)).to(dtype))  # no other test shares its verdict
+    stats = generate(model, fixed("ngram")).speculation
+    assert stats.paths["target"] == "eager"
+    assert "the native runner" in stats.reasons["target"]
+
+
+def test_an_error_in_the_prompts_pass_leaves_a_given_cache_as_it_was(monkeypatch):
+    model = enable(wide())
+    cache = generate(model, fixed("ngram"), PROMPT[:, :5], max_new_tokens=1)[CACHE_KEY]
+    keys = cache.layers[1].keys.clone()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Decoder, "_final", lambda *_: 1 / 0)
+        generate(model, fixed("ngram"), **{CACHE_KEY: cache})
+    assert torch.equal(cache.layers[1].keys, keys)
+    assert_same(generate(model, fixed("ngram"), **{CACHE_KEY: cache}), generate(model, False))
+
+
+@pytest.mark.parametrize(("engine", "path"), [({}, "fused"), ({"fused": False}, None)])
+def test_self_leaves_the_targets_cache_as_it_was(engine, path):
+    model, inputs = enable(wide()), batch(9, 2)
+    inputs["attention_mask"][0, 4] = 0  # a hole
+    for given in (batch(9, 2), inputs):
+        ours = generate(model, fixed("self", engine=engine), **given)
+        assert_same(ours, generate(model, False, **given))
+        assert ours.speculation.acceptance_rate > 0.7
+        assert ours.speculation.paths.get("draft") == path
+
+
+def test_under_autocast_it_leaves_the_16_bit_cache_alone():
+    model = enable(wide())
+    with torch.autocast("cpu"):
+        ours, plain = (generate(model, each, max_new_tokens=6) for each in (fixed("self"), False))
+    assert ours.sequences.tolist() == plain.sequences.tolist()
+    assert ours.speculation.accepted
