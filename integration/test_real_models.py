@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import spec_plugins
+from spec_plugins.kernels import native
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Add type hints to this function:\n\ndef add(first, second):\n    return first + second"
@@ -140,3 +141,12 @@ def test_bench_reports_memory(tmp_path):
     assert re.search(r"ours, self .*x .*\(\+[\d.]+%\) +1/1", done.stdout)
     peaks = json.loads((tmp_path / "out.json").read_text())["peak_bytes"]
     assert 540e6 < peaks["plain generate"] < peaks["ours, self"] - 100e6  # the weights, and their 8-bit copy
+
+
+@pytest.mark.skipif(native.cpu() is None, reason="the kernels do not run on this machine")
+def test_in_bfloat16_auto_drafts_from_a_4_bit_copy_and_moves_no_bit():
+    model, inputs = load(DRAFT, torch.bfloat16), chat(DRAFT) | {"max_new_tokens": 64, "output_logits": True}
+    ours, steps = (model.generate(**inputs, assistant={"draft_tokens": count}) for count in (4, 0))
+    assert torch.equal(torch.stack(ours.logits), torch.stack(steps.logits))
+    assert ours.speculation.paths["target"] == "native"
+    assert ours.speculation.by_drafter["self"].acceptance_rate > 0.5

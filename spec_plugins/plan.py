@@ -59,6 +59,7 @@ class Conditions:
     cache_is_aligned: bool = True  # it holds one position for each token of the prompt
     counts_own_positions: bool = False  # the model takes position ids, and a padded prompt came without them
     crosses_boundary: bool = False  # the length limit lies past one of the model's `Boundaries`
+    is_past_boundary: bool = False  # the longest prompt lies past one
     hooks_need_every_row: bool = False
     returns_cache: bool = False
     ids_on_other_device: bool = False
@@ -145,6 +146,7 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     counts_positions = call.counts_own_positions or not traits.supports_ragged_rows
     yield "the model counts positions from the cache's length", _OWN_POSITIONS, counts_positions
     yield "the call may reach a change of RoPE frequencies, or the last position", _OWN_POSITIONS, call.crosses_boundary
+    yield "the longest row sets every row's RoPE frequencies", (LEAVE, JOIN), call.is_past_boundary
     yield "a forward hook may hold a value for each row", (LEAVE, JOIN), call.hooks_need_every_row
     yield "the model fails the probe with rows of two lengths", _OWN_POSITIONS, verdict.ragged_rows
     yield "the model fails the probe when a row leaves", (LEAVE, JOIN), verdict.changing_batch
@@ -152,6 +154,8 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     yield "the model fails the probe with static shapes", (STATIC,), verdict.static_shapes
     yield "the model fails the probe on the native runner", (NATIVE,), verdict.native
     yield "the call has other arguments for the model", (NATIVE,), _other_argument(call.model_kwargs)
+    mask = call.model_kwargs.get("attention_mask") if plan.allows(NATIVE) and attention == "eager" else None
+    yield "eager attention gets a prompt that ends in padding", (NATIVE,), mask is not None and not mask[:, -1].all()
 
     # The call's settings.
     yield "the target runs eagerly", (DEVICE_VERIFY,), not plan.allows(STATIC)

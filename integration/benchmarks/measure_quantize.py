@@ -1,33 +1,52 @@
-"""Top-1 agreement and perplexity of `quantize` against float32: `measure_quantize.py PROMPT_FILE ...`.
+"""How far each precision's next-token distribution lies from float32's: `measure_quantize.py MODEL PROMPT_FILE ...`.
 
-It reads the first prompts of each task as plain text.
+It reads the first prompts of each task as plain text, in one pass of the native runner or of stock PyTorch.
 """
 
 import sys
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 import spec_plugins
 from spec_plugins import prompts
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels.blocks import Block
+from spec_plugins.kernels.decoder import Decoder, LayerCache
 
-MODEL, PROMPTS, MAX_TOKENS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 3, 384
+PROMPTS, MAX_TOKENS = 2, 128
+
+
+def native_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    decoder, count = Decoder(ModelTraits(model)), len(ids)
+    buffers = (torch.empty((2, 1, heads, count, size), dtype=dtype) for heads, size, dtype in decoder.kv_shapes)
+    caches = [LayerCache(keys, values, 0) for keys, values in buffers]
+    return decoder(decoder.embed(ids), torch.arange(count), [Block(0, 0, count)], caches, range(count))[0]
 
 
 @torch.no_grad()
 def main() -> None:
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), spec_plugins.load_model(MODEL, dtype="float32")
-    chosen = [prompt for path in sys.argv[1:] for prompt in prompts.select(prompts.read(path), 0, PROMPTS)]
+    name, *paths = sys.argv[1:]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    chosen = [prompt for path in paths for prompt in prompts.select(prompts.read(path), 0, PROMPTS)]
     texts = [tokenizer(prompt.text, return_tensors="pt").input_ids[0, :MAX_TOKENS] for prompt in chosen]
-    choices = []
-    for name in ("float32", "8 bits"):
-        model = model if name == "float32" else spec_plugins.quantize(model)
-        logits = torch.cat([model(ids[None]).logits[0, :-1] for ids in texts])
-        perplexity = F.cross_entropy(logits, torch.cat([ids[1:] for ids in texts])).exp()
-        choices.append(logits.argmax(-1))
-        print(f"{name}: perplexity {perplexity:.3f}, {model.get_memory_footprint() / 1e6:.0f} MB of weights")
-    print(f"top-1 agreement {(choices[0] == choices[1]).float().mean():.2%} over {len(logits)} positions")
+
+    def log_probs(model: Any, native: bool) -> torch.Tensor:
+        logits = (native_logits(model, ids) if native else model(ids[None]).logits[0] for ids in texts)
+        return torch.cat([each.float().log_softmax(-1) for each in logits])
+
+    def show(label: str, found: torch.Tensor) -> None:
+        divergence, same = (exact.exp() * (exact - found)).sum(-1).mean(), exact.argmax(-1) == found.argmax(-1)
+        print(f"{label:28} KL {divergence:.2g}, top-1 {same.float().mean():.1%} of {len(same)}", flush=True)
+
+    exact = log_probs(spec_plugins.load_model(name, dtype="float32"), native=False)
+    for label, native in (("bfloat16, stock PyTorch", False), ("bfloat16", True)):
+        show(label, log_probs(spec_plugins.load_model(name, dtype="bfloat16"), native))
+    for bits in (8, 4):
+        for rounds in (False, True):
+            model = spec_plugins.quantize(spec_plugins.load_model(name, dtype="bfloat16"), bits, round_inputs=rounds)
+            show(f"{bits} bits, {'integer' if rounds else 'float'} inputs", log_probs(model, native=True))
 
 
 if __name__ == "__main__":

@@ -2,37 +2,41 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from spec_plugins.kernels import formats, native, routing
+from spec_plugins.kernels import formats
+from spec_plugins.kernels.products import Weight
 
-ROWS = (1, 4, 8, 16, 32)
-LAYERS, REPEATS = 10, 5  # enough layers to overflow the CPU's caches
+ROWS = (1, 4, 8, 16, 32, 128)
+LAYERS, REPEATS = 20, 5  # enough layers to overflow the CPU's caches
 
 
 def main() -> None:
     single = [torch.randn(8192, 2048) for _ in range(LAYERS)]
     half = [weight.bfloat16() for weight in single]
-    int8, int4 = ([formats.quantize(weight, bits) for weight in single] for bits in (8, 4))
-    cases: dict[str, tuple[list[Any], Callable[[torch.Tensor, Any], torch.Tensor]]] = {
-        "float32, F.linear": (single, F.linear),
-        "float32, oneDNN": (single, lambda x, weight: routing.onednn_linear(x, weight, None)),
-        "float32, native": (single, lambda x, weight: native.kernel("float32")(x, weight, None, None)),
-        "bfloat16, F.linear": (half, lambda x, weight: F.linear(x.bfloat16(), weight)),
-        "bfloat16, native": (half, lambda x, weight: native.kernel("bfloat16")(x.bfloat16(), weight, None, None)),
-        "8 bits, native": (int8, lambda x, stored: native.kernel("int8")(x, *stored, None)),
-        "4 bits, native": (int4, lambda x, stored: native.kernel("int4")(x, *stored, None)),
+
+    def native(fmt: formats.Format, *tensors: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        return partial(Weight.of(fmt, *tensors).linear, bias=None)
+
+    cases: dict[str, list[Callable[[torch.Tensor], torch.Tensor]]] = {
+        "float32, F.linear": [partial(F.linear, weight=weight) for weight in single],
+        "float32": [native("float32", weight) for weight in single],
+        "bfloat16, F.linear": [lambda x, weight=weight: F.linear(x.bfloat16(), weight) for weight in half],
+        "bfloat16": [native("bfloat16", weight) for weight in half],
     }
+    for fmt in ("int8", "int4"):
+        stored = [formats.quantize(weight, formats.WEIGHT_BITS[fmt]) for weight in single]
+        cases[f"{fmt}, float inputs"] = [native(fmt, *each) for each in stored]
+        cases[f"{fmt}, integer inputs"] = [native(fmt, *each, torch.ones(2048)) for each in stored]
     best = {(name, rows): float("inf") for name in cases for rows in ROWS}
     for _ in range(REPEATS):  # interleaved; the least disturbed run counts
         for name, rows in best:
-            (weights, product), x = cases[name], torch.randn(rows, 2048)
-            start = time.perf_counter()
-            for weight in weights:
-                product(x, weight)
+            x, start = torch.randn(rows, 2048), time.perf_counter()
+            for layer in cases[name]:
+                layer(x)
             best[name, rows] = min(best[name, rows], (time.perf_counter() - start) / LAYERS)
     print("rows".ljust(20), *(f"{rows:6}" for rows in ROWS))
     for name in cases:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Sequence
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,12 @@ from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "torchao", "spec_plugins")
+_WRAPPERS = {
+    *_LIBRARIES,
+    "kernels",
+    "typing_extensions",
+    *sys.stdlib_module_names,
+}  # transformers uses their decorators
 
 
 def is_from_a_library(code: Any) -> bool:
@@ -24,6 +31,23 @@ def is_custom(modules: Sequence[nn.Module], model: Any) -> bool:
     code += [getattr(sys.modules.get(each.__module__), "eager_attention_forward", None) for each in classes]
     code += [vars(module).get(name) for module in modules for name in ("forward", "_old_forward")]
     return not all(is_from_a_library(each) for each in code if each is not None)
+
+
+def is_patched(modules: Sequence[nn.Module]) -> bool:
+    """Whether a module has a `forward` of its own, or a method or a function of the model's file is no library's.
+
+    A wrapper may copy the name of what it wraps, so this goes by where each function was defined.
+    """
+    classes = set(map(type, modules))
+    functions = [
+        value for each in {sys.modules[type(modules[0]).__module__], *classes} for value in vars(each).values()
+    ]
+    for function in functions:
+        while isinstance(function := getattr(function, "func", function), FunctionType):
+            if str(function.__globals__.get("__name__")).partition(".")[0] not in _WRAPPERS:
+                return True
+            function = vars(function).get("__wrapped__")
+    return any("forward" in vars(module) for module in modules)
 
 
 def kind(module: nn.Module) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """The families that the native runner takes, each described by how it differs from Llama.
 
-The probe holds a description against the model's own forward on first use.
+On a model's first use, the probe compares the result with the model's own forward.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class Family:
 
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one layer that has all three
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # or one that has both
-    attention_norms: tuple[str, ...] = ("input_layernorm",)  # on the input, and then any on the output
+    attention_norms: tuple[str, ...] = ("input_layernorm",)  # one before the attention, and optionally one after it
     mlp_norms: tuple[str, ...] = ("post_attention_layernorm",)
     head_norms: tuple[str, ...] = ()  # on each query, and on each key
     norm_offset: float = 0.0  # added to each norm's weight

@@ -40,6 +40,9 @@ class Boundaries:
     def lie_within(self, start: int, stop: int) -> bool:
         return stop > self.single_steps_from or any(start <= length < stop for length in self.lengths)
 
+    def lie_before(self, length: int) -> bool:
+        return min(self.lengths) < length
+
     def max_query_len(self, cached: int) -> int:
         if cached >= self.single_steps_from or cached == self.second_prefill_at:
             return 1

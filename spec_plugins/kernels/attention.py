@@ -85,8 +85,8 @@ def scaled_dot_product_attention(
         x = query[:, :, start : start + step].transpose(1, 2)
         x, added = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format), mask[:, start : start + step]
         if is_causal:
-            added = (torch.arange(length) <= torch.arange(start, start + x.shape[1])[:, None, None]).expand_as(added)
-        added = torch.where(added, 0.0, -math.inf) if added.dtype is torch.bool else added
+            added = x.new_ones((x.shape[1], length), dtype=torch.bool).tril_(start)[:, None].expand_as(added)
+        added = x.new_zeros(()).where(added, -math.inf) if added.dtype is torch.bool else added
         added = F.pad(added.flatten(0, 1).float(), (0, MASK_SLACK)).expand(-1, heads, -1)
         spans = Spans(len(added), rows, heads // key.shape[1])
         spans.assign((row, x.shape[1]) for row in range(rows))

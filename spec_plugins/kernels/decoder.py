@@ -57,7 +57,7 @@ class Decoder:
         """Cache the `blocks`, whose tokens lie end to end in `embeddings` [tokens, width] and `position_ids` [tokens].
 
         Return the logits after the tokens at the ascending indices `outputs`, and for each of `taps`, which are
-        numbered as in transformers, the hidden states of all tokens.
+        numbered as in transformers, the hidden states of all tokens. `position_ids` may go on with those of idle rows.
         """
         depth, hidden = len(self.weights.layers), embeddings.to(torch.float32, copy=True)
         taps = [range(depth + 1)[tap] for tap in taps]
@@ -131,7 +131,10 @@ class _Pass:
     def run(
         self, chunk: Chunk, part: slice, hidden: Tensor, rotations: Rotations, states: dict[int, Tensor], whole: bool
     ) -> None:
-        """Run the `part` of `hidden` in place, and fill that of `states`. Unless `whole`, stop when all is cached."""
+        """Run the `part` of `hidden` in place, and fill that of `states`.
+
+        Unless `whole`, it stops once the last layer has written its keys and values.
+        """
         self._tokens.set(count := part.stop - part.start)
         for layout in self._layouts.values():
             layout.assign(chunk)

@@ -64,7 +64,7 @@ def unsupported_reason(traits: ModelTraits) -> str | None:
     for each in dict.fromkeys(map(type, modules)):
         if each not in _STANDARD and each.__module__ != kind.__module__ and each.__name__ != ACTIVATIONS[activation][0]:
             return f"the model has a layer of type {each.__name__} from {each.__module__.partition('.')[0]}"
-    if code.is_custom(modules, traits.model) or any("forward" in vars(module) for module in modules):
+    if code.is_custom(modules, traits.model) or code.is_patched(modules):
         return "some of the model's code has been replaced"
     if any(each.training and (vars(each).get("p") or vars(each).get("attention_dropout")) for each in modules):
         return "dropout is on"
@@ -80,6 +80,7 @@ class DecoderWeights:
         self._caps_scores = self._family.caps_scores and compat.attention_backend(model) == "eager"
         layers = list(model.model.layers)[: config.num_hidden_layers]
         require(layers and model.dtype in FLOAT_FORMATS, "layers, in float32 or 16 bits")
+        require([each.self_attn.layer_idx for each in layers] == list(range(len(layers))), "layers numbered in order")
         kinds = getattr(config, "layer_types", None) or list(windows) * len(layers)
         self.layers = [self._layer(layer, kind, windows[kind]) for layer, kind in zip(layers, kinds, strict=False)]
         self.norm, (self.head,) = self._norm(model.model.norm), linears(model.lm_head)

@@ -12,6 +12,7 @@ from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.kernels.program import Call, Count, Program, encode, launch
 
 MIN_INTEGER_WIDTH = 512  # the integer kernel's block of columns, with the widest registers
+_SHAPES = f"at least {BAND} outputs, and a multiple of {GROUP} inputs"
 _MAX_PACKED_BYTES = 1 << 23  # an eager product packs so much of its input at a time
 
 
@@ -31,7 +32,8 @@ class Weight:
         require(len(codes.shape) == 2, "a matrix")
         self.N, self.K = N, K = codes.shape[0], codes.shape[1] * (2 if fmt == "int4" else 1)
         codes_layout, scales_layout = layouts(fmt, N, K)
-        require(fits(N, K) and (scales is None) == (scales_layout is None), "another size, and scales with integers")
+        require(fits(N, K), _SHAPES)
+        require((scales is None) == (scales_layout is None), "scales with integer codes, and none with floats")
         require(not input_scales or (scales and K >= MIN_INTEGER_WIDTH), "a wide quantized weight for integer inputs")
         self._format, self._codes = fmt, codes.expect(*codes_layout)
         self._scales = scales.expect(*scales_layout) if scales and scales_layout else None
@@ -45,7 +47,7 @@ class Weight:
 
     @property
     def packing(self) -> object:
-        """Weights with equal ones can share a packed input."""
+        """How `pack` lays the input out. Weights that agree in it can share one packed input."""
         return self._operators["pack"], self._input_scales
 
     def rows(self, start: int, count: int) -> "Weight":
@@ -71,7 +73,7 @@ class Weight:
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Return `F.linear` in the dtype of `x`, or raise a `LayoutError`.
 
-        This runs for every product of an eager pass, on caches that the last product has flushed. So it builds no
+        This runs for every product of an eager pass, when the last one has flushed the CPU's caches. So it builds no
         `Program`, and offsets addresses itself, in tensors that it has allocated or measured.
         """
         N, K = self.N, self.K
@@ -99,7 +101,7 @@ def round_weight(weight: Tensor, bits: int, divisors: Tensor) -> tuple[Tensor, T
     """Return `formats.quantize(weight / divisors, bits)`, several times sooner."""
     N, K = weight.shape
     name: Format = "int8" if bits == 8 else "int4"
-    require(fits(N, K) and weight.dtype in FLOAT_FORMATS, "another size")
+    require(fits(N, K) and weight.dtype in FLOAT_FORMATS, _SHAPES)
     codes, scales = (weight.new_empty(shape, dtype=dtype) for dtype, *shape in filter(None, layouts(name, N, K)))
     inputs = Operand(weight.detach().contiguous()), Operand(divisors).expect(torch.float32, K)
     operator = native.compiled("rounding", FLOAT_FORMATS[weight.dtype])[name]
@@ -110,7 +112,7 @@ def round_weight(weight: Tensor, bits: int, divisors: Tensor) -> tuple[Tensor, T
 def transposed_linear(fmt: Format, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return `x @ weight + bias` for a float `weight` [K, N], or raise a `LayoutError`."""
     (K, N), source = weight.shape, x.float().contiguous()
-    require(N >= GROUP and K % GROUP == 0, "another size")
+    require(N >= GROUP and K % GROUP == 0, f"at least {GROUP} outputs, and a multiple of {GROUP} inputs")
     y, M = source.new_empty((*x.shape[:-1], N)), x.shape[:-1].numel()
     if not M:
         return y.to(x.dtype)

@@ -61,7 +61,7 @@ class Program:
         for index, count in self._counts:
             words[index] = count.value
         del words[len(words) - skip_last * WIDTH :]
-        require(words, "something to run")
+        require(words, "at least one call")
         launch(words, self._scratch_bytes)
 
 

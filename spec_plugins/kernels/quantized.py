@@ -79,11 +79,20 @@ class NativeLinear(DequantizingLinear):
     def format(self) -> Literal["int8", "int4"]:
         return "int8" if self.bits == 8 else "int4"
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NativeLinear":
+        """A cast of the model leaves the scales in the dtypes that the kernels read."""
+        scales = {name: each for name, each in self._buffers.items() if name.endswith("scales") and each is not None}
+        super()._apply(fn, recurse)
+        for name, before in scales.items():
+            if getattr(self, name).dtype != before.dtype:
+                self._buffers[name] = before.to(self.codes.device)
+        return self
+
     def native_weight(self) -> products.Weight:
         return products.Weight.of(self.format, self.codes, self.scales, self._buffers.get("input_scales"))
 
     def forward(self, x: Tensor) -> Tensor:
-        """Go the slow way after `.to()` has moved or cast the layer, or a pickle has taken it to another CPU."""
+        """Go the slow way after `.to()` has moved the layer, or a pickle has taken it to another CPU."""
         if native.cpu():
             with suppress(LayoutError):
                 return self.native_weight().linear(x, self.bias)

@@ -120,13 +120,14 @@ class RaggedKVCache:
     def reserve(self, count: int, shapes: Sequence[tuple[int, int, torch.dtype]]) -> list[GrowingLayer]:
         """Return a layer for each of `shapes`, with capacity for `count` more positions.
 
-        One that is empty takes its heads, head size and dtype from there.
+        One that is empty is made on the CPU, and takes its heads, head size and dtype from there.
         """
         layers, end = self.hf_cache.layers, self.max_length
         layers += (GrowingLayer() for _ in range(len(shapes) - len(layers)))
         for index, (heads, size, dtype) in enumerate(shapes):
             if not getattr(layers[index], "kv_buffers", ()):
-                layers[index], like = GrowingLayer(), torch.empty((len(self.lengths), heads, 0, size), dtype=dtype)
+                like = torch.empty((len(self.lengths), heads, 0, size), dtype=dtype, device="cpu")
+                layers[index] = GrowingLayer()
                 layers[index].lazy_initialization(like, like)
                 layers[index].reserve((like, like), end + count)
             layers[index].end = end

@@ -14,6 +14,7 @@ import torch
 from spec_plugins.errors import ForwardError, describe
 from spec_plugins.hf import code, compat
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.kernels.routing import routed
 from spec_plugins.plan import Verdict
 from spec_plugins.probe import description, hooks, samples
@@ -22,6 +23,7 @@ from spec_plugins.probe.samples import Sample
 from spec_plugins.probe.stand_in import can_be_shallow, stand_in
 from spec_plugins.quantization import coupling
 from spec_plugins.runner.factory import RunnerFactory
+from spec_plugins.runner.native_prefill import cache_mismatch
 from spec_plugins.runner.prefill import ModelInputs, prefill
 from spec_plugins.stats import Speculation, timed
 from spec_plugins.utils.generators import OwnGenerators
@@ -40,7 +42,8 @@ class _Untried(Exception):
 class Probe:
     """Runs one call's `prefill`, which shows the hooks that steer and the attributes that are state, then probes.
 
-    A model that the native runner may take has neither. Only its description is tried, and before the prefill.
+    A model that suits the native runner has no hooks or state. It gets only the check in `description`, and gets it
+    before the prefill, which that runner makes.
     The verdicts in `cache` outlive the call, while the model's code and settings stay the same.
     """
 
@@ -68,7 +71,7 @@ class Probe:
             self._rows = len(inputs.ids) if self._is_custom else min(2, len(inputs.ids))
             fault = self._known_fault()
             native = None if fault else factory.decoder(traits, factory.plan(traits, inputs.model_kwargs))
-            mismatch = self._native_mismatch() if native else None
+            mismatch = self._native_mismatch(native) if native else None
             native = None if mismatch else native
             call = None if native or fault else samples.snapshot(traits.model, inputs)
         with timed(stats, "prompt"), hooks.steering_hooks(traits.model, self._hooks) as self._steering:
@@ -102,7 +105,9 @@ class Probe:
             return f"{layer} rounds its activations, so a block's own rounding would move the logits"
         return None
 
-    def _native_mismatch(self) -> str | None:
+    def _native_mismatch(self, decoder: Decoder) -> str | None:
+        if reason := cache_mismatch(decoder, self._inputs.model_kwargs.get(compat.CACHE_KEY), len(self._inputs.ids)):
+            return reason
         key = "native", hash(frozenset(code.facts(self._traits)))
         if (verdict := self._cache.get(key)) is None:
             self._store(key, verdict := Verdict(native=description.mismatch(self._traits)))

@@ -1,4 +1,4 @@
-"""Hold the native runner's description of a model against the model's own forward.
+"""Check that the native runner, which follows a family's description, computes what the model's own forward does.
 
 Both run with float32 activations, whatever the weights' dtype, so that 16-bit rounding hides no difference. The sample
 does not depend on the call, so every call of a model gets the same runner.

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import formats
 from spec_plugins.kernels.routing import routed
 
 _TOKENS = 32
 _FLOOR = 0.3  # of the mean size: so few tokens say little of the small inputs
+_SAVED = {8: 3e-3, 4: 2e-2}  # by bits: a rounding error above that of 16-bit storage, and below any first rounding's
 _POWERS = {8: (0.5, 0.15), 4: (0.0, 0.35)}  # by bits: of a column's size, and of its input's
 
 
@@ -36,12 +38,22 @@ def input_sizes(twin: Any, layers: Mapping[nn.Module, nn.Module]) -> dict[nn.Mod
     traits, generator = ModelTraits(twin), torch.Generator().manual_seed(0)
     # Ids come in order of frequency in most vocabularies, after the special tokens and the bytes.
     ids = torch.randint(
-        traits.config.vocab_size // 128, traits.config.vocab_size // 8, (1, _TOKENS), generator=generator, device="cpu"
+        traits.config.vocab_size // 128,
+        traits.config.vocab_size // 8 + 1,
+        (1, _TOKENS),
+        generator=generator,
+        device="cpu",
     )
     with suppress(Exception), torch.autocast("cpu", enabled=False), routed(traits, "auto")():
         twin(input_ids=ids, use_cache=False)
         return {key: each for key, each in sizes.items() if each.isfinite().all() and each.any()}
     return {}
+
+
+def is_rounded_already(weight: Tensor, bits: int) -> bool:
+    """Whether `weight` was saved from a layer with no input scales. With them, it would be rounded a second time."""
+    sample = weight.detach()[:8].float()
+    return bool((formats.dequantize(*formats.quantize(sample, bits)) - sample).norm() < _SAVED[bits] * sample.norm())
 
 
 def input_scales(weight: Tensor, sizes: Tensor, bits: int) -> Tensor:

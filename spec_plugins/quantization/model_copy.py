@@ -124,7 +124,7 @@ def _quantized_layer(
     with weights.at_hand(module):
         if (weight := weights.float_weight(module, dtype)) is None or not quantized.supports(build, weight):
             return None
-        if input_sizes is None:
+        if input_sizes is None or equalization.is_rounded_already(weight, bits):
             return build(weight, module.bias, bits)
         return quantized.IntegerLinear(weight, module.bias, bits, equalization.input_scales(weight, input_sizes, bits))
 

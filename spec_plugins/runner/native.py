@@ -55,9 +55,11 @@ class NativeRunner:
                 outputs += wanted
                 ids += map(int, batch.tokens[slot])
                 position_ids += (positions.row_offsets[row] + length + depth for depth in batch.depths(slot))
-        table = torch.tensor([ids, position_ids], device="cpu")
+        # LongRoPE takes every row's frequencies from the highest position in the batch, an idle row's too.
+        position_ids.append(max(map(sum, zip(positions.row_offsets, cache.lengths.values(), strict=True))) - 1)
+        embeddings, rope_ids = decoder.embed(torch.tensor(ids, device="cpu")), torch.tensor(position_ids, device="cpu")
         caches = layer_caches(cache, decoder, batch.query_len)
-        logits, states = decoder(decoder.embed(table[0]), table[1], blocks, caches, outputs, batch.layers)
+        logits, states = decoder(embeddings, rope_ids, blocks, caches, outputs, batch.layers)
         cache.advance([len(batch.tokens.get(slot, ())) for slot in cache.lengths])
         return ForwardOutput(logits, spans, _by_layer(batch.layers, states, outputs))
 

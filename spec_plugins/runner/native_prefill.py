@@ -31,9 +31,9 @@ def with_native_forward(traits: ModelTraits, decoder: Decoder, mask: Tensor | No
         hf_cache = caches.default(traits.model) if hf_cache is None else hf_cache
         (rows, count), held = embeddings.shape[:2], int(hf_cache.get_seq_length())
         blocks = [_block(row, held, held + count, mask, skip_padding) for row in range(rows)]
-        is_read = torch.arange(held, held + count) >= torch.tensor([block.start for block in blocks])[:, None]
-        position_ids = inputs.get("position_ids")
-        position_ids = torch.arange(held, held + count) if position_ids is None else position_ids
+        indices, given = torch.arange(held, held + count, device="cpu"), inputs.get("position_ids")
+        is_read = indices >= indices.new_tensor([block.start for block in blocks])[:, None]
+        position_ids = indices if given is None else given
         lasts = [end - 1 for end in accumulate(block.stop - block.start for block in blocks)]
         taps = range(len(decoder.kv_shapes) + 1) if inputs.get("output_hidden_states") else ()
 
@@ -58,6 +58,16 @@ def with_native_forward(traits: ModelTraits, decoder: Decoder, mask: Tensor | No
     model = copy.copy(traits.model)
     vars(model).update(forward=forward, _compiled_call_impl=None, _forward_hooks=OrderedDict())
     return model
+
+
+def cache_mismatch(decoder: Decoder, hf_cache: Any, rows: int) -> str | None:
+    """Return a reason unless `hf_cache` is empty, or has what the model would have put in it."""
+    layers = list(filter(compat.holds_keys, getattr(hf_cache, "layers", ())))
+    found = [(len(each), *each.shape[1::2], each.dtype) for layer in layers for each in (layer.keys, layer.values)]
+    wanted = [(rows, *shape) for shape in decoder.kv_shapes for _ in range(2)]
+    if not layers or (found == wanted and caches.holds_exactly(hf_cache, int(hf_cache.get_seq_length()))):
+        return None
+    return "the given cache has other layers, rows or dtypes than the model's own"
 
 
 def _block(row: int, start: int, stop: int, mask: Tensor | None, skip_padding: bool) -> Block:

@@ -51,6 +51,7 @@ class Prefill:
             "cache_is_aligned": caches.holds_exactly(self.model_kwargs[compat.CACHE_KEY], self.length),
             "counts_own_positions": self.positions.left_to_the_model,
             "crosses_boundary": self.boundaries.lie_within(self.length, self.length + max_new_tokens),
+            "is_past_boundary": self.boundaries.lie_before(self.length),
         }
 
 

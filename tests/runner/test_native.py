@@ -1,11 +1,14 @@
 """A pass as one native program, for drafts and for targets."""
 
 from dataclasses import replace
+from functools import wraps
 
 import pytest
 import torch
+from families import decoder
 from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny
 from peft import LoraConfig, get_peft_model
+from transformers.models.llama import modeling_llama
 
 from spec_plugins import enable, quantized_copy, record
 from spec_plugins.hf import families
@@ -111,12 +114,13 @@ def with_own_forward(model):
     [
         ("not one of the families", lambda: tiny(family="gpt2")),
         ("the activation gelu", lambda: wide(hidden_act="gelu")),
-        ("another size", lambda: wide(intermediate_size=100)),
+        ("a multiple of 32 inputs", lambda: wide(intermediate_size=100)),
         ("a multiple of 4", lambda: wide(head_dim=2, num_attention_heads=16, num_key_value_heads=16)),
         ("hooks", lambda: changed(lambda model: model.model.norm.register_forward_hook(lambda *_: None))),
         ("from peft", lambda: get_peft_model(wide(), LoraConfig(init_lora_weights=False)).eval()),
         ("replaced", lambda: changed(with_own_forward)),
         ("type Identity", lambda: changed(lambda model: setattr(model.model, "norm", torch.nn.Identity()))),
+        ("numbered in order", lambda: changed(lambda model: model.model.layers.__delitem__(1), num_hidden_layers=3)),
         ("float32 or 16 bits", lambda: wide().double()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -138,6 +142,64 @@ def test_a_wrong_description_fails_the_probe(monkeypatch, wrong, dtype):
     stats = generate(model, fixed("ngram")).speculation
     assert stats.paths["target"] == "eager"
     assert "the native runner" in stats.reasons["target"]
+
+
+def test_code_that_is_patched_under_its_own_name_runs_eagerly(monkeypatch):
+    model, forward = enable(wide(num_hidden_layers=4)), modeling_llama.LlamaDecoderLayer.forward
+    assert generate(model, fixed("ngram")).speculation.paths["target"] == "native"
+
+    @wraps(forward)
+    def steered(layer, *arguments, **keywords):
+        return forward(layer, *arguments, **keywords) + (layer.self_attn.layer_idx == 3)
+
+    for patch in ((modeling_llama.LlamaDecoderLayer, "forward", steered), (modeling_llama, "rotate_half", lambda x: x)):
+        with monkeypatch.context() as patches:
+            patches.setattr(*patch)
+            assert_same(generate(model, fixed("ngram")), generate(model, False))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("returns_cache", [True, False])
+def test_a_short_row_keeps_the_longrope_frequencies_of_a_long_row_that_has_ended(fused, returns_cache):
+    model, inputs = enable(decoder("phi3")), batch(30, 4) | {"max_new_tokens": 10}
+    plain = generate(model, False, **inputs)
+    assistant = fixed(batch_oracle(plain, 30, lambda row, index: row == 1), engine={"fused": fused})
+    ours = model.generate(inputs.pop("prompt"), assistant=assistant, return_dict_in_generate=returns_cache, **inputs)
+    assert getattr(ours, "sequences", ours).tolist() == plain.sequences.tolist()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {name: each.flip(1) if torch.is_tensor(each) else each for name, each in batch(19, 3).items()},
+        {"position_ids": torch.arange(9)[None] / 2},
+    ],
+    ids=["right padding past the window", "fractional positions"],
+)
+def test_unusual_inputs(inputs):
+    model = enable(wide(**FAMILIES["gemma2"]))
+    assert_same(*(generate(model, each, output_logits=True, **inputs) for each in (fixed("ngram"), False)))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_another_default_device_changes_nothing(fused):
+    model, assistant = enable(wide()), fixed("ngram", engine={"fused": fused})
+    wanted = generate(model, assistant, output_logits=True)
+    with torch.device("meta"):
+        ours = generate(model, assistant, output_logits=True)
+    assert torch.equal(torch.stack(ours.logits), torch.stack(wanted.logits))
+
+
+def test_a_given_cache_that_the_model_did_not_fill():
+    def cache_of(other, rows=1):
+        return {CACHE_KEY: other(PROMPT[:, :5].repeat(rows, 1))[CACHE_KEY]}
+
+    model, half = enable(wide()), wide().bfloat16()
+    assert_same(*(generate(model, each, output_logits=True, **cache_of(half)) for each in (fixed("ngram"), False)))
+    with pytest.raises(RuntimeError):
+        generate(model, fixed("ngram"), **cache_of(model, rows=2))
 
 
 def test_an_error_in_the_prompts_pass_leaves_a_given_cache_as_it_was(monkeypatch):

@@ -30,7 +30,7 @@ def build(cpu: Cpu, fmt: Format, size: int, lanes: int) -> str:
 
 @dataclass
 class _Fields:
-    x: Value  # float32 [tokens, heads, size]: the queries, which give way to their results
+    x: Value  # float32 [tokens, heads, size]: the queries; each is overwritten by its result
     spans: Value  # int64 [num_spans, 3]: the first token, the number of tokens, and the row
     num_spans: Value
     heads: Value
@@ -44,7 +44,7 @@ class _Fields:
     value_head_stride: Value
     value_stride: Value
     length: Value
-    mask: Value  # float32 [tokens, heads, length and a vector more], added to the scores
+    mask: Value  # float32 [tokens, heads, length + lanes], added to the scores
     mask_token_stride: Value
     mask_head_stride: Value
     scale: Value  # the bits of a float32

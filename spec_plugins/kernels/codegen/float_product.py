@@ -30,7 +30,9 @@ class _FloatProduct(Product):
 
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu, fmt)
-        self.block = 5 * cpu.registers // 32 if fmt == "int4" else cpu.registers // 4  # rows whose sums fill them
+        self.block = (
+            5 * cpu.registers // 32 if fmt == "int4" else cpu.registers // 4
+        )  # rows of `x` with sums in registers
         # The columns of one turn of the inner loop.
         self.step = {"int4": GROUP, "float32": max(8, cpu.lanes)}.get(fmt, max(16, 2 * cpu.lanes))
 

@@ -1,0 +1,149 @@
+"""Time this package against plain `generate` and llama.cpp: greedy, interleaved, and on the same token ids.
+
+It saves every run in OUT, and `race_report.py` makes the tables and the plot from that. LLAMA is a folder with
+build/bin/llama-server, draft.gguf, and target-f16.gguf, target-bf16.gguf and target-q8_0.gguf.
+"""
+
+import argparse
+import json
+import time
+from contextlib import ExitStack
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from llama_cpp_server import Method, server
+from race_report import AUTO, LLAMA_PLAIN, NO_DRAFTER, PLAIN, report
+
+import spec_plugins
+from spec_plugins import prompts
+from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
+from spec_plugins.runner.calibration import cpu_name
+
+
+class Case(NamedTuple):
+    model: str = DEFAULT_MODEL
+    draft: str | None = DEFAULT_DRAFT
+    formats: tuple[str, ...] = ()  # llama.cpp's; it races in whichever is faster
+    quantize: bool = False
+    batch_size: int = 1
+
+
+CASES = {
+    "1.7B, 16 bits": Case(formats=("f16", "bf16")),
+    "1.7B, 8 bits": Case(formats=("q8_0",), quantize=True),
+    "3B, 16 bits, no draft": Case("HuggingFaceTB/SmolLM3-3B", draft=None),
+    "1.7B, 16 bits, batch 8": Case(batch_size=8),
+}
+LLAMA_DRAFTS = {
+    "the draft": "--spec-type draft-simple",
+    "lookups and the draft": "--spec-type ngram-simple,draft-simple --spec-draft-n-max 15 --spec-draft-p-min 0.5",
+}
+WARM_UP = "Count from one to fifty, in words, and then say which of those numbers are prime."
+
+
+def generate(model: Any, assistant: Any, rows: list[list[int]], length: int) -> tuple[list[list[int]], float]:
+    """A stopping criterion notes when the first token comes, which is the end of the prompts' pass."""
+    width, times = max(map(len, rows)), [time.perf_counter()]
+    ids = torch.tensor([[0] * (width - len(row)) + row for row in rows])
+    mask = (torch.arange(width, 0, -1) <= torch.tensor(list(map(len, rows)))[:, None]).long()
+    criteria = [lambda *_: times.append(time.perf_counter()) or torch.zeros(len(rows), dtype=torch.bool)]
+    settings = {"max_new_tokens": length, "do_sample": False, "stopping_criteria": criteria}
+    outputs = model.generate(ids, attention_mask=mask, assistant=assistant, **settings)[:, width:].tolist()
+    stops = torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
+    ended = [row[: 1 + len(list(takewhile(lambda token: token not in stops, row)))] for row in outputs]
+    return ended, times[1] - times[0]
+
+
+def llama_methods(folder: Path, formats: tuple[str, ...], warm_up: list[int], stack: ExitStack) -> dict[str, Method]:
+    def command(fmt: str) -> list[str]:
+        return [str(folder / "build/bin/llama-server"), "-m", str(folder / f"target-{fmt}.gguf")]
+
+    def seconds(fmt: str) -> float:
+        with server(command(fmt)) as method:
+            return min(timed(method, [warm_up], 16)["seconds"] for _ in range(2))
+
+    fastest = min(formats, key=seconds) if formats[1:] else formats[0]
+    methods = {f"{LLAMA_PLAIN} {fastest.upper()}": stack.enter_context(server(command(fastest)))}
+    for name, flags in LLAMA_DRAFTS.items():
+        drafting = [*command(fastest), "-md", str(folder / "draft.gguf"), *flags.split()]
+        methods[f"{LLAMA_PLAIN} {fastest.upper()} with {name}"] = stack.enter_context(server(drafting))
+    return methods
+
+
+def timed(method: Method, rows: list[list[int]], length: int) -> dict[str, Any]:
+    start = time.perf_counter()
+    with spec_plugins.record() as runs:
+        outputs, prompt_seconds = method(rows, length)
+    found = {"seconds": time.perf_counter() - start, "prompt_seconds": prompt_seconds, "outputs": outputs}
+    return found | {"prompt_tokens": sum(map(len, rows)), "passes": runs[0].target_passes if runs else None}
+
+
+def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) -> dict[str, Any]:
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(case.model), spec_plugins.load_model(case.model)
+    model = spec_plugins.enable(spec_plugins.quantize(model) if case.quantize else model)
+
+    def encode(text: str) -> list[int]:
+        options = {"add_generation_prompt": True, "return_dict": True, "enable_thinking": False}
+        return tokenizer.apply_chat_template([{"role": "user", "content": text}], **options)["input_ids"]
+
+    assistants = {PLAIN: False, NO_DRAFTER: {"draft_tokens": 0}, AUTO: {"drafter": "auto", "model": case.draft}}
+    runs = []
+    with ExitStack() as stack:
+        methods: dict[str, Method] = {name: partial(generate, model, each) for name, each in assistants.items()}
+        methods |= llama_methods(llama, case.formats, encode(WARM_UP), stack) if case.formats else {}
+        names = list(methods)
+        for name in names:  # long enough for `auto` to build what it will use
+            methods[name]([encode(WARM_UP)], length if name == AUTO else 4)
+        for prompt_set, chosen in texts.items():
+            for index in range(len(chosen) // case.batch_size):
+                rows = list(map(encode, chosen[index * case.batch_size :][: case.batch_size]))
+                for name in names[index % len(names) :] + names[: index % len(names)]:
+                    runs.append({"set": prompt_set, "method": name, **timed(methods[name], rows, length)})
+                    print(prompt_set, index, name, f"{runs[-1]['seconds']:.1f} s", flush=True)
+    embedding = model.get_input_embeddings().weight
+    unread = 0 if embedding is model.get_output_embeddings().weight else embedding.nbytes
+    return {"new_tokens": length, "weight_bytes": model.get_memory_footprint() - unread, "runs": runs}
+
+
+def read_bandwidth() -> float:
+    """Return the most bytes a second that one of PyTorch's own operators reads from memory."""
+    matrix, best = torch.ones((1 << 15, 1 << 13)), float("inf")
+    for read in [matrix.sum, partial(torch.mv, matrix, matrix[0]), partial(matrix.sum, 0)] * 5:
+        start = time.perf_counter()
+        read()
+        best = min(best, time.perf_counter() - start)
+    return matrix.nbytes / best
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("prompts", nargs="+", help="FILE:SKIP:N, for N prompts of each task after the first SKIP")
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    args = parser.parse_args()
+
+    machine = {"cpu": cpu_name(), "threads": torch.get_num_threads(), "bytes_a_second": read_bandwidth()}
+    results: dict[str, Any] = machine | {"torch": torch.__version__, "transformers": transformers.__version__}
+    results["cases"] = {}
+    for name in args.cases:
+        case, texts = CASES[name], {}
+        for path, skip, count in (each.rsplit(":", 2) for each in args.prompts):
+            rows = prompts.read(path)
+            chosen = prompts.select(rows, int(skip), int(count))
+            if case.batch_size > 1:  # one batch, with a prompt of each task in turn
+                turns = (prompts.select(rows, int(skip) + turn, 1) for turn in range(case.batch_size))
+                chosen = [each for turn in turns for each in turn][: case.batch_size]
+            texts[Path(path).stem] = [each.text for each in chosen]
+        results["cases"][name] = run_case(case, texts, args.llama, args.new_tokens)
+        args.out.write_text(json.dumps(results) + "\n", encoding="utf-8")
+    report(args.out)
+
+
+if __name__ == "__main__":
+    main()
