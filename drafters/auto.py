@@ -41,13 +41,15 @@ class AutoDrafter(Drafter):
     def start(self, call: Call) -> Team:
         lookups = [{"drafter": "ngram", "memory": self.memory, "documents": self.documents}, "recycle"]
         models = [] if self.model is None else [{"model": self.model}]
-        if self.copy and (bits := _bits_of_a_copy(call)):
+        if bits := _bits_of_a_copy(call, has_draft=bool(models)) if self.copy else None:
             models.append({"drafter": "self", "bits": bits, "backend": "native"})
         # A CPU's pass has few rows to spare, and a model's guesses fill them better than recycled ones.
-        return Team([*lookups[: 1 if models and call.device.type == "cpu" else 2], *models])
+        # But a step of a 4-bit copy costs so much that they are worth having as its guesses.
+        recycles = not models or bits == 4 or call.device.type != "cpu"
+        return Team([*lookups[: 1 + recycles], *models])
 
 
-def _bits_of_a_copy(call: Call) -> int | None:
+def _bits_of_a_copy(call: Call, has_draft: bool) -> int | None:
     """Build one if it reads a third of the bytes that the target does, fits with room to spare, and repays its making.
 
     Whether it is built already does not count, or one call could draft in two ways.
@@ -61,7 +63,7 @@ def _bits_of_a_copy(call: Call) -> int | None:
     smallest = _MIN_PARAMETERS_FOR_A_COPY * (_ADAPTER_FACTOR * call.rows if has_adapters else 1)
     if count < smallest or call.rows > _MAX_ROWS_FOR_A_COPY:
         return None
-    if bits == 4 and call.max_new_tokens < _MIN_TOKENS_FOR_4_BITS:
+    if bits == 4 and (has_draft or call.max_new_tokens < _MIN_TOKENS_FOR_4_BITS):  # beside a draft it gains nothing
         return None
     if _MEMORY_FOR_A_COPY * target.dtype.itemsize * count > _total_memory():
         return None

@@ -9,7 +9,7 @@ import json
 import time
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,14 +27,14 @@ from spec_plugins.runner.calibration import cpu_name
 class Case(NamedTuple):
     model: str = DEFAULT_MODEL
     draft: str | None = DEFAULT_DRAFT
-    formats: tuple[str, ...] = ()  # llama.cpp's; it races in whichever is faster
+    peers: tuple[tuple[str, str], ...] = ()  # llama.cpp's format, and a key of LLAMA_DRAFTS or ""
     quantize: bool = False
     batch_size: int = 1
 
 
 CASES = {
-    "1.7B, 16 bits": Case(formats=("f16", "bf16")),
-    "1.7B, 8 bits": Case(formats=("q8_0",), quantize=True),
+    "1.7B, 16 bits": Case(peers=tuple(product(("f16", "bf16"), ("", "lookups and the draft")))),
+    "1.7B, 8 bits": Case(peers=tuple(product(("q8_0",), ("", "the draft", "lookups and the draft"))), quantize=True),
     "3B, 16 bits, no draft": Case("HuggingFaceTB/SmolLM3-3B", draft=None),
     "1.7B, 16 bits, batch 8": Case(batch_size=8),
 }
@@ -58,19 +58,14 @@ def generate(model: Any, assistant: Any, rows: list[list[int]], length: int) -> 
     return ended, times[1] - times[0]
 
 
-def llama_methods(folder: Path, formats: tuple[str, ...], warm_up: list[int], stack: ExitStack) -> dict[str, Method]:
-    def command(fmt: str) -> list[str]:
-        return [str(folder / "build/bin/llama-server"), "-m", str(folder / f"target-{fmt}.gguf")]
-
-    def seconds(fmt: str) -> float:
-        with server(command(fmt)) as method:
-            return min(timed(method, [warm_up], 16)["seconds"] for _ in range(2))
-
-    fastest = min(formats, key=seconds) if formats[1:] else formats[0]
-    methods = {f"{LLAMA_PLAIN} {fastest.upper()}": stack.enter_context(server(command(fastest)))}
-    for name, flags in LLAMA_DRAFTS.items():
-        drafting = [*command(fastest), "-md", str(folder / "draft.gguf"), *flags.split()]
-        methods[f"{LLAMA_PLAIN} {fastest.upper()} with {name}"] = stack.enter_context(server(drafting))
+def llama_methods(folder: Path, peers: tuple[tuple[str, str], ...], stack: ExitStack) -> dict[str, Method]:
+    methods = {}
+    for fmt, drafter in peers:
+        command = [str(folder / "build/bin/llama-server"), "-m", str(folder / f"target-{fmt}.gguf")]
+        command += ["-md", str(folder / "draft.gguf"), *LLAMA_DRAFTS[drafter].split()] if drafter else []
+        methods[f"{LLAMA_PLAIN} {fmt.upper()}" + (drafter and f" with {drafter}")] = stack.enter_context(
+            server(command)
+        )
     return methods
 
 
@@ -94,7 +89,7 @@ def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) 
     runs = []
     with ExitStack() as stack:
         methods: dict[str, Method] = {name: partial(generate, model, each) for name, each in assistants.items()}
-        methods |= llama_methods(llama, case.formats, encode(WARM_UP), stack) if case.formats else {}
+        methods |= llama_methods(llama, case.peers, stack)
         names = list(methods)
         for name in names:  # long enough for `auto` to build what it will use
             methods[name]([encode(WARM_UP)], length if name == AUTO else 4)

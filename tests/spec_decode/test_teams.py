@@ -145,6 +145,7 @@ def test_auto_builds_a_copy_only_where_it_pays_and_fits(model, monkeypatch):
     assert not has_a_copy(prompt=PROMPT.repeat(8, 1))
     half = enable(tiny().bfloat16())
     assert [has_a_copy(half, max_new_tokens=length) for length in (3, 64, 3)] == [False, True, False]
+    assert not has_a_copy(half, {"drafter": "auto", "model": tiny(1)}, max_new_tokens=64)
     monkeypatch.setattr(auto, "_MIN_PARAMETERS_FOR_A_COPY", model.num_parameters() / 4)
     adapted = enable(get_peft_model(tiny(), LoraConfig()).eval().get_base_model())
     assert has_a_copy(adapted)
