@@ -86,6 +86,8 @@ def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) 
         return tokenizer.apply_chat_template([{"role": "user", "content": text}], **options)["input_ids"]
 
     assistants = {PLAIN: False, NO_DRAFTER: {"draft_tokens": 0}, AUTO: {"drafter": "auto", "model": case.draft}}
+    if case.batch_size > 1:  # it reads every row's padding, which takes longer than all other methods together
+        del assistants[PLAIN]
     runs = []
     with ExitStack() as stack:
         methods: dict[str, Method] = {name: partial(generate, model, each) for name, each in assistants.items()}
@@ -126,6 +128,10 @@ def main() -> None:
     machine = {"cpu": cpu_name(), "threads": torch.get_num_threads(), "bytes_a_second": read_bandwidth()}
     results: dict[str, Any] = machine | {"torch": torch.__version__, "transformers": transformers.__version__}
     results["cases"] = {}
+    if args.cases != list(CASES) and args.out.exists():  # repeat some cases of a saved result
+        results = json.loads(args.out.read_text(encoding="utf-8"))
+        if (results["cpu"], results["threads"]) != (machine["cpu"], machine["threads"]):
+            raise SystemExit(f"{args.out} is from another machine.")
     for name in args.cases:
         case, texts = CASES[name], {}
         for path, skip, count in (each.rsplit(":", 2) for each in args.prompts):

@@ -38,7 +38,8 @@ def headline(results: dict[str, Any]) -> str:
     """Return `auto`'s three ratios, end to end."""
     rows = [["`auto`", "against plain `generate`", "speculation's own share", "against llama.cpp at its best"]]
     for name, case in results["cases"].items():
-        peers = [[PLAIN], [NO_DRAFTER], [each for each in listed(case, "method") if each.startswith(LLAMA_PLAIN)]]
+        methods = listed(case, "method")
+        peers = [[each for each in methods if each.startswith(kind)] for kind in (PLAIN, NO_DRAFTER, LLAMA_PLAIN)]
         rows.append([name, *(", ".join(_ratios(case, each)) for each in peers)])
     return _table(rows)
 
@@ -55,7 +56,7 @@ def details(results: dict[str, Any]) -> str:
             same = "" if method == NO_DRAFTER else f"{sum(map(list.__eq__, own, reference))} of {len(own)}"
             steps = method != AUTO and " with " not in method and len(own) == len(runs_of(case, method))
             read = f"{case['weight_bytes'] * rates(runs_of(case, method)).decoding / 1e9:.1f}" if steps else ""
-            rows.append([name if method == PLAIN else "", method, *cells, same, read])
+            rows.append([name if method == case["runs"][0]["method"] else "", method, *cells, same, read])
     return _table(rows)
 
 

@@ -38,6 +38,6 @@ def report(label: str, model: LlamaForCausalLM) -> None:
 
 if __name__ == "__main__":
     target = spec_plugins.enable(AutoModelForCausalLM.from_pretrained(NAME))
-    report("transformers' own layers", target)
+    report("the native runner", target)
     target.model.layers[-1].mlp.__class__ = UnknownMLP
     report("unknown code", target)

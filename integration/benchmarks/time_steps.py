@@ -62,8 +62,8 @@ def show(heading: str, columns: tuple[int, ...], seconds: dict[tuple[str, int], 
 
 def draft_steps() -> None:
     model = spec_plugins.enable(spec_plugins.load_model(DRAFT, dtype="float32"))
-    copy = spec_plugins.quantized_copy(model, 8)
-    cases = {"float32": (model, False), "8 bits": (copy, False), "8 bits, fused": (copy, True)}
+    copy = spec_plugins.quantized_copy(model, 8, round_inputs=True)
+    cases = {"8 bits, eager": (copy, False), "8 bits, native": (copy, True)}
     seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
     for context in CONTEXTS * REPEATS:
         for name, (draft, fused) in cases.items():
@@ -74,14 +74,15 @@ def draft_steps() -> None:
 
 def target_passes() -> None:
     seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
-    for dtype in ("bfloat16", "float32"):
-        model, drafter = spec_plugins.enable(spec_plugins.load_model(TARGET, dtype=dtype)), Wrong()
-        enough = [lambda ids, scores: torch.tensor([ids.shape[1] >= 16 + 5])]
-        for width in WIDTHS * REPEATS:
-            for kernels in ("off", "auto"):
-                assistant = {"drafter": drafter, "draft_tokens": width - 1, "engine": {"kernels": kernels}}
+    model, drafter = spec_plugins.enable(spec_plugins.load_model(TARGET)), Wrong()
+    enough = [lambda ids, scores: torch.tensor([ids.shape[1] >= 16 + 4])]
+    for dtype in ("bfloat16", "8 bits"):
+        model = model if dtype == "bfloat16" else spec_plugins.quantize(model)
+        for width in WIDTHS * 2:
+            for runner in ("eager", "native"):
+                assistant = {"drafter": drafter, "draft_tokens": width - 1, "engine": {"fused": runner == "native"}}
                 run(model, 16, assistant, 64, stopping_criteria=enough, suppress_tokens=[2, 3])
-                seconds[f"{dtype}, kernels {kernels}", width] += [b - a for a, b in pairwise(drafter.times)]
+                seconds[f"{dtype}, {runner}", width] += [b - a for a, b in pairwise(drafter.times)]
     show("a round, by tokens read", WIDTHS, seconds)
 
 

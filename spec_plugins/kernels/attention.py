@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from spec_plugins.kernels import native
@@ -34,7 +33,6 @@ class Spans:
         self.tokens, self.rows, self.group, self.max_len = tokens, rows, group, max(1, _QUERIES // group)
         self._table = np.zeros((tokens, 3), dtype=np.int64)
         self.operand, self.count = Operand(torch.from_numpy(self._table)), Count(tokens)
-        self.assign([(0, 1)])
 
     def assign(self, runs: Iterable[tuple[int, int]]) -> None:
         """Each run is a row and its number of tokens, in the order of the pass."""
@@ -77,17 +75,20 @@ def scaled_dot_product_attention(
     (rows, heads, query_len, size), length = query.shape, key.shape[2]
     require(heads % key.shape[1] == 0 and not (is_causal and mask is not None), "groups of heads, and one mask")
     cache, results = (Strided(key), Strided(value)), []
-    mask = query.new_zeros((), dtype=torch.float32) if mask is None else mask
-    mask_heads = mask.shape[-3] if mask.dim() >= 3 else 1
-    mask = mask.expand(rows, mask_heads, query_len, length).transpose(1, 2)
+    mask_heads = mask.shape[-3] if mask is not None and mask.dim() >= 3 else 1
+    mask = None if mask is None else mask.expand(rows, mask_heads, query_len, length).transpose(1, 2)
     step = max(1, _MAX_MASK_BYTES // (4 * rows * mask_heads * length))
     for start in range(0, query_len, step):
         x = query[:, :, start : start + step].transpose(1, 2)
-        x, added = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format), mask[:, start : start + step]
+        x = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        padded = np.zeros((rows, x.shape[1], mask_heads, length + MASK_SLACK), dtype=np.float32)
         if is_causal:
-            added = x.new_ones((x.shape[1], length), dtype=torch.bool).tril_(start)[:, None].expand_as(added)
-        added = x.new_zeros(()).where(added, -math.inf) if added.dtype is torch.bool else added
-        added = F.pad(added.flatten(0, 1).float(), (0, MASK_SLACK)).expand(-1, heads, -1)
+            np.copyto(padded[..., :length], -np.inf, where=~np.tri(x.shape[1], length, start, dtype=bool)[:, None])
+        elif mask is not None and mask.dtype is torch.bool:
+            np.copyto(padded[..., :length], -np.inf, where=~mask[:, start : start + step].numpy())
+        elif mask is not None:
+            padded[..., :length] = mask[:, start : start + step].float().numpy(force=True)
+        added = torch.from_numpy(padded.reshape(-1, *padded.shape[2:])).expand(-1, heads, -1)
         spans = Spans(len(added), rows, heads // key.shape[1])
         spans.assign((row, x.shape[1]) for row in range(rows))
         scales = size**-0.5 if scale is None else scale, 0.0

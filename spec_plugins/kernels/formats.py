@@ -23,7 +23,7 @@ GROUP = 32
 BAND = 12  # weight rows that the native kernel takes together
 MAX_PANEL = 64  # and the most rows of its other operand
 SCRATCH_BYTES = MAX_PANEL * BAND * 64  # a vector for each of their sums
-MAX_STRIP, STRIP_PANEL = 384, 32  # columns of a transposed weight, and rows, whose sums take as many bytes
+STRIP_PANEL = 32  # the most rows that go down a strip of a transposed weight together
 WIDTH = 24  # int64s that describe one call of a native operator
 
 _SLICE_ELEMENTS = 1 << 18

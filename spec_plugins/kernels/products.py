@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spec_plugins.kernels import native
-from spec_plugins.kernels.formats import BAND, FLOAT_FORMATS, GROUP, MAX_STRIP, Format, layouts
+from spec_plugins.kernels.formats import BAND, FLOAT_FORMATS, GROUP, SCRATCH_BYTES, STRIP_PANEL, Format, layouts
 from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.kernels.program import Call, Count, Program, encode, launch
 
@@ -117,7 +117,8 @@ def transposed_linear(fmt: Format, x: Tensor, weight: Tensor, bias: Tensor | Non
     if not M:
         return y.to(x.dtype)
     threads = torch.get_num_threads()
-    strips = threads * math.ceil(N / MAX_STRIP / threads)
+    widest = SCRATCH_BYTES // (4 * GROUP * min(M, STRIP_PANEL)) * GROUP  # memory is read faster in long runs
+    strips = threads * math.ceil(N / widest / threads)
     strip = GROUP * min(N // GROUP, math.ceil(N / strips / GROUP))
     inputs = Operand(source.view(M, -1)).expect(torch.float32, M, K), Operand(weight).expect(getattr(torch, fmt), K, N)
     Program([(native.compiled("transposed_product", fmt)["product"], *inputs, Operand(y), M, N, K, strip)]).run()

@@ -5,7 +5,7 @@ of the rows of `x`, and goes down the strip a few weight rows at a time, while i
 """
 
 from spec_plugins.kernels.codegen.emitting import F32, I64, Emitter, Value
-from spec_plugins.kernels.formats import GROUP, MAX_STRIP, STRIP_PANEL, WEIGHT_BITS, Format
+from spec_plugins.kernels.formats import GROUP, STRIP_PANEL, WEIGHT_BITS, Format
 from spec_plugins.kernels.native import Cpu
 
 
@@ -20,11 +20,11 @@ class _TransposedProduct(Emitter):
         self.fmt, self.depth, self.parts = fmt, cpu.registers // 4, range(0, 2 * cpu.lanes, cpu.lanes)
 
     def product(self, x: Value, weight: Value, y: Value, M: Value, N: Value, K: Value, strip: Value) -> None:
-        """`N` is at least `strip`, a multiple of `GROUP` up to `MAX_STRIP`. A ragged last strip overlaps."""
-        assert GROUP % self.depth == GROUP % self.parts.stop == MAX_STRIP % GROUP == 0
+        """`N` is at least `strip`, a multiple of `GROUP`. A panel's sums must fit the scratch memory."""
+        assert GROUP % self.depth == GROUP % self.parts.stop == 0
         b, strips, size = self.b, self.ceil_div(N, strip), WEIGHT_BITS[self.fmt] // 8
         with self.claimed(b.mul(strips, self.ceil_div(M, STRIP_PANEL))) as job:
-            first_column = self.min(b.mul(b.urem(job, strips), strip), b.sub(N, strip))
+            first_column = self.min(b.mul(b.urem(job, strips), strip), b.sub(N, strip))  # the last may overlap
             first_row = self.index(b.udiv(job, strips), STRIP_PANEL)
             height = self.min(b.sub(M, first_row), I64(STRIP_PANEL))
             with self.loop(0, b.mul(height, strip), self.lanes) as offset:
