@@ -20,7 +20,7 @@ _ADAPTER_FACTOR = 3  # for each row: adapters keep a copy's step in Python, whic
 _MAX_ROWS_FOR_A_COPY = 4  # past this, a step's time goes into arithmetic, which a copy does not save
 _MEMORY_FOR_A_COPY = 2.5  # times the target's weights
 _COPY_BITS = {torch.float32: 8, torch.bfloat16: 4, torch.float16: 4}  # by the target's dtype
-_MIN_TOKENS_FOR_4_BITS = 32  # in which it saves the time that it takes to build
+_MIN_TOKENS_FOR_4_BITS = 64  # in which it saves the time that it takes to build
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
