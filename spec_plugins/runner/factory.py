@@ -1,7 +1,6 @@
 """Compose each model's runner from the eager one and the wrappers that the model can take."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import decoder_weights
 from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.kernels.operands import LayoutError
-from spec_plugins.plan import Conditions, ExecutionPlan, Feature, Verdict
+from spec_plugins.plan import Conditions, ExecutionPlan, Feature
 from spec_plugins.runner.costs import ModelCost
 from spec_plugins.runner.eager import EagerRunner
 from spec_plugins.runner.interface import ModelRunner
@@ -43,12 +42,11 @@ class RunnerFactory:
             self._costs[traits] = ModelCost(traits, self.engine, self.plan(traits, {}).allows(Feature.NATIVE))
         return self._costs[traits]
 
-    def plan(
-        self, traits: ModelTraits, model_kwargs: Mapping[str, Any], verdict: Verdict | None = None
-    ) -> ExecutionPlan:
+    def plan(self, traits: ModelTraits, model_kwargs: Mapping[str, Any]) -> ExecutionPlan:
         """Plan for a draft, or for a target whose prompt has not been read."""
-        known = Conditions(traits=traits, engine=self.engine, model_kwargs=model_kwargs, verdict=verdict or Verdict())
-        return ExecutionPlan.make(replace(known, native_reason=self.native_reason(traits)))
+        reason = self.native_reason(traits)
+        known = Conditions(traits=traits, engine=self.engine, model_kwargs=model_kwargs, native_reason=reason)
+        return ExecutionPlan.make(known)
 
     def native_reason(self, traits: ModelTraits) -> str | None:
         """Return why the native runner cannot take the model, if it cannot."""

@@ -1,6 +1,6 @@
 """The runner whose pass is one native program. A CPU's eager pass spends much of its time in Python."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -61,14 +61,11 @@ class NativeRunner:
         caches = layer_caches(cache, decoder, batch.query_len)
         logits, states = decoder(embeddings, rope_ids, blocks, caches, outputs, batch.layers)
         cache.advance([len(batch.tokens.get(slot, ())) for slot in cache.lengths])
-        return ForwardOutput(logits, spans, _by_layer(batch.layers, states, outputs))
+        by_layer = {layer: each[outputs] for layer, each in zip(batch.layers, states, strict=True)}
+        return ForwardOutput(logits, spans, by_layer)
 
 
 def layer_caches(cache: RaggedKVCache, decoder: Decoder, count: int) -> list[LayerCache]:
     """Return the buffers of `cache`, with capacity for `count` more positions in each row."""
     layers = cache.reserve(count, decoder.kv_shapes)
     return [LayerCache(each.kv_buffers[0], each.kv_buffers[1], each.start) for each in layers]
-
-
-def _by_layer(layers: Sequence[int], states: Sequence[torch.Tensor], outputs: list[int]) -> Mapping[int, torch.Tensor]:
-    return {layer: each[outputs] for layer, each in zip(layers, states, strict=True)}
