@@ -1,8 +1,8 @@
 """Choose a scale for each input of a linear layer, by which its weights are divided before they are rounded.
 
 A rounding error counts in proportion to the input that it meets, and a few inputs are far larger than the rest. Scales
-that even out the two sides make up for the accuracy that rounding the inputs costs (AWQ, arXiv 2306.00978, and SmoothQuant,
-arXiv 2211.10438). The large inputs are the same on any text, so a pass over a few arbitrary tokens finds them.
+that even out the two sides make up for the accuracy that rounding the inputs costs (AWQ, arXiv 2306.00978, and
+SmoothQuant, arXiv 2211.10438). The large inputs are the same on any text, so a few arbitrary tokens find them.
 """
 
 from collections.abc import Mapping
