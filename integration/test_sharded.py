@@ -71,7 +71,9 @@ def test_when_a_rank_dies_the_other_gets_an_error(folder, victim):
 
 def test_the_command(folder, capsys):
     job = ["generate", "abc abc", "--model", str(folder), "--max-new-tokens", "12"]
-    done = torchrun("-m", "spec_plugins", *job)
+    # Gloo aborts only now and then while Python shuts down. This does so every time.
+    launcher = "import atexit, os, runpy; atexit.register(os.abort); runpy.run_module('spec_plugins', {}, '__main__')"
+    done = torchrun("--no-python", sys.executable, "-c", launcher, *job)
     assert main([*job, "--assistant", "none"]) == 0
     assert done.stdout == capsys.readouterr().out
     assert done.stderr.count("tokens per target pass") == 1

@@ -1,6 +1,4 @@
-import sys
-
-from spec_plugins.cli import main
+from spec_plugins.cli import run_process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_process()

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from spec_plugins.cli.arguments import parser
 from spec_plugins.errors import SpecPluginsError
@@ -31,6 +32,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has had enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def run_process() -> NoReturn:
+    """Run the command as a process of its own. A rank of a sharded model exits without shutting Python down.
+
+    Gloo's threads outlive `destroy_process_group`, and abort a process in which they free a tensor during that
+    shutdown (pytorch 190489).
+    """
+    status, distributed = main(), sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
