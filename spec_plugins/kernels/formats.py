@@ -21,8 +21,9 @@ FLOAT_FORMATS: dict[torch.dtype, Format] = {
 }
 GROUP = 32
 BAND = 12  # weight rows that the native kernel takes together
-MAX_PANEL = 64  # and the most rows of its other operand
-SCRATCH_BYTES = MAX_PANEL * BAND * 64  # a vector for each of their sums
+MAX_PANEL = 96  # and the most rows of its other operand
+MAX_STRETCH = 512  # columns of a band that it widens at a time
+SCRATCH_BYTES = BAND * (64 * MAX_PANEL + 4 * MAX_STRETCH)  # a vector for each sum, and the widened weights
 STRIP_PANEL = 32  # the most rows that go down a strip of a transposed weight together
 WIDTH = 24  # int64s that describe one call of a native operator
 

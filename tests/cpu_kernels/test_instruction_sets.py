@@ -28,15 +28,15 @@ def isa(request, monkeypatch):
 
 def assert_rows_are_independent(function, x, isa):
     whole = function(x)
-    for rows in (1, 2, 7, 17) if isa == "NEON" else (*range(19), 33, 65):
+    for rows in (1, 2, 7, 17, 30) if isa == "NEON" else (*range(19), 28, 29, 33, 65):
         assert torch.equal(function(x[3 : 3 + rows]), whole[3 : 3 + rows])
     return whole
 
 
 @pytest.mark.parametrize("fmt", formats.WEIGHT_BITS)
 def test_the_float_product(isa, fmt):
-    for N, K in ((12, 32), (35, 96), (26, 8192)):
-        weight, bias, x = torch.randn(N, K) / K**0.5, torch.randn(N), torch.randn(K, 70).T
+    for N, K in ((12, 32), (13, 1056), (35, 96), (26, 8192)):
+        weight, bias, x = torch.randn(N, K) / K**0.5, torch.randn(N), torch.randn(K, 101).T
         if fmt.startswith("int"):
             exact = formats.dequantize(*(stored := formats.quantize(weight, formats.WEIGHT_BITS[fmt])))
         else:
@@ -54,7 +54,7 @@ def test_the_integer_product(isa, bits):
             torch.rand(K),
         )
         layer, exact = products.Weight.of(f"int{bits}", *stored, scales), formats.dequantize(*stored)
-        x = torch.randn(70, K)
+        x = torch.randn(101, K)
         whole = assert_rows_are_independent(lambda rows: layer.linear(rows, None), x, isa)  # noqa: B023
         assert 1e-3 < (whole - x * scales @ exact.T).norm() / whole.norm() < 1e-2
         # Inputs that 8 bits hold, and the largest codes that could saturate a sum.

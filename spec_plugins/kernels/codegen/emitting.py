@@ -117,7 +117,11 @@ class Emitter:
         return self.b.udiv(self.b.add(total, self.b.sub(_value(size), I64(1))), _value(size))
 
     def load(self, kind: ir.Type, base: Value, index: Number, size: int = 4) -> Value:
-        return self.b.load(self.b.inttoptr(self.index(index, size, base), kind.as_pointer()), align=1)
+        return self.b.load(self._pointer(kind, base, self.index(index, size)), align=1)
+
+    def _pointer(self, kind: ir.Type, base: Value, offset: Value) -> Value:
+        """LLVM folds a constant `offset` into the instruction, where it would give each sum of integers a register."""
+        return self.b.bitcast(self.b.gep(self.b.inttoptr(base, I8.as_pointer()), [offset]), kind.as_pointer())
 
     def floats(self, base: Value, index: Number, fmt: Format = "float32") -> Value:
         """Load a vector of any float format, as float32."""
@@ -142,7 +146,7 @@ class Emitter:
         return b.trunc(b.select(b.fcmp_ordered("ord", value, value), b.lshr(rounded, ints(16)), ints(0x7FC0)), halves)
 
     def store(self, value: Value, base: Value, index: Number, size: int = 4) -> None:
-        self.b.store(value, self.b.inttoptr(self.index(index, size, base), value.type.as_pointer()), align=1)
+        self.b.store(value, self._pointer(value.type, base, self.index(index, size)), align=1)
 
     def prefetch(self, address: Value, level: int) -> None:
         flags = I32(0), I32(4 - level), I32(1)  # for reading, the cache's level, data

@@ -1,23 +1,44 @@
 """LLVM IR for a product in float32, whatever the weight's format.
 
-The kernel takes a tile of weight rows, widens them in registers, and multiplies them with a block of rows of `x`. A
-band of tiles goes through a stretch of columns at a time, so that the block stays in the first-level cache, while the
-next stretch is prefetched.
+The kernel multiplies a tile of weight rows with a block of rows of `x`, and keeps their sums in registers. A band of
+tiles goes through a stretch of columns at a time, while the next stretch is prefetched. For a few
+blocks the weights are widened in registers. For many they are staged: widened once, into the scratch memory.
 
-`pack` lays `x` out in those blocks, each interleaved a vector at a time. For bfloat16 it also parts even columns from
-odd ones, since one shift or one mask then widens half of a load of weights.
+`pack` lays a panel out as [stretch, block, vector of columns, row]. For bfloat16 it also parts even columns from odd
+ones, since one shift or one mask then widens half of a load of weights.
 """
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import I8, I32, I64, Value
-from spec_plugins.kernels.codegen.product import Product
-from spec_plugins.kernels.formats import BAND, GROUP, WEIGHT_BITS, Format
+from spec_plugins.kernels.codegen.product import LINE, Product
+from spec_plugins.kernels.formats import BAND, GROUP, MAX_PANEL, MAX_STRETCH, WEIGHT_BITS, Format
 from spec_plugins.kernels.native import Cpu
 
-TILE = 3  # weight rows
+MAX_DIRECT = 28  # rows of `x`, past which weights are staged
 NEAR = 192  # bytes by which weights are fetched ahead into the first-level cache
-STRETCH = 4096  # floats of `x`, over all rows of a block
+
+
+class _Tiling(NamedTuple):
+    tile: int  # weight rows
+    blocks: range  # the numbers of rows of `x` that a block may have
+    stretch: int  # columns
+    is_staged: bool
+
+
+class _Block(NamedTuple):
+    """One block of rows of `x`, in one stretch."""
+
+    address: Value
+    first: Value  # in its panel
+    rows: int
+    start: Value
+    stop: Value
+    prefetch_from: Value  # the byte of each weight row at which its share of the next stretch starts
+    prefetch_pace: Value  # in bytes for each turn of the inner loop
 
 
 def build(cpu: Cpu, fmt: Format) -> str:
@@ -26,90 +47,127 @@ def build(cpu: Cpu, fmt: Format) -> str:
 
 
 class _FloatProduct(Product):
-    input_bytes = 4
-
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu, fmt)
-        self.block = (
-            5 * cpu.registers // 32 if fmt == "int4" else cpu.registers // 4
-        )  # rows of `x` with sums in registers
+        most = 5 * cpu.registers // 32 if fmt == "int4" else cpu.registers // 4
+        self.direct = _Tiling(3, range(1, most + 1), MAX_STRETCH, is_staged=False)
+        self.staged = _Tiling(3 * cpu.registers // 16, range(3, 5), MAX_STRETCH // (1 + (cpu.lanes < 16)), True)
         # The columns of one turn of the inner loop.
         self.step = {"int4": GROUP, "float32": max(8, cpu.lanes)}.get(fmt, max(16, 2 * cpu.lanes))
 
     def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
         b, lanes = self.b, self.lanes
         with self.claimed(M) as m:
-            panel, panel_height = self._part_with(m, self.panels(M, K), M)
-            first, height = self._part_with(b.sub(m, panel), self.ceil_div(panel_height, self.block), panel_height)
-            first = b.add(panel, first)
-            with self.loop(0, K, 2 * lanes) as k:
-                pair = [self.floats(x, self.index(m, K, self.index(half, lanes, k))) for half in range(2)]
-                if self.fmt == "bfloat16":
-                    pair = [self.pick(pair[0], pair[1], range(odd, 2 * lanes, 2)) for odd in range(2)]
-                for half, vector in enumerate(pair):
-                    within = self.index(self.index(half, lanes, k), height, self.index(b.sub(m, first), lanes))
-                    self.store(vector, packed, self.index(first, K, within))
+            panel, height = self._part_with(m, self.panels(M), M)
+            for tiling in self._tilings(height):
+                first, rows = self._part_with(b.sub(m, panel), self.ceil_div(height, tiling.blocks[-1]), height)
+                row = b.sub(m, b.add(panel, first))
+                with self.loop(0, K, tiling.stretch) as start:
+                    length = self.min(I64(tiling.stretch), b.sub(K, start))
+                    block = self.index(panel, K, self.index(start, height, b.mul(first, length)))
+                    with self.loop(0, length, 2 * lanes) as k:
+                        source = self.index(m, K, b.add(start, k))
+                        pair = [self.floats(x, self.index(half, lanes, source)) for half in range(2)]
+                        if self.fmt == "bfloat16":
+                            pair = [self.pick(pair[0], pair[1], range(odd, 2 * lanes, 2)) for odd in range(2)]
+                        for half, vector in enumerate(pair):
+                            within = self.index(self.index(half, lanes, k), rows, self.index(row, lanes))
+                            self.store(vector, packed, b.add(block, within))
 
-    def add_band(self, n: Value, first: Value, height: Value) -> None:
+    def add_band(self, first: Value, height: Value) -> None:
         b, K = self.b, self.K
-        blocks, groups = self.ceil_div(height, self.block), b.udiv(K, I64(GROUP))
-        stretches = b.udiv(self.index(K, self.min(height, I64(self.block)), STRETCH * 3 // 4), I64(STRETCH))
-        stretches = self.max(stretches, I64(1))
-        with self.loop(0, stretches, 1) as s:
-            start, length = (self.index(each, GROUP) for each in self.part(s, stretches, groups))
-            stop = b.add(start, length)
-            following = self.weight_bytes(b.select(b.icmp_signed("==", stop, K), self.index(K, BAND), stop))
-            # The blocks share the prefetch evenly, so that memory is busy all the while.
-            share = b.udiv(self.weight_bytes(length), blocks)
-            pace = self.ceil_div(I64(self.step * WEIGHT_BITS[self.fmt] // 8), blocks)
-            with self.loop(0, blocks, 1) as i:
-                (m, rows), ahead = self.part(i, blocks, height), (self.index(i, share, following), pace)
-                for count in range(1, self.block + 1):
-                    with b.if_then(b.icmp_signed("==", rows, I64(count))), self.loop(0, BAND, TILE) as tile:
-                        self._add_tile((n, tile), (first, m), count, (start, stop), ahead)
+        for tiling in self._tilings(height):
+            blocks = self.ceil_div(height, tiling.blocks[-1])
+            with self.loop(0, K, tiling.stretch) as start:
+                stop = self.min(b.add(start, I64(tiling.stretch)), K)
+                if tiling.is_staged:
+                    self._stage(start, stop)
+                # The blocks share the prefetch evenly, so that memory is busy all the while.
+                length, following = b.sub(stop, start), self.weight_bytes(self.next_column(stop))
+                share = b.udiv(self.weight_bytes(length), blocks)
+                pace = self.ceil_div(self.weight_bytes(I64(self.step)), blocks)
+                with self.loop(0, blocks, 1) as i:
+                    m, count = self.part(i, blocks, height)
+                    address = self.index(self.index(first, K, self.index(start, height, b.mul(m, length))), 4, self.x)
+                    if tiling.is_staged:
+                        self._prefetch_band(following, tiling.stretch, i, blocks)
+                    for rows in tiling.blocks:
+                        block = _Block(address, m, rows, start, stop, self.index(i, share, following), pace)
+                        with b.if_then(b.icmp_signed("==", count, I64(rows))), self.loop(0, BAND, tiling.tile) as tile:
+                            self._add_tile(tiling, tile, block)
+
+    def _tilings(self, height: Value) -> Iterator[_Tiling]:
+        """Yield each, inside the branch that a panel of this height takes to it."""
+        with self.b.if_else(self.b.icmp_signed("<=", height, I64(MAX_DIRECT))) as branches:
+            for tiling, branch in zip((self.direct, self.staged), branches, strict=True):
+                with branch:
+                    yield tiling
 
     def _part_with(self, item: Value, parts: Value, total: Value) -> tuple[Value, Value]:
         """Return the start and the length of the `part` that holds `item`."""
         return self.part(self.b.udiv(self.index(item, parts, self.b.sub(parts, I64(1))), total), parts, total)
 
-    def _add_tile(
-        self, tile: tuple[Value, ...], block: tuple[Value, ...], count: int, columns: tuple[Value, ...], ahead: tuple
-    ) -> None:
-        """Add these `columns` to the sums of one tile and `count` rows of `x`. Each sum has a register.
+    def _stage(self, start: Value, stop: Value) -> None:
+        with self.loop(0, BAND, 1) as row, self.loop(start, stop, self.step) as k:
+            for part in range(0, self.step, self.lanes):
+                weights = self._weights(self.weight_row(row), k, part)
+                self.store(weights, self.scratch, self._staged_index(row, self.b.sub(k, start), part))
 
-        `tile` and `block` are the first row of the band and of the panel, each with an offset from it. `ahead` is where
-        to prefetch in each weight row, and how far to move on in each turn.
-        """
-        b, lanes = self.b, self.lanes
-        weight_rows = [b.add(b.add(*tile), I64(row)) for row in range(TILE)]
-        starts = [self.weight_address(row, 0) for row in weight_rows]
-        offsets = [
-            self.sum_index(b.add(block[1], I64(m)), b.add(tile[1], I64(row)))
-            for m in range(count)
-            for row in range(TILE)
-        ]
-        sums = [self.variable(self.floats(self.scratch, offset)) for offset in offsets]
-        cursor = self.variable(ahead[0])
-        with self.loop(columns[0], columns[1], self.step) as k:
-            addresses = [b.add(start, self.weight_bytes(k)) for start in starts]
-            for start, address in zip(starts, addresses, strict=True):
-                self.prefetch(b.add(start, b.load(cursor)), level=2)
-                self.prefetch(b.add(address, I64(NEAR)), level=1)
-            b.store(b.add(b.load(cursor), ahead[1]), cursor)
-            inputs = self.index(b.add(*block), self.K, self.index(k, count))
+    def _prefetch_band(self, first_byte: Value, columns: int, part: Value, parts: Value) -> None:
+        """Prefetch one part of so many `columns` of the band."""
+        b, lines = self.b, I64(columns * WEIGHT_BITS[self.fmt] // 8 // LINE)
+        first, count = self.part(part, parts, self.index(lines, BAND))
+        with self.loop(first, b.add(first, count), 1) as line:
+            row = self.weight_address(self.weight_row(b.udiv(line, lines)), 0)
+            self.prefetch(self.index(b.urem(line, lines), LINE, b.add(row, first_byte)), level=2)
+
+    def _staged_index(self, band_row: Value, column: Value, part: int) -> Value:
+        """Staged weights lie after the sums, as [vector of columns, BAND]."""
+        after_sums = self.index(band_row, self.lanes, MAX_PANEL * BAND * self.lanes)
+        return self.index(self.b.add(column, I64(part)), BAND, after_sums)
+
+    def _add_tile(self, tiling: _Tiling, first_row: Value, block: _Block) -> None:
+        """Add the block's columns to its sums with one tile of the band."""
+        b, lanes, tile = self.b, self.lanes, tiling.tile
+        band_rows = [b.add(first_row, I64(row)) for row in range(tile)]
+        weight_rows = list(map(self.weight_row, band_rows))
+        stored = self.index(self.sum_index(block.first, first_row), 4, self.scratch)
+        offsets = [self.sum_index(m, row) for m in range(block.rows) for row in range(tile)]
+        sums = [self.variable(self.floats(stored, offset)) for offset in offsets]
+        with self.loop(0, b.sub(block.stop, block.start), self.step) as column:
+            k, inputs = b.add(block.start, column), self.index(column, 4 * block.rows, block.address)
+            if tiling.is_staged:
+                self._prefetch_next_block(block, column, first_row, tile)
+            else:
+                ahead = self.index(b.udiv(column, I64(self.step)), block.prefetch_pace, block.prefetch_from)
+                for row in weight_rows:
+                    self.prefetch(b.add(self.weight_address(row, 0), ahead), level=2)
+                    self.prefetch(b.add(self.weight_address(row, k), I64(NEAR)), level=1)
             for part in range(0, self.step, lanes):
-                weights = [self._weights(*each, k, part) for each in zip(weight_rows, addresses, strict=True)]
-                for m in range(count):
-                    x, own = self.floats(self.x, b.add(inputs, I64(part * count + m * lanes))), sums[m * TILE :][:TILE]
-                    for w, total in zip(weights, own, strict=True):
+                if tiling.is_staged:
+                    weights = [self.floats(self.scratch, self._staged_index(row, column, part)) for row in band_rows]
+                else:
+                    weights = [self._weights(row, k, part) for row in weight_rows]
+                for m in range(block.rows):
+                    x = self.floats(inputs, part * block.rows + m * lanes)
+                    for w, total in zip(weights, own := sums[m * tile :][:tile], strict=True):
                         b.store(self.fma(w, x, b.load(total)), total)
                     self.fence([b.load(total) for total in own])
         for total, offset in zip(sums, offsets, strict=True):
-            self.store(b.load(total), self.scratch, offset)
+            self.store(b.load(total), stored, offset)
 
-    def _weights(self, row: Value, address: Value, k: Value, part: int) -> Value:
-        """As float32, the weights of `row` that go with the packed columns from `k + part` on. `address` is at `k`."""
+    def _prefetch_next_block(self, block: _Block, column: Value, first_row: Value, tile: int) -> None:
+        """Each of the band's tiles prefetches its share, at the pace at which it goes through this block."""
+        b, share = self.b, 4 * block.rows * tile // BAND  # bytes for each column
+        earlier_tiles = b.udiv(b.add(first_row, I64(BAND)), I64(tile))  # with those that span this block
+        start = self.index(self.index(earlier_tiles, b.sub(block.stop, block.start), column), share, block.address)
+        for offset in range(0, share * self.step, LINE):
+            self.prefetch(b.add(start, I64(offset)), level=1)
+
+    def _weights(self, row: Value, k: Value, part: int) -> Value:
+        """As float32, the weights of `row` that go with the packed columns from `k + part` on."""
         b, ints, lanes, codes = self.b, self.ints, self.lanes, ir.VectorType(I8, self.lanes)
+        address = self.weight_address(row, k)
         if self.fmt in ("float32", "float16"):
             return self.floats(address, part, self.fmt)
         if self.fmt == "bfloat16":

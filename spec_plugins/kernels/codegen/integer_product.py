@@ -18,14 +18,13 @@ from functools import reduce
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import F32, I8, I16, I32, I64, ROUNDER, Value
-from spec_plugins.kernels.codegen.product import Product
+from spec_plugins.kernels.codegen.product import LINE, Product
 from spec_plugins.kernels.formats import BAND, GROUP, WEIGHT_BITS, Format
 from spec_plugins.kernels.native import Cpu
 
 STEPS = GROUP // 4
 RECORD = STEPS + 2
 ROWS = 16  # of `x`, whose records and sums stay in the first-level cache while a band's tiles pass
-LINE = 64
 
 
 def build(cpu: Cpu, fmt: Format) -> str:
@@ -34,8 +33,6 @@ def build(cpu: Cpu, fmt: Format) -> str:
 
 
 class _IntegerProduct(Product):
-    input_bytes = 1
-
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu, fmt)
         self.block, self.bytes = GROUP * cpu.lanes, ir.VectorType(I8, 4 * cpu.lanes)
@@ -75,25 +72,26 @@ class _IntegerProduct(Product):
             self.store(scale, record, STEPS * lanes)
             self.store(term, record, (STEPS + 1) * lanes)
 
-    def add_band(self, n: Value, first: Value, height: Value) -> None:
-        """While it works, it prefetches the next band at an even pace."""
-        b, K, following = self.b, self.K, self.b.add(n, I64(BAND))
-        pace = self.ceil_div(I64(self.tile * self.block * WEIGHT_BITS[self.fmt] // 8), height)
-        fetched, due = (self.variable(self.weight_address(following, 0)) for _ in range(2))
+    def add_band(self, first: Value, height: Value) -> None:
+        b, K = self.b, self.K
         with self.loop(0, self.ceil_div(K, self.block), 1) as block, self.loop(0, height, ROWS) as rows:
             k = self._block_start(block, K)
+            following = self.next_column(b.add(k, I64(self.block)))
             with self.loop(0, BAND, self.tile) as tile:
-                weight_rows = [b.add(tile, I64(row)) for row in range(self.tile)]
-                weights = [self._weights(b.add(n, row), k) for row in weight_rows]
-                for row in weight_rows if self.fmt == "int4" else ():
-                    self.prefetch(self._scales_address(b.add(following, row), k), level=2)
+                band_rows = [b.add(tile, I64(row)) for row in range(self.tile)]
+                weights = [self._weights(self.weight_row(row), k) for row in band_rows]
+                with b.if_then(b.icmp_signed("==", rows, I64(0))):
+                    for row in band_rows:
+                        self._prefetch(self.weight_row(row), following)
                 with self.loop(rows, self.min(b.add(rows, I64(ROWS)), height), 1) as m:
-                    b.store(b.add(b.load(due), pace), due)
-                    with self.repeat(lambda: b.icmp_signed("<", b.load(fetched), b.load(due))):
-                        self.prefetch(b.load(fetched), level=2)
-                        b.store(b.add(b.load(fetched), I64(LINE)), fetched)
                     record = self.index(self.index(block, self.M, b.add(first, m)), RECORD * 4 * self.lanes, self.x)
-                    self._add_row(record, weights, [self.sum_index(m, row) for row in weight_rows])
+                    self._add_row(record, weights, [self.sum_index(m, row) for row in band_rows])
+
+    def _prefetch(self, row: Value, k: Value) -> None:
+        for offset in range(0, self.block * WEIGHT_BITS[self.fmt] // 8, LINE):
+            self.prefetch(self.b.add(self.weight_address(row, k), I64(offset)), level=1)
+        if self.fmt == "int4":
+            self.prefetch(self._scales_address(row, k), level=1)
 
     def _add_row(self, record: Value, weights: Sequence[list[Value]], offsets: Sequence[Value]) -> None:
         """Add one block of one row of `x`, times each of a tile's `weights`, to the sums at `offsets`."""

@@ -1,22 +1,24 @@
 """The frame of `y = x @ w.T`, for float32 `x` [M, K] and `y` [M, N], and a weight too large for the CPU's caches.
 
-A thread takes a band of weight rows and a panel of the rows of `x`, which is small enough to stay in cache while the
-weight streams past. Each output is summed in the lanes of a vector, in one fixed order, and then across them. So a
-row's result depends neither on the other rows nor on the number of threads.
+A thread takes a band of weight rows and a panel of the rows of `x`, which stays in cache while the weight streams past.
+Each output is summed in the lanes of a vector, in one fixed order, and then across them. The number of rows of `x`
+decides only which outputs are worked on together. So a row's result depends neither on the others nor on the threads.
+
+With few rows of `x` the time goes into reading the weight. A band's rows then lie far apart, and each is followed in
+memory by the next band's: a core reads a dozen long streams faster than one.
 """
 
 from abc import ABC, abstractmethod
 
-from spec_plugins.kernels.codegen.emitting import I64, Emitter, Number, Value
+from spec_plugins.kernels.codegen.emitting import I32, I64, Emitter, Number, Value
 from spec_plugins.kernels.formats import BAND, MAX_PANEL, WEIGHT_BITS, Format
 from spec_plugins.kernels.native import Cpu
 
-_PANEL_BYTES = 1 << 19
+LINE = 64  # bytes of a cache line
+MAX_STREAMED = 4  # rows of `x`, up to which a band's rows lie apart
 
 
 class Product(Emitter, ABC):
-    input_bytes: int  # that a packed value of `x` takes, about
-
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu)
         self.fmt = fmt
@@ -26,31 +28,44 @@ class Product(Emitter, ABC):
         """Lay `x` out as `add_band` reads it, in at most as many bytes. Only integers have `input_scales` [K]."""
 
     @abstractmethod
-    def add_band(self, n: Value, first: Value, height: Value) -> None:
-        """Add to each `sum_index`, for the weight rows from `n` on, and `height` rows of `x` from `first` on."""
+    def add_band(self, first: Value, height: Value) -> None:
+        """Add to each `sum_index`, for the band's weight rows, and `height` rows of `x` from `first` on."""
 
     def product(self, x: Value, weight: Value, scales: Value, y: Value, M: Value, N: Value, K: Value, T: Value) -> None:
         """`x` is packed, `scales` are as in `formats`, and `T` is the number of threads."""
-        self.x, self.weight, self.scales, self.M, self.K = x, weight, scales, M, K
-        b, lanes, bands, panels = self.b, self.lanes, self.ceil_div(N, BAND), self.panels(M, K)
+        self.x, self.weight, self.scales, self.M, self.N, self.K = x, weight, scales, M, N, K
+        b, bands, panels = self.b, self.ceil_div(N, BAND), self.panels(M)
+        is_streamed = b.icmp_signed("<=", M, I64(MAX_STREAMED))
+        self._row_step, self._band_step = b.select(is_streamed, bands, I64(1)), b.select(is_streamed, I64(1), I64(BAND))
         with self.claimed(b.mul(panels, bands), T) as job:
-            n = self.min(self.index(b.urem(job, bands), BAND), b.sub(N, I64(BAND)))  # a ragged last band overlaps
+            # A ragged last band overlaps the one before it.
+            self._first_row = self.min(b.mul(b.urem(job, bands), self._band_step), b.sub(N, I64(BAND)))
             first, height = self.part(b.udiv(job, bands), panels, M)
-            with self.loop(0, self.sum_index(height, 0), lanes) as offset:
+            with self.loop(0, self.sum_index(height, 0), self.lanes) as offset:
                 self.store(self.vector(None), self.scratch, offset)
-            self.add_band(n, first, height)
+            self.add_band(first, height)
             with self.loop(0, height, 1) as m:
-                for start in range(0, BAND, lanes):
-                    rows, column = range(start, min(BAND, start + lanes)), b.add(n, I64(start))
-                    sums = self.reduce([self.floats(self.scratch, self.sum_index(m, row)) for row in rows])
-                    sums = self.pick(sums, sums, range(len(rows)))
-                    if self.fmt == "int8":
-                        sums = b.fmul(sums, self.load(sums.type, scales, column))
-                    self.store(sums, y, self.index(b.add(first, m), N, column))
+                outputs = self.index(self.index(b.add(first, m), N), 4, y)
+                for start in range(0, BAND, self.lanes):
+                    self._store_sums(m, range(start, min(BAND, start + self.lanes)), outputs, is_streamed)
 
-    def panels(self, M: Value, K: Value) -> Value:
-        fitting = self.index(self.b.udiv(I64(_PANEL_BYTES // (8 * self.input_bytes)), K), 8)
-        return self.ceil_div(M, self.min(I64(MAX_PANEL), self.max(I64(32), fitting)))
+    def _store_sums(self, m: Value, rows: range, outputs: Value, is_streamed: Value) -> None:
+        b, sums = self.b, self.reduce([self.floats(self.scratch, self.sum_index(m, row)) for row in rows])
+
+        def store(total: Value, row: int) -> None:
+            if self.fmt == "int8":
+                total = b.fmul(total, self.load(total.type, self.scales, self.weight_row(row)))
+            self.store(total, outputs, self.weight_row(row))
+
+        with b.if_else(is_streamed) as (apart, together):
+            with apart:
+                for lane, row in enumerate(rows):
+                    store(b.extract_element(sums, I32(lane)), row)
+            with together:
+                store(self.pick(sums, sums, range(len(rows))), rows.start)
+
+    def panels(self, M: Value) -> Value:
+        return self.ceil_div(M, MAX_PANEL)
 
     def part(self, index: Value, parts: Value, total: Value) -> tuple[Value, Value]:
         """Return the start and the length of one of so many even `parts` of `total`."""
@@ -58,12 +73,22 @@ class Product(Emitter, ABC):
         start, stop = (b.udiv(b.mul(each, total), parts) for each in (index, b.add(index, I64(1))))
         return start, b.sub(stop, start)
 
-    def sum_index(self, x_row: Number, weight_row: Number) -> Value:
+    def sum_index(self, x_row: Number, band_row: Number) -> Value:
         """The sums lie in the scratch memory, as [panel, BAND, lanes]."""
-        return self.index(self.index(x_row, BAND, weight_row), self.lanes)
+        return self.index(self.index(x_row, BAND, band_row), self.lanes)
+
+    def weight_row(self, band_row: Number) -> Value:
+        """Past the end of the weight, its last row is repeated."""
+        return self.min(self.index(band_row, self._row_step, self._first_row), self.b.sub(self.N, I64(1)))
+
+    def next_column(self, stop: Value) -> Value:
+        """Return where a band's row goes on after the column `stop`: there, or in the next band's row."""
+        return self.b.select(self.b.icmp_signed("<", stop, self.K), stop, self.b.mul(self._band_step, self.K))
 
     def weight_address(self, row: Value, column: Number) -> Value:
-        return self.b.add(self.weight, self.weight_bytes(self.index(row, self.K, column)))
+        return self.index(
+            row, self.weight_bytes(self.K), self.b.add(self.weight, self.weight_bytes(self.index(column, 1)))
+        )
 
     def weight_bytes(self, count: Value) -> Value:
         bits = WEIGHT_BITS[self.fmt]
