@@ -45,7 +45,7 @@ ABLATIONS: dict[str, list[tuple[Any, str, Any]]] = {
     ],
     "a model's guesses": [(DrafterSlot, "costly_helper", None)],
     "learning the bias": [(tuning, "LEARNING_RATE", 0)],
-    "weighing the slowest": [(tuning, "BATCH_LAG", 1e9)],
+    "weighing the slowest": [(tuning, "BATCH_LAG", 1e9), (tuning, "BATCH_WORTH", 1)],
 }
 MIN_GAIN = 1.005  # a smaller one is within the replay's own noise
 PASSES = 2
@@ -58,7 +58,7 @@ def speedups(tables: Mapping[str, Any], outputs: Sequence[Output], seeds: int) -
 def neighbours(name: str) -> list[float]:
     """Return half and twice the present value. For a share near 1, that is of its distance from 1."""
     value = getattr(tuning, name)
-    if name in ("DECAY", "GUESS_WORTH"):
+    if name in ("DECAY", "GUESS_WORTH", "BATCH_WORTH"):
         return [round(1 - (1 - value) * factor, 4) for factor in (0.5, 2)]
     return [type(value)(value * factor) or value for factor in (0.5, 2)]
 

@@ -98,7 +98,7 @@ class ReplayedTarget:
         return len(self.lengths)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
-        self.clock.time += self.clock.cost("target", self.batch_size * batch.query_len)
+        self.clock.time += self.clock.cost("target", sum(map(len, batch.tokens.values())))
         logits, spans, start = [], {}, 0
         for slot, tokens in batch.tokens.items():
             positions = [self.lengths[slot] + 1 + depth for depth in batch.depths(slot)]
@@ -179,7 +179,7 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
     team = [DrafterSlot(name, state, list) for name, state in zip(scenario.drafters, states, strict=True)]
     mean_rows = (len(outputs) + 1) // 2
     costs = RoundCosts(lambda rows, width, _: scenario.step_seconds * clock.cost("target", rows * width), mean_rows, 0)
-    policy = AdaptivePolicy(team, costs, VOCAB, 128, ends_together=True)
+    policy = AdaptivePolicy(team, costs, VOCAB, max(len(each.logits["target"]) for each in outputs), ends_together=True)
     plan, stats = ExecutionPlan({Feature.DEVICE_VERIFY: "replayed"}), Speculation()
     proposer = Proposer(policy, plan, Vocabulary(VOCAB, frozenset()), DraftRunners(None), nullcontext(), stats)
     target = ReplayedTarget(outputs, clock, dict.fromkeys(range(len(outputs)), 0))

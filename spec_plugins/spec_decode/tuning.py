@@ -12,6 +12,7 @@ TAIL_SHARE = 0.1  # of the probability that a draw is wrong, added for the token
 NUM_ALTERNATIVES = 7  # runners-up that go into the tree beside each draw
 GUESS_WORTH = 0.7  # of a step that a right guess saves, since the draft may end before it
 BATCH_LAG = 24.0  # a request that leads the slowest by this many tokens, divided by the batch size, counts 1/e as much
+BATCH_WORTH = 0.8  # of an accepted token in a large batch, whose passes go on until its slowest request ends
 RETRY_SHARE = 0.015  # of the time, that may go into retrying what is not profitable
 MAX_IDLE_ROUNDS = 16  # after which it is retried, unless that would take more than the share above
 MAX_LONE_COST = 0.5  # the most that a token of the only drafter is taken to cost, since the user asked for it

@@ -56,6 +56,25 @@ def test_a_batch_is_weighed_by_how_it_advances():
     assert adaptive([slot()], requests, 0.3, grouped=True).draft_len(halves, 0) == 0
 
 
+def test_a_batch_that_ends_together_needs_a_margin():
+    requests = [Request() for _ in range(8)]
+    likely = {request: [0.8] for request in requests}
+    assert adaptive([slot()], requests, 0.7).draft_len(likely, 0) == 0
+    assert adaptive([slot()], requests, 0.7, ends_together=False).draft_len(likely, 0) == 1
+
+
+def test_a_draft_reads_no_prompts_until_the_batch_has_rows_to_spare():
+    """A pass is flat up to 8 tokens, so a batch of 8 has none."""
+    team, requests = [slot(cost=0, start_cost=0), slot(cost=0.05, start_cost=10)], [Request() for _ in range(8)]
+    costs = RoundCosts(lambda rows, query_len, context: max(1, rows * query_len / 8), 4, 0)
+    policy, chosen = AdaptivePolicy(team, costs, VOCAB, 100, ends_together=True), {}
+    team[1].idle_rounds = 100  # it is due to be tried, whatever its profit
+    for count in (8, 2):
+        policy.begin_round(requests[:count], count, False)
+        chosen[count] = policy.choose_drafters(team[1:], {each: [Tree(0).root] for each in requests[:count]}, 8)
+    assert chosen == {8: [], 2: team[1:]}
+
+
 @pytest.mark.parametrize(("round_cost", "winner"), [(0.05, 1), (1.5, 0)])
 def test_a_block_drafter_pays_its_round_cost_once(round_cost, winner):
     team, request = [slot(cost=0.1), slot(round_cost=round_cost)], Request()

@@ -29,7 +29,8 @@ class AdaptivePolicy(DraftPolicy):
         """If the requests' results are returned together, `ends_together`, the slowest requests count most."""
         self._costs, self._vocab_size, self._ends_together = costs, vocab_size, ends_together
         self._is_alone = len(team) == 1
-        self.drafters = [each for each in team if self._is_alone or self._is_worth_starting(each, max_new_tokens)]
+        self._max_new_tokens = self._tokens_left = max_new_tokens
+        self.drafters = list(filter(self._is_worth_starting, team))
         self.num_alternatives = tuning.NUM_ALTERNATIVES
         priors = max([1.0, *map(self._prior_throughput, self.drafters)]), 1.0, 1.0
         self._tokens, self._time, self._draft_len = (MovingAverage(each, tuning.COST_PRIOR_WEIGHT) for each in priors)
@@ -46,12 +47,13 @@ class AdaptivePolicy(DraftPolicy):
         lag = tuning.BATCH_LAG / len(requests) if self._ends_together else math.inf
         weights = [math.exp((len(shortest.output_ids) - len(each.output_ids)) / lag) for each in requests]
         self._weights = dict(zip(requests, (weight / sum(weights) for weight in weights), strict=True))
-        self._grouped = grouped
+        self._grouped, self._tokens_left = grouped, self._max_new_tokens - len(shortest.output_ids)
         self._cooldown -= 1
         return 0 if self._cooldown >= 0 else min(MAX_DRAFT_LEN, max_query_len(batch_size, self._vocab_size) - 1)
 
     def choose_drafters(self, costly: Sequence[DrafterSlot], roots: Paths, max_depth: int) -> Sequence[DrafterSlot]:
         """Return the profitable ones, the best first. If there is none, each is still tried at growing intervals."""
+        costly = [each for each in costly if each.was_asked or self._is_worth_starting(each)]
         profit = {each: max(self._profits(each, roots, 0, max_depth, False), default=0) for each in costly}
         if profitable := sorted((each for each in costly if profit[each] > 0), key=profit.__getitem__, reverse=True):
             self._retry_after[profitable[0]] = 0
@@ -125,7 +127,8 @@ class AdaptivePolicy(DraftPolicy):
         if self._grouped:
             return math.prod(probabilities.values()) ** (len(self._weights) / len(probabilities))
         weights = [self._weights[request] + 1e-12 for request in probabilities]
-        return sum(map(float.__mul__, weights, probabilities.values())) / sum(weights)
+        worth = tuning.BATCH_WORTH ** (1 - 1 / len(self._weights)) if self._ends_together else 1.0
+        return worth * sum(map(float.__mul__, weights, probabilities.values())) / sum(weights)
 
     def _prior_throughput(self, drafter: DrafterSlot) -> float:
         """Return the throughput of `drafter` alone, at its best fixed length and its expected acceptance."""
@@ -139,9 +142,10 @@ class AdaptivePolicy(DraftPolicy):
         )
         return max(gain / time for gain, time in zip(gains, times, strict=True))
 
-    def _is_worth_starting(self, drafter: DrafterSlot, max_new_tokens: int) -> bool:
-        saved = max_new_tokens * max(tuning.RETRY_SHARE, 1 - 1 / self._prior_throughput(drafter))
-        return drafter.declared.start_cost <= saved
+    def _is_worth_starting(self, drafter: DrafterSlot) -> bool:
+        """Return whether the rest of the call repays the drafter's start, at the present batch size."""
+        saved = self._tokens_left * max(tuning.RETRY_SHARE, 1 - 1 / self._prior_throughput(drafter))
+        return self._is_alone or drafter.declared.start_cost <= saved
 
 
 def _forecast(path: Sequence[Node], drafter: DrafterSlot) -> Iterator[tuple[float, float, float]]:
