@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import time
 
 import pytest
 import torch
@@ -14,6 +13,26 @@ from spec_plugins import enable
 from spec_plugins.cli import main
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner import calibration
+
+
+class Clock:
+    """An idle machine's, whatever else runs beside the tests. Each sample takes 10 microseconds."""
+
+    def __init__(self):
+        self.running = self.waiting = 0.0
+
+    def thread_time(self):
+        return self.running
+
+    def perf_counter(self):
+        self.running += 1e-5
+        return self.running + self.waiting
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    monkeypatch.setattr(calibration, "time", Clock())
+    return calibration.time
 
 
 @pytest.fixture(autouse=True)
@@ -99,11 +118,11 @@ def test_a_busy_machines_timings_are_not_kept(model, measured, calibrations, mon
     assert len(list(calibrations.glob("*.json"))) == 1
 
 
-def test_a_sample_that_was_interrupted_is_taken_again(model, calibrations):
+def test_a_sample_that_was_interrupted_is_taken_again(model, calibrations, clock):
     pauses, forward = [0.5], model.lm_head.forward
 
     def interrupted_once(x):
-        time.sleep(pauses.pop() if pauses and x.shape[1] == calibration.ROWS[-1] else 0)
+        clock.waiting += pauses.pop() if pauses and x.shape[1] == calibration.ROWS[-1] else 0
         return forward(x)
 
     model.lm_head.forward = interrupted_once
