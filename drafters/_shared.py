@@ -93,6 +93,9 @@ class _Copy:
         with self._lock:
             if self._copy is None or self._version != version:
                 self._copy = None  # frees each outdated layer as its successor is built
-                self._copy = quantized_copy(model, bits, backend, dtype, reuse=self._layers, round_inputs=True)
+                is_first = self._version is None  # a model in training would be saved at every call
+                self._copy = quantized_copy(
+                    model, bits, backend, dtype, reuse=self._layers, round_inputs=True, on_disk=is_first
+                )
                 self._version = version
             return self._copy

@@ -7,4 +7,4 @@ import pytest
 @pytest.fixture(autouse=True)
 def no_calibration(monkeypatch):
     """A test's plan must not depend on how busy the machine once was. Where none can be kept, none is taken."""
-    monkeypatch.setattr("spec_plugins.runner.calibration.folder", lambda: Path(os.devnull))
+    monkeypatch.setattr("spec_plugins.utils.files.cache_folder", lambda: Path(os.devnull))

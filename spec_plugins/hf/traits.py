@@ -105,6 +105,10 @@ class ModelTraits:
         """Whether a pass needs other processes."""
         return compat.is_sharded(self.model) or any(hasattr(each, "device_mesh") for each in self.parameters)
 
+    @property
+    def is_whole_on_cpu(self) -> bool:
+        return [device.type for device in self.devices] == ["cpu"] and not (self.is_offloaded or self.is_sharded)
+
     @cached_property
     def has_llm_int8(self) -> bool:
         return any(map(is_llm_int8, self.modules))

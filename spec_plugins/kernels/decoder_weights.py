@@ -47,7 +47,7 @@ class Layer:
 def unsupported_reason(traits: ModelTraits) -> str | None:
     """Return what would make the model's own forward differ from its description. Tensors are checked when read."""
     kind, modules = type(traits.model), traits.modules
-    if [device.type for device in traits.devices] != ["cpu"] or traits.is_offloaded or traits.is_sharded:
+    if not traits.is_whole_on_cpu:
         return "the model does not lie whole in this CPU's memory"
     if native.cpu() is None:
         return "the kernels do not run on this CPU"

@@ -35,11 +35,14 @@ class DequantizingLinear(nn.Module):
     bias: Tensor | None
     saved_transposed = False  # as in GPT-2's Conv1D
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int, divisors: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, bits: int, rounded: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        """`rounded` are the weight's codes and scales, if they are known."""
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.bits, self._dtype = bits, weight.dtype
-        codes, scales = _round(weight, bits, divisors)
+        codes, scales = rounded or _round(weight, bits, None)
         self.register_buffer("codes", codes)
         self.register_buffer("scales", scales)
         self.register_buffer("bias", None if bias is None else bias.detach())
@@ -107,8 +110,15 @@ class IntegerLinear(NativeLinear):
 
     input_scales: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int, input_scales: Tensor) -> None:
-        super().__init__(weight, bias, bits, input_scales)
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        bits: int,
+        input_scales: Tensor,
+        rounded: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        super().__init__(weight, bias, bits, rounded or _round(weight, bits, input_scales))
         self.register_buffer("input_scales", input_scales, persistent=False)
 
     @property

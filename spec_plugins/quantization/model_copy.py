@@ -1,6 +1,6 @@
 """Give a model quantized linear layers: in a copy that shares every other tensor with it, or in place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, TypeVar, get_args
 
@@ -14,6 +14,7 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import quantized
 from spec_plugins.kernels.products import MIN_INTEGER_WIDTH
 from spec_plugins.quantization import equalization, weights
+from spec_plugins.quantization.disk_copy import DiskCopy, Rounded
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,6 +30,7 @@ def quantized_copy(
     *,
     reuse: dict[Any, Any] | None = None,
     round_inputs: bool | None = None,
+    on_disk: bool = False,
 ) -> Any:
     """A copy of `model` for inference, with 8-bit or 4-bit linear layers. `model` is left as it is.
 
@@ -37,9 +39,14 @@ def quantized_copy(
     `round_inputs` is as in `quantize`.
 
     Copies that are given the same `reuse`, at first an empty dict, share the layers whose weights have not changed.
+    With `on_disk`, a large copy for the "native" back end is kept in the cache folder for the next process.
     """
     model = compat.uncompiled(model)
-    layers = dict(_quantized_layers(model, bits, backend, round_inputs, reuse=reuse))
+    disk = DiskCopy.of(model, _cheaper_bits(model, bits), round_inputs) if on_disk and backend == "native" else None
+    saved = disk.read() if disk else {}
+    layers = dict(_quantized_layers(model, bits, backend, round_inputs, saved, reuse=reuse))
+    if disk and not saved:
+        disk.write(layers)
     if not layers and any(hasattr(weight, "__tensor_flatten__") for weight in model.parameters()):  # as torchao's
         raise _from_another_quantizer(model)
     twin = _rebuild(model, layers, dtype).eval()
@@ -64,7 +71,7 @@ def quantize(model: Model, bits: int = 8, *, round_inputs: bool | None = None) -
     if any(hasattr(module, "base_layer") for module in inner.modules()):
         raise UnsupportedError("Cannot quantize a model with peft adapters in place. Call merge_and_unload() first.")
     places = [(parent, key) for parent in inner.modules() for key in parent._modules]
-    for old, new in _quantized_layers(inner, bits, "auto", round_inputs, spare=inner.get_output_embeddings()):
+    for old, new in _quantized_layers(inner, bits, "auto", round_inputs, {}, spare=inner.get_output_embeddings()):
         for parent, key in places:
             if parent._modules[key] is old:
                 setattr(parent, key, new)
@@ -79,6 +86,7 @@ def _quantized_layers(
     bits: int | None,
     backend: quantized.Backend,
     round_inputs: bool | None,
+    saved: Mapping[nn.Module, Rounded],
     spare: nn.Module | None = None,
     reuse: dict[Any, Any] | None = None,
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -108,7 +116,9 @@ def _quantized_layers(
     for module in modules:
         version = build, bits, merged.get(module) or [], fingerprints.of_layer(module), module in wide and whole
         held, layer = earlier.pop(module, (None, None))
-        if held != version:
+        if held != version and module in saved:
+            layer = _saved_layer(module, bits, dtype, saved[module])
+        elif held != version:
             layer = _quantized_layer(module, build, bits, dtype, sizes().get(module) if module in wide else None)
         if module in wide and held != version:
             twins[module]._parameters.clear()  # so that `quantize` frees a layer at a time
@@ -127,6 +137,14 @@ def _quantized_layer(
         if input_sizes is None or equalization.is_rounded_already(weight, bits):
             return build(weight, module.bias, bits)
         return quantized.IntegerLinear(weight, module.bias, bits, equalization.input_scales(weight, input_sizes, bits))
+
+
+def _saved_layer(module: Any, bits: int, dtype: torch.dtype, buffers: Rounded) -> nn.Module:
+    weight, rounded = weights.float_weight(module, dtype), (buffers["codes"], buffers["scales"])
+    assert weight is not None
+    if "input_scales" in buffers:
+        return quantized.IntegerLinear(weight, module.bias, bits, buffers["input_scales"], rounded)
+    return quantized.NativeLinear(weight, module.bias, bits, rounded)
 
 
 def _without_adapters(model: Any, wrappers: list[Any], twins: dict[nn.Module, nn.Module]) -> Any:

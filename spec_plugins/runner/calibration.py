@@ -7,7 +7,6 @@ Those of a busy machine would mislead every later call, so they are not kept.
 import hashlib
 import json
 import math
-import os
 import platform
 import statistics
 import sys
@@ -35,6 +34,7 @@ from spec_plugins.kernels.operands import Operand
 from spec_plugins.kernels.program import Count, Program
 from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
 from spec_plugins.quantization.stepwise import as_steps
+from spec_plugins.utils import files
 from spec_plugins.utils.generators import OwnGenerators
 
 FORMAT = 1
@@ -67,10 +67,6 @@ _afresh: ContextVar[list[Measurement] | None] = ContextVar("spec_plugins.calibra
 _given_up: set[Path] = set()  # this process plans from estimates for these, so that its calls plan alike
 
 
-def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "spec-plugins")
-
-
 @contextmanager
 def afresh() -> Iterator[list[Measurement]]:
     """Measure each model that a call inside plans for, whatever is stored."""
@@ -96,7 +92,7 @@ def linear_seconds(
             "machine": [cpu_name(), torch.get_num_threads(), torch.__version__, native.cpu() is not None],
             "model": [str(model.dtype), kernels, {kind: len(layers) for kind, layers in groups.items()}],
         }
-        path = folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
+        path = files.cache_folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
         kinds = list(groups.values())
         stored = _read(path)
         # A stored file may hold a busy machine's costs.
@@ -113,7 +109,7 @@ def linear_seconds(
 
 
 def _untimed_reason(traits: ModelTraits, weight_bytes: int) -> str | None:
-    if traits.is_offloaded or traits.is_sharded or traits.devices != [torch.device("cpu")]:
+    if not traits.is_whole_on_cpu:
         return "it does not lie whole in this CPU's memory"
     if torch.is_autocast_enabled("cpu"):
         return "it runs under autocast"

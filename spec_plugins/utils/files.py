@@ -6,6 +6,10 @@ from pathlib import Path
 from spec_plugins.errors import ConfigError
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "spec-plugins")
+
+
 def read_text(path: str | os.PathLike[str]) -> str:
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig")

@@ -1,0 +1,117 @@
+"""Keep a large model's quantized layers on disk, where the next process maps them sooner than it could round them.
+
+A file is named after all that decides its contents, so reading it gives the bits that rounding would. It is a cache:
+one that is missing or damaged is made again, and one that cannot be written is done without.
+"""
+
+import hashlib
+import os
+import shutil
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from spec_plugins.hf import compat
+from spec_plugins.kernels import native
+from spec_plugins.utils import files
+
+MIN_BYTES = 1 << 30  # of float weights; fewer are rounded in under a second
+
+_FORMAT = 1  # raise it with any change to the rounding or to the input scales
+_KEPT_VARIABLE, _KEPT = "SPEC_PLUGINS_DISK_COPIES", "2"
+_SPARE_DISK = 4  # times a file's size, that must be free
+_SAMPLES = 256
+
+Rounded = Mapping[str, Tensor]  # one layer's buffers, by name
+
+
+class DiskCopy:
+    def __init__(self, model: Any, settings: object) -> None:
+        config = {key: value for key, value in model.config.to_dict().items() if key != "_name_or_path"}
+        makers = (
+            _FORMAT,
+            version("spec-plugins"),
+            torch.__version__,
+            native.cpu(),
+            type(model),
+            compat.attention_backend(model),
+        )
+        subject = makers, settings, sorted(config.items()), _checksum(chain(model.parameters(), model.buffers()))
+        self._path = (
+            files.cache_folder() / f"copy-{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.safetensors"
+        )
+        self._names = {module: name for name, module in model.named_modules()}
+
+    @classmethod
+    def of(cls, model: Any, *settings: object) -> "DiskCopy | None":
+        """Return None for a model that is small, or is more than plain float weights on the CPU."""
+        weights = list(model.parameters())
+        is_plain = all(type(each) is nn.Parameter and each.is_cpu and each.is_floating_point() for each in weights)
+        is_plain &= not any(hasattr(each, "base_layer") or hasattr(each, "quantized_bits") for each in model.modules())
+        is_large = is_plain and sum(each.nbytes for each in weights) >= MIN_BYTES
+        return cls(model, settings) if is_large and _files_to_keep() else None
+
+    def read(self) -> dict[nn.Module, Rounded]:
+        """Return the saved layers by the model's own, or none."""
+        try:
+            with safe_open(self._path, "pt") as file:
+                tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
+                if file.metadata() != {"checksum": _checksum(tensors.values())}:
+                    return {}
+        except (OSError, SafetensorError):
+            return {}
+        with suppress(OSError):
+            os.utime(self._path)
+        layers: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            name, _, buffer = key.rpartition(".")
+            layers.setdefault(name, {})[buffer] = tensor
+        return {module: layers[name] for module, name in self._names.items() if name in layers}
+
+    def write(self, layers: Mapping[nn.Module, nn.Module]) -> None:
+        """Save `layers`, unless another process is saving a copy. Delete the files that were used longest ago."""
+        tensors = {
+            f"{self._names[module]}.{name}": buffer
+            for module, layer in layers.items()
+            for name, buffer in layer.named_buffers()
+            if name != "bias"
+        }
+        folder = self._path.parent
+        with suppress(OSError, SafetensorError):
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / "copy.lock", timeout=0):
+                saved = sorted(folder.glob("copy-*.safetensors"), key=lambda path: path.stat().st_mtime, reverse=True)
+                for outdated in [path for path in saved if path != self._path][_files_to_keep() - 1 :]:
+                    outdated.unlink()
+                if shutil.disk_usage(folder).free >= _SPARE_DISK * sum(each.nbytes for each in tensors.values()):
+                    fresh = Path(folder, "copy.part")  # other processes read with no lock
+                    save_file(tensors, fresh, {"checksum": _checksum(map(tensors.__getitem__, sorted(tensors)))})
+                    fresh.replace(self._path)
+
+
+def _files_to_keep() -> int:
+    if not (value := os.environ.get(_KEPT_VARIABLE) or _KEPT).isdecimal():
+        warnings.warn(f"Keeping no copy on disk: {_KEPT_VARIABLE} is {value!r}, and no whole number.", stacklevel=1)
+        return 0
+    return int(value)
+
+
+def _checksum(tensors: Iterable[Tensor]) -> str:
+    """Hash each tensor's sum as integers, which is as quick as reading it, and a few values for their order."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        words = data.view(torch.int64) if len(data) % 8 == data.storage_offset() % 8 == 0 else data
+        sample = words[:: len(words) // _SAMPLES + 1].tolist()
+        digest.update(repr((tensor.shape, tensor.dtype, words.sum().item(), sample)).encode())
+    return digest.hexdigest()
