@@ -1,7 +1,8 @@
 """Time this package against plain `generate` and llama.cpp: greedy, interleaved, and on the same token ids.
 
 It saves every run in OUT, and `race_report.py` makes the tables and the plot from that. LLAMA is a folder with
-build/bin/llama-server, draft.gguf, and target-f16.gguf, target-bf16.gguf and target-q8_0.gguf.
+build/bin/llama-server, draft.gguf, and target-f16.gguf, target-bf16.gguf and target-q8_0.gguf. If it also has
+openvino/target and openvino/draft, openvino-genai joins the 16-bit case.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import json
 import time
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,6 +94,10 @@ def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) 
     with ExitStack() as stack:
         methods: dict[str, Method] = {name: partial(generate, model, each) for name, each in assistants.items()}
         methods |= llama_methods(llama, case.peers, stack)
+        if case.peers and not case.quantize and (llama / "openvino").is_dir():
+            methods["openvino-genai F16 with the draft"] = import_module("openvino_pipeline").pipeline(
+                llama / "openvino"
+            )
         names = list(methods)
         for name in names:  # long enough for `auto` to build what it will use
             methods[name]([encode(WARM_UP)], length if name == AUTO else 4)
