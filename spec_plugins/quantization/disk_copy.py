@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,17 +85,21 @@ class DiskCopy:
             for name, buffer in layer.named_buffers()
             if name != "bias"
         }
-        folder = self._path.parent
+        folder, size = self._path.parent, sum(each.nbytes for each in tensors.values())
         with suppress(OSError, SafetensorError):
             folder.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(folder).free < _SPARE_DISK * size:
+                return
             with FileLock(folder / "copy.lock", timeout=0):
+                fresh = folder / "copy.part"  # other processes read with no lock
+                try:
+                    save_file(tensors, fresh, {"checksum": _checksum(map(tensors.__getitem__, sorted(tensors)))})
+                    fresh.replace(self._path)
+                finally:
+                    fresh.unlink(missing_ok=True)
                 saved = sorted(folder.glob("copy-*.safetensors"), key=lambda path: path.stat().st_mtime, reverse=True)
                 for outdated in [path for path in saved if path != self._path][_files_to_keep() - 1 :]:
                     outdated.unlink()
-                if shutil.disk_usage(folder).free >= _SPARE_DISK * sum(each.nbytes for each in tensors.values()):
-                    fresh = Path(folder, "copy.part")  # other processes read with no lock
-                    save_file(tensors, fresh, {"checksum": _checksum(map(tensors.__getitem__, sorted(tensors)))})
-                    fresh.replace(self._path)
 
 
 def _files_to_keep() -> int:

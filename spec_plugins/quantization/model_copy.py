@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from spec_plugins.errors import ConfigError, UnsupportedError, unknown
 from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels import quantized
+from spec_plugins.kernels import native, quantized
 from spec_plugins.kernels.products import MIN_INTEGER_WIDTH
 from spec_plugins.quantization import equalization, weights
 from spec_plugins.quantization.disk_copy import DiskCopy, Rounded
@@ -42,7 +42,8 @@ def quantized_copy(
     With `on_disk`, a large copy for the "native" back end is kept in the cache folder for the next process.
     """
     model = compat.uncompiled(model)
-    disk = DiskCopy.of(model, _cheaper_bits(model, bits), round_inputs) if on_disk and backend == "native" else None
+    on_disk = on_disk and backend == "native" and native.cpu() is not None
+    disk = DiskCopy.of(model, _cheaper_bits(model, bits), round_inputs) if on_disk else None
     saved = disk.read() if disk else {}
     layers = dict(_quantized_layers(model, bits, backend, round_inputs, saved, reuse=reuse))
     if disk and not saved:
