@@ -61,6 +61,7 @@ class Request:
     generator: AbstractContextManager[Any] = field(default_factory=nullcontext)  # wraps each of its random draws
     noise: Noise | None = None  # if it samples, with a verifier that `shares_noise`
     encoder_input: EncoderInput | None = None
+    encoder_output: Tensor | None = None  # of the target's encoder: [1, positions, width]
 
     slot: int = -1  # its number in the KV cache, and `row` to its drafters; fixed from its prefill to its end
     output_ids: list[int] = field(default_factory=list)

@@ -36,7 +36,7 @@ class PreparedCall(ModelInputs):
 
     def requests(self, verifier: Verifier, generators: OwnGenerators | None = None) -> list[Request]:
         """Return one for each row. They draw from `generators`, or else from PyTorch's own."""
-        ids, noise = self.ids, None
+        ids, noise, encoded = self.ids, None, self.model_kwargs.get("encoder_outputs")
         if verifier.shares_noise and self.params.do_sample:
             noise = Noise(len(ids), ids.device, generators.on(ids.device) if generators else None)
         return [
@@ -50,6 +50,7 @@ class PreparedCall(ModelInputs):
                 generator=generators or nullcontext(),
                 noise=noise,
                 encoder_input=self._encoder_input(row),
+                encoder_output=None if encoded is None else encoded[0][row, None],
             )
             for row in range(len(ids))
         ]

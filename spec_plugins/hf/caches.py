@@ -23,9 +23,9 @@ def default(model: Any) -> Any:
     return DynamicCache(config=model.config.get_text_config(decoder=True))
 
 
-def with_empty_cross_attention(model: Any, cache: Any) -> Any:
-    """Return the self-attention `cache` in the form that `model` takes."""
-    return EncoderDecoderCache(cache, DynamicCache()) if model.config.is_encoder_decoder else cache
+def with_empty_cross_attention(cache: Any, has_encoder: bool) -> Any:
+    """Return the self-attention `cache` in the form that a model takes."""
+    return EncoderDecoderCache(cache, DynamicCache()) if has_encoder else cache
 
 
 def self_attention(cache: Any) -> Any:

@@ -168,6 +168,11 @@ class ModelTraits:
         return not self._model_types & _NO_BLOCKS and getattr(self.config, "is_causal", True) and not looks_ahead
 
     @property
+    def borrows_encoder(self) -> bool:
+        """Whether it is a decoder alone that attends to another model's encoder, as Distil-Whisper's is."""
+        return not self.is_encoder_decoder and "encoder_outputs" in self._arguments
+
+    @property
     def takes_position_ids(self) -> bool:
         return self.position_key in self._arguments
 

@@ -55,7 +55,7 @@ def snapshot(model: Any, inputs: ModelInputs) -> Sample:
 
 
 def _empty_cache(model: Any) -> Any:
-    return caches.with_empty_cross_attention(model, caches.default(model))
+    return caches.with_empty_cross_attention(caches.default(model), model.config.is_encoder_decoder)
 
 
 def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:

@@ -28,7 +28,7 @@ class DecoderState:
         cache: KVCache = RaggedKVCache.empty(slots)
         if traits.is_recurrent:
             cache = RecurrentStateCache(caches.default(traits.model), dict.fromkeys(slots, 0))
-        whole = caches.with_empty_cross_attention(traits.model, cache.hf_cache)
+        whole = caches.with_empty_cross_attention(cache.hf_cache, has_encoder=bool(encoder_kwargs))
         model_kwargs = {compat.CACHE_KEY: whole, "use_cache": True, **encoder_kwargs}
         return cls(cache, Positions.after_prompt(traits, model_kwargs, len(slots), 0, explicit=True), model_kwargs)
 
@@ -53,7 +53,7 @@ class DecoderState:
     def free(self, slots: Collection[int]) -> None:
         rows = self.cache.free(slots)
         self.positions = self.positions.select(rows)
-        if self.positions.traits.is_encoder_decoder:
+        if self.model_kwargs.get("encoder_outputs") is not None:
             encoded = {name: self.model_kwargs.get(name) for name in ("encoder_outputs", "attention_mask")}
             whole = caches.map_cross_attention(self.model_kwargs[compat.CACHE_KEY], lambda tensor: tensor[rows])
             selected = tree_map_only(Tensor, lambda tensor: tensor[rows], encoded)

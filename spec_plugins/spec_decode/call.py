@@ -48,7 +48,7 @@ class DraftCall(Call):
             raise UnsupportedError("A draft model has no cache with gradient checkpointing in training mode.")
         if reason := traits.unsupported_cache_reason() or self._unsupported_encoder_reason(traits):
             raise UnsupportedError(f"A draft model cannot be run with {reason}.")
-        return self.runners.with_own_cache(traits)
+        return self.runners.with_own_cache(traits, traits.is_encoder_decoder or self._lends_encoder_to(traits))
 
     def fork(self, model: Any) -> DraftRunner:
         return self.runners.forked(self._factory.traits(model))
@@ -58,7 +58,12 @@ class DraftCall(Call):
         cost = self._factory.cost(self._factory.traits(model))
         return cost(self.rows, tokens, max(0, self.prompt_length - tokens // 2)) / step
 
+    def _lends_encoder_to(self, draft: ModelTraits) -> bool:
+        return draft.borrows_encoder and self._traits.is_encoder_decoder
+
     def _unsupported_encoder_reason(self, draft: ModelTraits) -> str | None:
+        if self._lends_encoder_to(draft) and draft.config.hidden_size != self._traits.config.hidden_size:
+            return f"{draft.name}, which has no encoder, and is not as wide as the target's"
         if not draft.is_encoder_decoder:
             return None
         input_name = draft.model.main_input_name

@@ -11,7 +11,7 @@ from torch import Tensor
 from spec_plugins.api.drafter import DraftRequest
 from spec_plugins.errors import PluginError
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.request import EncoderInput, Request
+from spec_plugins.request import Request
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.parallel import Target
 from spec_plugins.runner.state import DecoderState
@@ -67,7 +67,8 @@ class BaseRunner:
 class OwnCacheRunner(BaseRunner):
     """Caches each row that it is asked about. Rows that it is asked about together run as one batch."""
 
-    def __init__(self, traits: ModelTraits, factory: RunnerFactory, sources: Mapping[int, EncoderInput]) -> None:
+    def __init__(self, traits: ModelTraits, factory: RunnerFactory, sources: Mapping[int, Request] | None) -> None:
+        """`sources` are the requests by row, for a model that attends to an encoder: its own, or the target's."""
         super().__init__(traits, traits.first_boundary, [])
         self._factory, self._sources = factory, sources
         self._is_ragged = traits.supports_ragged_rows and not traits.is_recurrent
@@ -75,7 +76,7 @@ class OwnCacheRunner(BaseRunner):
     def free(self, rows: Set[int]) -> None:
         """Drop finished rows. A lone row stays, since a state that serves one request may number it as it likes."""
         self._guessed = None
-        if sum(len(batch.tokens) for batch in self._batches) > 1 or self._traits.is_encoder_decoder:
+        if sum(len(batch.tokens) for batch in self._batches) > 1 or self._sources is not None:
             for batch in list(self._batches):
                 if batch.tokens.keys() <= rows:
                     self._batches.remove(batch)
@@ -100,19 +101,25 @@ class OwnCacheRunner(BaseRunner):
                 batch.runner.close()
                 self._batches[index] = batch = self._start(list(batch.tokens))
             logits |= batch.forward(sequences, num_logits)
-        if self._is_ragged and not self._traits.is_encoder_decoder:  # new rows have read their prompts by themselves
+        if self._is_ragged and self._sources is None:  # new rows have read their prompts by themselves
             for index in reversed(asked[1:]):
                 self._batches[asked[0]].merge(self._batches.pop(index))
         return logits
 
     def _start(self, rows: Sequence[int]) -> DraftBatch:
-        state = DecoderState.empty(self._traits, rows, self._encode(rows) if self._traits.is_encoder_decoder else {})
+        state = DecoderState.empty(
+            self._traits, rows, {} if self._sources is None else self._encode(self._sources, rows)
+        )
         return DraftBatch(self._traits, self._factory.for_draft(self._traits, state), {row: [] for row in rows})
 
-    def _encode(self, rows: Sequence[int]) -> dict[str, Any]:
-        if not self._sources.keys() >= set(rows):
+    def _encode(self, requests: Mapping[int, Request], rows: Sequence[int]) -> dict[str, Any]:
+        if not requests.keys() >= set(rows):
             raise PluginError("A drafter may run an encoder-decoder only on the rows of the call, once it has begun.")
-        model, sources, model_kwargs = self._traits.model, [self._sources[row] for row in rows], {}
+        model, model_kwargs = self._traits.model, {}
+        if self._traits.borrows_encoder:
+            outputs = torch.cat([output for row in rows if (output := requests[row].encoder_output) is not None])
+            return {"encoder_outputs": (outputs.to(self._traits.input_device, model.dtype),)}
+        sources = [each for row in rows if (each := requests[row].encoder_input) is not None]
         inputs = torch.cat([each.inputs for each in sources]).to(self._traits.input_device)
         if inputs.is_floating_point():
             inputs = inputs.to(model.dtype)
@@ -156,11 +163,11 @@ class DraftRunners:
         self._factory = factory
         self._runners: WeakSet[OwnCacheRunner] = WeakSet()
         self._requests: dict[int, Request] = {}  # the running ones, by slot
-        self._encoder_inputs: dict[int, EncoderInput] = {}  # by slot, of its latest request
+        self._encoded: dict[int, Request] = {}  # each slot's latest request, if the target has an encoder
         self._target: Target | None = None
 
-    def with_own_cache(self, traits: ModelTraits) -> OwnCacheRunner:
-        self._runners.add(runner := OwnCacheRunner(traits, self._factory, self._encoder_inputs))
+    def with_own_cache(self, traits: ModelTraits, has_encoder: bool) -> OwnCacheRunner:
+        self._runners.add(runner := OwnCacheRunner(traits, self._factory, self._encoded if has_encoder else None))
         return runner
 
     def forked(self, traits: ModelTraits) -> ForkedRunner:
@@ -170,8 +177,8 @@ class DraftRunners:
 
     def add(self, request: Request, target: Target) -> None:
         self._requests[request.slot], self._target = request, target
-        if request.encoder_input is not None:
-            self._encoder_inputs[request.slot] = request.encoder_input
+        if request.encoder_output is not None:
+            self._encoded[request.slot] = request
 
     def remove(self, slots: Set[int], free_rows: bool) -> None:
         self._requests = {slot: request for slot, request in self._requests.items() if slot not in slots}

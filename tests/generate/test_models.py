@@ -1,11 +1,13 @@
 """Each family of models, as target and as draft."""
 
+import copy
+
 import pytest
 import torch
 from families import DECODERS, RECURRENT, decoder, seq2seq, served, vision_language
 from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
 from spec_drafters.model import ModelDrafter
-from transformers import DynamicCache, GPTNeoConfig, GPTNeoForCausalLM, PreTrainedConfig
+from transformers import DynamicCache, GPTNeoConfig, GPTNeoForCausalLM, PreTrainedConfig, WhisperForCausalLM
 
 from spec_plugins import UnsupportedError, enable
 from spec_plugins.hf.compat import CACHE_KEY
@@ -106,6 +108,21 @@ def test_whisper_counts_positions_from_its_decoders_mask(start):
     plain = generate(model, False, **inputs)
     for drafter in (batch_oracle(plain, 4), ModelDrafter(seq2seq("whisper", 1))):
         assert_same(generate(model, fixed(drafter), **inputs), plain)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_decoder_alone_attends_to_the_targets_encoder(rows):
+    """The draft is the target's own decoder, so it is right only if each row gets its own sound."""
+    model = enable(seq2seq("whisper"))
+    draft = WhisperForCausalLM(copy.deepcopy(model.config)).eval()
+    assert not draft.load_state_dict(model.state_dict(), strict=False).missing_keys
+    inputs = {"prompt": torch.randn(rows, 4, 16), "attention_mask": None, "max_new_tokens": 12, **SCORED}
+    ours = generate(model, fixed("model", model=draft), **inputs)
+    assert_same(ours, generate(model, False, **inputs))
+    assert ours.speculation.accepted == ours.speculation.drafted > 4 * rows
+    draft.config.d_model = 16
+    with pytest.raises(UnsupportedError, match="not as wide"):
+        generate(model, draft, **inputs)
 
 
 def test_a_drafter_gets_the_encoders_text_for_each_returned_sequence():
