@@ -6,6 +6,7 @@ from spec_plugins import Drafter, hookimpl
 
 from .auto import AutoDrafter
 from .cascade import CascadeDrafter
+from .heads import DFlashDrafter, DSparkDrafter, Eagle3Drafter, MtpDrafter
 from .model import ModelDrafter
 from .ngram import NgramDrafter
 from .recycle import RecycleDrafter
@@ -16,7 +17,11 @@ from .self_draft import SelfDrafter
 def register_drafters(register: Callable[[str, Callable[..., Drafter]], None]) -> None:
     register("auto", AutoDrafter)
     register("cascade", CascadeDrafter)
+    register("dflash", DFlashDrafter)
+    register("dspark", DSparkDrafter)
+    register("eagle3", Eagle3Drafter)
     register("model", ModelDrafter)
+    register("mtp", MtpDrafter)
     register("ngram", NgramDrafter)
     register("recycle", RecycleDrafter)
     register("self", SelfDrafter)

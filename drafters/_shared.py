@@ -3,8 +3,9 @@
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,9 @@ from transformers import AutoTokenizer
 from spec_plugins import Call, ConfigError, DraftRequest, DraftRunner, DraftState, Features, quantized_copy
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
+Bits = Literal["auto", "none", 8, 4]
+
+_MIN_PARAMETERS_TO_QUANTIZE = 20e6  # below this, a step's time is not in reading weights
 
 
 class LanguageModelState(DraftState):
@@ -67,6 +71,36 @@ def is_quantized(model: Any) -> bool:
     """torchao's `quantize_` leaves no mark on the model but the type of its weights."""
     marked = getattr(model, "is_quantized", False) or hasattr(model, "quantized_bits")
     return marked or any(type(weight) is not torch.nn.Parameter for weight in model.parameters())
+
+
+def check_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ConfigError(f"The draft cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
+
+
+def for_drafting(draft: Any, bits: Bits, widen: bool = True) -> Any:
+    """Return a draft that was loaded for this purpose, in the form that `bits` asks for."""
+    if copy := quantized_draft(draft, bits, partial(quantized_copy, round_inputs=True), widen):
+        return copy  # and the float weights are freed
+    return draft.float() if widen and bits == "auto" and _is_bound_by_its_weights(draft) else draft
+
+
+def quantized_draft(draft: Any, bits: Bits, make_copy: Callable[..., Any], widen: bool = True) -> Any:
+    """Return the copy that `bits` asks for, or None. On a CPU, 16-bit activations only add conversions, so `widen`."""
+    dtype = torch.float32 if widen and draft.device.type == "cpu" else None
+    if bits in (8, 4):
+        return make_copy(draft, bits, "auto", dtype)
+    if bits == "auto" and _is_bound_by_its_weights(draft):
+        with suppress(ConfigError):  # without the native kernel, 8 bits may be many times slower than float32
+            return make_copy(draft, 8, "native", dtype)
+    return None
+
+
+def _is_bound_by_its_weights(draft: Any) -> bool:
+    floats_on_cpu = not is_quantized(draft) and all(weight.is_cpu for weight in draft.parameters())
+    return floats_on_cpu and draft.num_parameters() >= _MIN_PARAMETERS_TO_QUANTIZE
 
 
 def cached_copy(call: Call, model: Any, bits: int | None, backend: Backend, dtype: torch.dtype | None = None) -> Any:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import heads
 import torch
 import torch.distributed as dist
 from helpers import Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny
@@ -59,6 +60,20 @@ def compose(whole):
     assert free.called
 
 
+def with_a_head(whole):
+    """It has no embeddings or output layer, and the target's output layer is in shards."""
+    config, tensors = heads.dflash()
+    config |= {"target_layer_ids": [0, 1], "num_target_layers": 2}
+    assistant = fixed("model", model=heads.save(folder / f"head-{rank}", config, tensors))
+    with heads.recorded_draws() as sharded:
+        assert_same(generate(model, assistant), generate(model, False))
+    with heads.recorded_draws() as unsharded:
+        generate(whole, assistant)
+    assert len(sharded) == (0 if rank else len(unsharded))
+    for ours, expected in zip(sharded, unsharded, strict=False):
+        torch.testing.assert_close(ours.logits, expected.logits, atol=1e-3, rtol=0)
+
+
 def agree():
     whole = enable(tiny())
     for inputs in (batch(9), batch(9, 4) | {"eos_token_id": [5, 6, 7]}):
@@ -68,6 +83,7 @@ def agree():
             assert ours.sequences.tolist() == unsharded.sequences.tolist()
             assert_same(ours, generate(model, False, **inputs, output_scores=True))
     compose(whole)
+    with_a_head(whole)
     torch.manual_seed(rank)
     seen["streamed"] = Streamer()
     with patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:

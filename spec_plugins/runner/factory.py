@@ -39,7 +39,9 @@ class RunnerFactory:
 
     def cost(self, traits: ModelTraits) -> ModelCost:
         if traits not in self._costs:
-            self._costs[traits] = ModelCost(traits, self.engine, self.plan(traits, {}).allows(Feature.NATIVE))
+            # A head is no language model, and has no plan.
+            is_native = not self.native_reason(traits) and self.plan(traits, {}).allows(Feature.NATIVE)
+            self._costs[traits] = ModelCost(traits, self.engine, is_native)
         return self._costs[traits]
 
     def plan(self, traits: ModelTraits, model_kwargs: Mapping[str, Any]) -> ExecutionPlan:

@@ -1,0 +1,110 @@
+"""A head's attention and KV cache. A pass packs its rows' tokens end to end, so each weight is read once."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class RowCache:
+    """One row's keys and values. A slot's position is not its index where the draft branches."""
+
+    def __init__(self) -> None:
+        self.positions: list[int] = []
+        self._layers: dict[int, Tensor] = {}  # [keys and values, key heads, capacity, head size]
+
+    def truncate(self, length: int) -> None:
+        del self.positions[length:]
+
+    def write(self, layer: int, new: Tensor) -> None:
+        """Fill the last slots with `new` [keys and values, key heads, tokens, head size]."""
+        length, held = len(self.positions), self._layers.get(layer, new[:, :, :0])
+        if held.shape[2] < length:
+            self._layers[layer] = held = F.pad(held, (0, 0, 0, length + length // 2 - held.shape[2]))
+        held[:, :, length - new.shape[2] : length] = new
+
+    def read(self, layer: int) -> Tensor:
+        return self._layers[layer][:, :, : len(self.positions)]
+
+
+class Segment(NamedTuple):
+    """One row's tokens in a pass."""
+
+    cache: RowCache
+    positions: Sequence[int]
+    ancestors: Tensor | None = None  # in a tree, bools [tokens, n]: which of the last n slots each token sees
+
+
+class Pass:
+    """Takes a slot in its row's cache for each token."""
+
+    def __init__(self, segments: Sequence[Segment], rotary: nn.Module, like: Tensor) -> None:
+        self.segments, self._device = segments, like.device
+        self._masks: dict[tuple[bool, int | None], list[Tensor]] = {}
+        ends = accumulate((len(each.positions) for each in segments), initial=0)
+        self.parts = [slice(*bounds) for bounds in pairwise(ends)]
+        for segment in segments:
+            segment.cache.positions += segment.positions
+        positions = torch.tensor([[each for segment in segments for each in segment.positions]], device=like.device)
+        self._cos, self._sin = (each[0, :, None] for each in rotary(like, positions))
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Apply RoPE to `x` [tokens, heads, head size], or to as much of each head as it covers."""
+        width = self._cos.shape[-1]
+        first, second = x[..., :width].chunk(2, dim=-1)
+        rotated = x[..., :width] * self._cos + torch.cat([-second, first], dim=-1) * self._sin
+        return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], dim=-1)
+
+    def masks(self, is_causal: bool, window: int | None) -> list[Tensor]:
+        """Return bools [tokens, slots] for each segment."""
+        if (is_causal, window) not in self._masks:
+            self._masks[is_causal, window] = [self._mask(segment, is_causal, window) for segment in self.segments]
+        return self._masks[is_causal, window]
+
+    def _mask(self, segment: Segment, is_causal: bool, window: int | None) -> Tensor:
+        keys = torch.tensor(segment.cache.positions, device=self._device)
+        queries = keys[len(keys) - len(segment.positions) :, None]
+        reach = len(keys) if window is None else window
+        visible = (keys > queries - reach) & (keys <= queries if is_causal else keys < queries + reach)
+        if segment.ancestors is not None:
+            visible[:, -segment.ancestors.shape[1] :] &= segment.ancestors.to(self._device)
+        return visible
+
+
+class Attention(nn.Module):
+    """Caching and attending are apart, since a head needs only the keys and values of its context."""
+
+    def __init__(self, config: Any, index: int, input_width: int, is_causal: bool = True) -> None:
+        super().__init__()
+        self.index, self.is_causal, self.head_size = index, is_causal, config.head_dim
+        self.window = config.sliding_window if config.layer_types[index] == "sliding_attention" else None
+        queries, keys = config.num_attention_heads * self.head_size, config.num_key_value_heads * self.head_size
+        self.q_proj = nn.Linear(input_width, queries, config.attention_bias)
+        self.k_proj = nn.Linear(input_width, keys, config.attention_bias)
+        self.v_proj = nn.Linear(input_width, keys, config.attention_bias)
+        self.o_proj = nn.Linear(queries, config.hidden_size, config.attention_bias)
+        self.q_norm = nn.RMSNorm(self.head_size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(self.head_size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+
+    def cache(self, x: Tensor, batch: Pass) -> None:
+        keys = batch.rotate(self.k_norm(self._heads(self.k_proj(x))))
+        both = torch.stack([keys, self._heads(self.v_proj(x))]).transpose(1, 2)
+        for segment, part in zip(batch.segments, batch.parts, strict=True):
+            segment.cache.write(self.index, both[:, :, part])
+
+    def forward(self, x: Tensor, batch: Pass) -> Tensor:
+        """`x` is [tokens, input width]."""
+        self.cache(x, batch)
+        queries, results = batch.rotate(self.q_norm(self._heads(self.q_proj(x)))).transpose(0, 1)[None], []
+        for segment, part, mask in zip(
+            batch.segments, batch.parts, batch.masks(self.is_causal, self.window), strict=True
+        ):
+            keys, values = segment.cache.read(self.index)[:, None]
+            results.append(F.scaled_dot_product_attention(queries[:, :, part], keys, values, mask, enable_gqa=True))
+        return self.o_proj(torch.cat(results, dim=2)[0].transpose(0, 1).flatten(1))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_size))

@@ -1,0 +1,126 @@
+"""The network of DFlash, DFlash 2 and DSpark. It reads the newest token and then mask tokens, all in one pass.
+
+Every layer attends to the block, and to keys and values that it makes from the target's hidden states.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
+
+from .attention import Attention, Pass, Segment
+from .block_heads import CandidateSelector, ConfidenceHead, MarkovHead
+from .model import HeadModel, Settings
+
+_DEFAULTS = {
+    "block_size": 16,
+    "input_embedding_scale": 1.0,
+    "output_multiplier": 1.0,
+    "final_logit_softcapping": 0.0,
+    "conv_kernel_size": 0,
+    "conv_group_size": 16,
+    "selector_rank": 0,
+    "selector_top_k": 16,
+    "markov_rank": 0,
+    "markov_head_type": "vanilla",
+    "confidence_head_with_markov": False,
+}
+
+
+class BlockConvolution(nn.Module):
+    """DFlash 2's causal convolutions along the block, before and after a sublayer. Its input adjusts their weights."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width, size = config.hidden_size, config.conv_kernel_size
+        self.block_size, self.group_size = config.block_size, config.conv_group_size
+        self.base_kernel = nn.Parameter(torch.zeros(2, size, width))
+        self.kernel_projection = nn.Linear(width, 2 * size * width // self.group_size, bias=False)
+
+    def forward(self, x: Tensor, sublayer: nn.Module, *arguments: Any) -> Tensor:
+        by_group = self.kernel_projection(x).view(
+            -1, self.block_size, *self.base_kernel.shape[:2], x.shape[-1] // self.group_size
+        )
+        before, after = (self.base_kernel + by_group.repeat_interleave(self.group_size, dim=-1)).unbind(2)
+        return self._convolve(sublayer(self._convolve(x, before), *arguments), after)
+
+    def _convolve(self, x: Tensor, weights: Tensor) -> Tensor:
+        """`weights` are [rows, block, how far back, width]."""
+        blocks = x.view(-1, self.block_size, x.shape[-1])
+        shifted = [F.pad(blocks, (0, 0, back, -back)) for back in range(weights.shape[2])]
+        return (torch.stack(shifted, dim=2) * weights).sum(2).view_as(x)
+
+
+class DFlashLayer(nn.Module):
+    def __init__(self, config: Any, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, index, config.hidden_size, config.causal_layers[index])
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = Qwen3MLP(config)
+        self.attention_conv = BlockConvolution(config) if config.conv_kernel_size else None
+        self.mlp_conv = BlockConvolution(config) if config.conv_kernel_size else None
+
+    def forward(self, hidden: Tensor, batch: Pass) -> Tensor:
+        x, conv = self.input_layernorm(hidden), self.attention_conv
+        hidden = hidden + (conv(x, self.self_attn, batch) if conv else self.self_attn(x, batch))
+        x, conv = self.post_attention_layernorm(hidden), self.mlp_conv
+        return hidden + (conv(x, self.mlp) if conv else self.mlp(x))
+
+
+class DFlashModel(HeadModel):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.hidden_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.layers: Any = nn.ModuleList(DFlashLayer(config, index) for index in range(config.num_hidden_layers))
+        self.candidate_selector = CandidateSelector(config) if config.selector_rank else None
+        self.markov_head = MarkovHead(config) if config.markov_rank else None
+        self.confidence_head = ConfidenceHead(config) if config.enable_confidence_head else None
+
+    @classmethod
+    def own_settings(cls, settings: Settings, names: Collection[str], target_depth: int) -> dict[str, Any]:
+        if settings.get("use_swa"):
+            raise ValueError("it sets use_swa, which is not read. Name its windows in layer_types and sliding_window.")
+        depth, outputs = settings["num_hidden_layers"], settings.get("target_layer_ids")
+        if not outputs:  # spread evenly from the second layer to the third last
+            spread = (round(1 + index * (target_depth - 4) / (depth - 1)) for index in range(depth))
+            outputs = [target_depth // 2] if depth == 1 else list(spread)
+        is_sliding = [each == "sliding_attention" for each in settings.get("layer_types", [None] * depth)]
+        by_default = [each and not settings.get("sliding_window_non_causal") for each in is_sliding]
+        is_dspark = "dspark" in f"{settings.get('architectures')} {settings.get('projector_type')}".lower()
+        has_confidence = any(name.startswith("confidence_head.") for name in names)
+        return {
+            **{key: settings.get(key, default) for key, default in _DEFAULTS.items()},
+            # speculators counts hidden states. The others count layers, and mean each one's output.
+            "target_layers": settings.get("aux_hidden_state_layer_ids") or [each + 1 for each in outputs],
+            "qk_norm": True,
+            "has_own_output": False,
+            "mask_token_id": settings["mask_token_id"],
+            "causal_layers": [settings.get("is_causal", settings.get("causal", each)) for each in by_default],
+            "sample_from_anchor": settings.get("sample_from_anchor", is_dspark),
+            "enable_confidence_head": settings.get("enable_confidence_head", has_confidence),
+        }
+
+    @staticmethod
+    def renamed(name: str) -> str:
+        return name.replace("_codebook.weight", "_codebook")
+
+    def cache_context(self, taps: Tensor, segments: Sequence[Segment]) -> None:
+        context, batch = self.hidden_norm(self.fc(taps)), Pass(segments, self.rotary, taps)
+        for layer in self.layers:
+            layer.self_attn.cache(context, batch)
+
+    def forward(self, anchors: Sequence[int], segments: Sequence[Segment], length: int) -> tuple[Tensor, Tensor]:
+        """Return the logits [rows, tokens, draft vocab] of up to `length` tokens after each anchor, and their input."""
+        config, first = self.config, int(not self.config.sample_from_anchor)
+        tokens = [each for anchor in anchors for each in (anchor, *[config.mask_token_id] * (config.block_size - 1))]
+        hidden = self.embed(tokens) * config.input_embedding_scale
+        batch = Pass(segments, self.rotary, hidden)
+        for layer in self.layers:
+            hidden = layer(hidden, batch)
+        hidden = self.norm(hidden.view(len(anchors), config.block_size, -1)[:, first : first + length])
+        logits, cap = self.lm_head(hidden) * config.output_multiplier, config.final_logit_softcapping
+        return cap * torch.tanh(logits / cap) if cap else logits, hidden

@@ -1,0 +1,93 @@
+"""EAGLE-3's network. The slot at position t pairs the feature at t with the token at t + 1, and predicts t + 2.
+
+The feature is the target's hidden states through `fc`. Past the context, it is the slot before's own output.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
+
+from .attention import Attention, Pass, Segment
+from .model import HeadModel, Settings
+
+
+class Eagle3Layer(nn.Module):
+    """The first layer's attention reads the token's embedding beside the feature. Later ones are Llama's."""
+
+    def __init__(self, config: Any, index: int) -> None:
+        super().__init__()
+        width, epsilon, self.norms_residual = config.hidden_size, config.rms_norm_eps, config.norm_before_residual
+        self.input_layernorm = nn.RMSNorm(width, epsilon)
+        self.hidden_norm = None if index else nn.RMSNorm(width, epsilon)
+        self.self_attn = Attention(config, index, width if index else 2 * width)
+        self.post_attention_layernorm = nn.RMSNorm(width, epsilon)
+        self.mlp = Qwen3MLP(config)
+
+    def attention_input(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return it, and the residual."""
+        if self.hidden_norm is None:
+            return self.input_layernorm(hidden), hidden
+        normed = self.hidden_norm(hidden)
+        return torch.cat([self.input_layernorm(embeddings), normed], dim=-1), normed if self.norms_residual else hidden
+
+    def forward(self, embeddings: Tensor, hidden: Tensor, batch: Pass) -> Tensor:
+        x, hidden = self.attention_input(embeddings, hidden)
+        hidden = hidden + self.self_attn(x, batch)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class Eagle3Model(HeadModel):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        taps, width, epsilon = len(config.target_layers), config.target_hidden_size, config.rms_norm_eps
+        self.input_norm = nn.RMSNorm(taps * width, epsilon) if config.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(nn.RMSNorm(width, epsilon) for _ in range(taps * config.fc_norm))
+        self.layers: Any = nn.ModuleList(Eagle3Layer(config, index) for index in range(config.num_hidden_layers))
+
+    @classmethod
+    def own_settings(cls, settings: Settings, names: Collection[str], target_depth: int) -> dict[str, Any]:
+        is_speculators = "speculators_model_type" in settings
+        given = settings.get("eagle_aux_hidden_state_layer_ids") or settings.get("target_layer_ids") or ()
+        # speculators counts hidden states. The others count layers, and mean each one's output.
+        taps = [each + (not is_speculators) for each in given] or [2, target_depth // 2, target_depth - 3]
+        has_qwen3_layers = settings.get("model_type") == "qwen3" and (is_speculators or "target_layer_ids" in settings)
+        return {
+            "target_layers": taps,
+            "has_own_output": "draft_vocab_size" in settings,
+            "qk_norm": has_qwen3_layers or any(".q_norm." in name or ".k_norm." in name for name in names),
+            **{key: bool(settings.get(key)) for key in ("norm_before_residual", "norm_before_fc", "fc_norm")},
+            # `norm_output` means the first of these to speculators and in EAGLE 3.1, which has `fc_norm` too. To
+            # SpecForge 0.2 it means the second.
+            "feeds_back_normed": (is_speculators or settings.get("fc_norm")) and settings.get("norm_output", False),
+            "norm_before_logits": is_speculators or settings.get("norm_output", True),
+        }
+
+    @staticmethod
+    def renamed(name: str) -> str:
+        return name.removeprefix("model.").replace("midlayer.", "layers.0.")
+
+    def features(self, taps: Tensor) -> Tensor:
+        """Return [tokens, width] for the target's hidden states, joined as [tokens, layers * target width]."""
+        if self.fc_norm:
+            parts = zip(self.fc_norm, taps.chunk(len(self.fc_norm), dim=-1), strict=True)
+            taps = torch.cat([norm(part) for norm, part in parts], dim=-1)
+        return self.fc(self.input_norm(taps))
+
+    def cache_context(self, tokens: Sequence[int], features: Tensor, segments: Sequence[Segment]) -> None:
+        """Fill slots whose outputs nothing needs, so that the last layer makes only their keys and values."""
+        embeddings, batch, (*earlier, last) = self.embed(tokens), Pass(segments, self.rotary, features), self.layers
+        for layer in earlier:
+            features = layer(embeddings, features, batch)
+        last.self_attn.cache(last.attention_input(embeddings, features)[0], batch)
+
+    def forward(self, tokens: Sequence[int], features: Tensor, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
+        """Return the logits [tokens, draft vocab], and the features for a step deeper."""
+        embeddings, batch = self.embed(tokens), Pass(segments, self.rotary, features)
+        for layer in self.layers:
+            features = layer(embeddings, features, batch)
+        normed = self.norm(features)
+        logits = self.lm_head(normed if self.config.norm_before_logits else features)
+        return logits, normed if self.config.feeds_back_normed else features

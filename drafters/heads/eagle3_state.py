@@ -1,0 +1,122 @@
+"""Draft a tree with an EAGLE-3 head, one pass for each level.
+
+The trunk is drawn through the sampler. Other branches are fixed guesses, and grow where the head is sure of the whole
+path to them (EAGLE-2, arXiv 2406.16858).
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from spec_plugins import Call, Draft, DraftRequest
+
+from .attention import RowCache, Segment
+from .eagle3 import Eagle3Model
+from .state import Context, HeadState
+
+WIDTH = 4  # nodes of a level that get children, over all rows: a CPU reads so many for the price of one
+CHILDREN = 4  # of each
+MIN_EXPANDED, MIN_PROPOSED = 0.1, 0.02  # the probability of a path whose last node gets children, or is proposed
+
+
+@dataclass(eq=False)
+class _Node:
+    token: int
+    feature: Tensor  # [width]: its parent's output
+    parent: "_Node | None" = None
+    confidence: float = 1.0  # given its parent
+    probability: float = 1.0  # of the path to it
+    slots: tuple[int, ...] = ()  # of its ancestors, counted from the root's
+
+
+class _Tree:
+    def __init__(self, request: DraftRequest, context: Context, feature: Tensor) -> None:
+        self.request, self._context = request, context
+        self.frontier = [_Node(request.tokens[-1], feature)]  # the trunk's node comes first
+        self._trunk: list[_Node] = []
+        self._branches: list[_Node] = []
+        self._num_slots = 0
+
+    def segment(self) -> Segment:
+        """Give the frontier its slots."""
+        first, self._num_slots = self._num_slots, self._num_slots + len(self.frontier)
+        for slot, node in enumerate(self.frontier, first):
+            node.slots += (slot,)
+        ancestors = torch.tensor([[slot in node.slots for slot in range(self._num_slots)] for node in self.frontier])
+        positions = [self._context.num_cached + len(self._trunk)] * len(self.frontier)
+        return Segment(self._context.cache, positions, ancestors)
+
+    def grow(self, logits: Tensor, features: Tensor, width: int) -> None:
+        """Add the children of the frontier, given its `logits` [nodes, vocab] and its outputs."""
+        token, probs = self.request.sampler.draw(logits[0]), logits.float().softmax(-1)
+
+        def child(index: int, token: int, confidence: float) -> _Node:
+            parent = self.frontier[index]
+            return _Node(token, features[index], parent, confidence, parent.probability * confidence, parent.slots)
+
+        self._trunk.append(child(0, token, float(probs[0, token]) if token < probs.shape[1] else 0.0))
+        confidences, tokens = (each.tolist() for each in probs.topk(min(CHILDREN, probs.shape[1])))
+        children = [
+            child(index, other, confidence)
+            for index in range(len(self.frontier))
+            for other, confidence in zip(tokens[index], confidences[index], strict=True)
+            if (index, other) != (0, token) and self.frontier[index].probability * confidence >= MIN_PROPOSED
+        ]
+        self._branches += children
+        likeliest = sorted(children, key=attrgetter("probability"), reverse=True)[: width - 1]
+        self.frontier = [self._trunk[-1], *(each for each in likeliest if each.probability >= MIN_EXPANDED)]
+
+    def draft(self) -> Draft:
+        """The sampler has judged its own draws. The likeliest branches come first, since the end may be cut."""
+        branches = sorted(self._branches, key=attrgetter("probability"), reverse=True)
+        indices: dict[_Node | None, int] = {node: index for index, node in enumerate([*self._trunk, *branches])}
+        return Draft(
+            tokens=[node.token for node in (*self._trunk, *branches)],
+            confidence=[math.nan] * len(self._trunk) + [node.confidence for node in branches],
+            parents=[indices.get(node.parent, -1) for node in (*self._trunk, *branches)],
+        )
+
+
+class Eagle3State(HeadState):
+    supports_trees = True
+    head: Eagle3Model
+
+    def __init__(self, call: Call, head: Eagle3Model) -> None:
+        super().__init__(call, head, head.config.target_layers)
+        self.cost = call.cost(head)
+
+    def new_cache(self) -> RowCache:
+        return RowCache()
+
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[Draft]:
+        trees = growing = self._roots(requests)
+        while growing := [tree for tree in growing if tree.request.sampler.wants_more()]:
+            nodes, sizes = (
+                [node for tree in growing for node in tree.frontier],
+                [len(each.frontier) for each in growing],
+            )
+            inputs = [node.token for node in nodes], torch.stack([node.feature for node in nodes])
+            logits, features = self.head(*inputs, [tree.segment() for tree in growing])
+            outputs = zip(self.head.in_target_vocab(logits).split(sizes), features.split(sizes), strict=True)
+            for tree, output in zip(growing, outputs, strict=True):
+                tree.grow(*output, width=max(1, WIDTH // len(growing)))
+        return [tree.draft() for tree in trees]
+
+    def _roots(self, requests: Sequence[DraftRequest]) -> list[_Tree]:
+        """Drop the last round's slots, and cache the accepted ones on the target's true features, all but the last."""
+        contexts = [self.contexts[request.row] for request in requests]
+        sizes = [len(context.tokens) for context in contexts]
+        features = self.head.features(torch.cat([context.unread() for context in contexts])).split(sizes)
+        tokens, segments = [], []
+        for context, size in zip(contexts, sizes, strict=True):
+            context.cache.truncate(context.num_cached)
+            tokens += context.tokens[1:]
+            segments.append(Segment(context.cache, range(context.num_cached, context.num_cached + size - 1)))
+            context.commit(size - 1)
+        if tokens:
+            self.head.cache_context(tokens, torch.cat([each[:-1] for each in features]), segments)
+        return list(map(_Tree, requests, contexts, (each[-1] for each in features)))

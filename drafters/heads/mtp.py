@@ -1,0 +1,142 @@
+"""Draft with the multi-token prediction layers that transformers leaves in the target's checkpoint.
+
+Layer i at position t reads the output of the layer before it at t, and the token at t + 1 + i. The first reads the
+target's last hidden state. A lone layer goes on from its own output, as EAGLE's does.
+"""
+
+import copy
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spec_plugins import Call, ConfigError, DraftRequest, UnsupportedError
+
+from .._shared import Bits, for_drafting
+from .checkpoint import Checkpoint, target_matrix
+from .state import Context, HeadState
+
+MAX_DEPTH = 8  # of a lone layer's draft
+
+_IGNORED = "_keys_to_ignore_on_load_unexpected"
+
+
+def num_layers(target: Any) -> int:
+    """Return how many the target's config speaks of. A checkpoint that was saved again has lost their weights."""
+    config = target.config.get_text_config(decoder=True)
+    if config.model_type.startswith(("qwen3_5", "qwen3_next")):  # Qwen3-Next's config does not say
+        return getattr(config, "mtp_num_hidden_layers", 1)
+    return getattr(config, "num_mtp_layers", None) or 0
+
+
+def cached_layers(call: Call, bits: Bits) -> Any:
+    """Return transformers' `MtpModel` for the target. It is loaded once, and a failure is remembered too."""
+
+    def load() -> Any:
+        try:
+            return for_drafting(_load(call.target, call.device), bits, widen=False)  # its experts would double
+        except (ConfigError, UnsupportedError) as error:
+            return str(error)
+
+    shared = nn.ModuleList([call.target.get_input_embeddings(), call.target.get_output_embeddings()])
+    if isinstance(found := call.cached(("mtp", bits, str(call.device)), load, call.version(shared)), str):
+        raise UnsupportedError(found)
+    return found
+
+
+def _load(target: Any, device: torch.device) -> Any:
+    from transformers import modeling_layers  # `auto` imports this module, and most targets need none of it
+
+    name = type(target).__name__
+    if not num_layers(target):
+        raise UnsupportedError(f"This {name} has no multi-token prediction layers. Draft with 'auto' instead.")
+    if not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"):
+        raise UnsupportedError("Multi-token prediction layers need a later transformers.")
+    if hasattr(target.get_decoder(), "hyper_connection_mixer"):
+        raise UnsupportedError(f"The multi-token prediction layers of a {name} read a state that is not served.")
+    checkpoint = Checkpoint.of_target(target)
+    if "quantization_config" in checkpoint.config:
+        raise UnsupportedError(f"The multi-token prediction layers of {checkpoint.name!r} are saved quantized.")
+    with checkpoint.explained():
+        layers = modeling_layers.MtpModel.from_pretrained(_stand_in(target, checkpoint.name))
+        layers.embed_tokens, layers.shared_head = _whole(target, output=False), _whole(target, output=True)
+        return layers.to(device).eval().requires_grad_(False)
+
+
+def _stand_in(target: Any, folder: str) -> Any:
+    """Return a shallow copy of `target`, from which transformers learns where the layers are and what they are like."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    stand_in, decoder, count = copy.copy(target), target.get_decoder(), num_layers(target)
+    # Loading may initialize the modules that the layers share with the target, so it does not get the target's own.
+    rotary = getattr(decoder, "rotary_emb", None)
+    decoder = SimpleNamespace(layers=decoder.layers, rotary_emb=rotary and type(rotary)(rotary.config))
+    vars(stand_in).update(get_decoder=lambda: decoder, get_input_embeddings=nn.Identity, lm_head=nn.Identity())
+    vars(stand_in)["config"] = copy.deepcopy(target.config)
+    config = stand_in.config.get_text_config(decoder=True)
+    stand_in.config.name_or_path, stand_in.config.dtype, config.dtype = folder, target.dtype, target.dtype
+    if getattr(config, "num_mtp_layers", None) is None:  # Qwen's layout, which transformers reads but does not expect
+        config.update({"num_mtp_layers": count, "mtp_layer_types": ["full_attention"] * count})
+        # The target has only the conversions that its own weights needed, and its experts may have come fused.
+        vars(stand_in)["_weight_conversions"] = get_checkpoint_conversion_mapping(config.model_type) or []
+    # transformers knows where these lie only for the depths of the published checkpoints.
+    numbered = [rf"layers\.{config.num_hidden_layers + index}\." for index in range(count)]
+    vars(stand_in)[_IGNORED] = [*(getattr(target, _IGNORED) or ()), *numbered]
+    return stand_in
+
+
+def _whole(target: Any, output: bool) -> nn.Module:
+    """Return a plain module on the same matrix. The target's may be sharded or offloaded, or have hooks."""
+    matrix = target_matrix(target, output)
+    vocab, width = matrix.shape
+    with torch.device("meta"):
+        plain = nn.Linear(width, vocab, bias=False) if output else nn.Embedding(vocab, width)
+    plain.weight = nn.Parameter(matrix, requires_grad=False)
+    return plain
+
+
+class MtpState(HeadState):
+    expected_acceptance = 0.8
+
+    def __init__(self, call: Call, layers: Any) -> None:
+        super().__init__(call, layers, [-1])
+        self._depth = len(layers.layers)
+        self.cost = call.rows * call.cost(layers)  # each row has its own pass
+
+    def new_cache(self) -> Any:
+        from transformers.cache_utils import MtpCache  # older versions have none
+
+        cache = MtpCache(config=self.head.config)
+        cache.activate_past_recording(recurrent_states_to_keep=max(MAX_DEPTH, self._depth))
+        return cache
+
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        return [self._draft(request, self.contexts[request.row]) for request in requests]
+
+    def _draft(self, request: DraftRequest, context: Context) -> list[int]:
+        hidden, tokens, draws = context.unread(), [*context.tokens[1:], request.tokens[-1]], list[int]()
+        count, start, sampler = len(tokens), context.num_cached + 1, request.sampler
+        for layer in range(self._depth):  # each must cache the context, whether or not it drafts
+            hidden = self._forward(layer, hidden, tokens[layer:], start + layer, context)
+            if len(draws) == layer and sampler.wants_more():
+                draws.append(sampler.draw(self._logits(hidden)))
+            tokens.append(draws[-1] if draws else 0)
+        further = 0
+        while self._depth == 1 and 0 < len(draws) < MAX_DEPTH and sampler.wants_more():
+            hidden = self._forward(0, hidden[-1:], draws[-1:], start + count + further, context)
+            draws.append(sampler.draw(self._logits(hidden)))
+            further += 1
+        provisional = min(count, self._depth)  # the last layer has read a draft token at nearly so many positions
+        context.cache.crop(-(provisional + further))
+        context.commit(count - provisional)
+        return draws
+
+    def _forward(self, layer: int, hidden: Tensor, tokens: list[int], start: int, context: Context) -> Tensor:
+        ids = torch.tensor([tokens], device=hidden.device).clamp_(min=0)
+        positions = torch.arange(start, start + len(tokens), device=hidden.device)[None]
+        return self.head.forward_layer(layer, hidden[None], positions, context.cache, input_ids=ids)[0]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.head._project_to_logits(hidden[-1:])[0]  # noqa: SLF001

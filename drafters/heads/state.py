@@ -1,0 +1,60 @@
+"""What every head's draft state does: keep each row's features until the head has read them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spec_plugins import Call, Draft, DraftRequest, DraftState, Features, UnsupportedError
+
+
+@dataclass
+class Context:
+    """One row. Its positions count from the first one that the target read in this call."""
+
+    cache: Any
+    num_cached: int = 0  # positions that the head has read for good
+    tokens: list[int] = field(default_factory=list)  # at the positions after those
+    taps: list[Tensor] = field(default_factory=list)  # and their hidden states, joined: [tokens, layers * width]
+
+    def unread(self) -> Tensor:
+        self.taps = [torch.cat(self.taps)]
+        return self.taps[0]
+
+    def commit(self, count: int) -> None:
+        """Note that the cache holds `count` more positions for good."""
+        self.num_cached, self.tokens, self.taps = self.num_cached + count, self.tokens[count:], [self.unread()[count:]]
+
+
+class HeadState(DraftState):
+    """A head reads a row's features only when it is asked for a draft, so an idle one costs nothing."""
+
+    supports_batches = True
+
+    def __init__(self, call: Call, head: Any, target_layers: Sequence[int]) -> None:
+        self.head, self.target_layers = head, target_layers
+        self.contexts: dict[int, Context] = {}
+        self._like = next(each for each in head.parameters() if each.dim() == 1)  # a norm's weight
+
+    def new_cache(self) -> Any:
+        raise NotImplementedError
+
+    def on_prefill(self, features: Features) -> None:
+        self.contexts[features.row] = Context(self.new_cache())
+        self.on_accept(features)
+
+    def on_accept(self, features: Features) -> None:
+        taps = [features.hidden_states[layer].to(self._like) for layer in self.target_layers]
+        if taps[0].dim() != 2:
+            raise UnsupportedError("A head reads one hidden state for each token, and this target has several.")
+        context = self.contexts[features.row]
+        context.tokens += features.tokens
+        context.taps.append(torch.cat(taps, dim=-1))
+
+    def on_finish(self) -> None:
+        self.contexts.clear()
+
+    def propose(self, request: DraftRequest) -> Sequence[int] | Draft:
+        return self.propose_batch([request])[0]

@@ -1,0 +1,262 @@
+"""Trained heads, as a user meets them. integration/test_head_oracles.py holds their logits against their makers'."""
+
+import copy
+import json
+import shutil
+
+import heads
+import pytest
+import torch
+from heads import HOT, KINDS, recorded_draws, save
+from helpers import PROMPT, assert_same, batch, fixed, generate, tiny, tokens
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
+from spec_drafters.heads import eagle3_state
+from spec_drafters.heads.checkpoint import Checkpoint
+from transformers import AutoModelForCausalLM
+
+from spec_plugins import ConfigError, UnsupportedError, enable, quantize, stateless
+from spec_plugins.hf.compat import CACHE_KEY
+
+
+@pytest.fixture
+def model():
+    return enable(heads.target())
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def head(kind, tmp_path):
+    return save(tmp_path / "head", *KINDS[kind]())
+
+
+def draft_logits(model, assistant, **settings):
+    with recorded_draws() as draws:
+        generate(model, assistant, **{"max_new_tokens": 8} | settings)
+    return torch.stack([draw.logits.float() for draw in draws]).nan_to_num(neginf=0)
+
+
+def test_a_folder_is_known_by_its_config_and_loaded_once(model, kind, head):
+    plain = generate(model, False, output_scores=True)
+    for assistant in (head, {"drafter": "auto", "model": head}, fixed(kind, model=head)):
+        ours = generate(model, assistant, output_scores=True)
+        assert_same(ours, plain)
+        assert kind in ours.speculation.by_drafter
+        shutil.rmtree(head, ignore_errors=True)
+    assert ours.speculation.drafted > 40
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"verifier": "coupled"}, {"verifier": "coupled", "engine": {"fused": False, "trees": False}}],
+    ids=["trees", "eager chains"],
+)
+def test_a_coupled_sample_is_plain_decodings(model, head, keys, large):
+    for inputs in (batch(9), batch(9, 1, 6) | {"eos_token_id": [5, 6]}):
+        for draft_tokens in (4, "auto"):
+            torch.manual_seed(0)
+            plain = generate(model, False, **inputs, **HOT)
+            torch.manual_seed(0)
+            ours = generate(model, fixed("model", draft_tokens, model=head, **keys), **inputs, **HOT)
+            assert ours.sequences.tolist() == plain.sequences.tolist()
+            assert ours.speculation.accepted or draft_tokens == "auto"
+
+
+def test_a_round_on_the_device(model, head):
+    ours = generate(model, fixed("model", model=head, engine={"static": True}), **batch(9, 4))
+    assert ours.sequences.tolist() == generate(model, False, **batch(9, 4)).sequences.tolist()
+    assert ours.speculation.paths["verify"] == "device"
+
+
+def test_a_row_drafts_as_it_would_alone(model, head):
+    inputs = batch(9, 1, 6) | {"max_new_tokens": 8}
+    with recorded_draws() as together:
+        generate(model, fixed("model", model=head), **inputs)
+    for row, length in enumerate((9, 1, 6)):
+        alone = draft_logits(model, fixed("model", model=head), prompt=inputs["prompt"][row : row + 1, -length:])
+        own = torch.stack([draw.logits for draw in together if draw.row == row]).nan_to_num(neginf=0)
+        torch.testing.assert_close(own, alone, atol=1e-3, rtol=0)
+
+
+def test_it_goes_on_from_a_passed_cache(model, head):
+    first = generate(model, fixed("model", model=head), max_new_tokens=6)
+    prompt = torch.cat([first.sequences, PROMPT[:, :3]], dim=1)
+    ours = generate(model, fixed("model", model=head), prompt=prompt, **{CACHE_KEY: first[CACHE_KEY]})
+    assert ours.sequences[0].tolist() == tokens(model, prompt=prompt)
+    assert ours.speculation.drafted
+
+
+@pytest.mark.parametrize("form", ["8 bits", "bfloat16", "float16", "peft", "offloaded"])
+def test_other_forms_of_the_target_give_it_the_same_features(model, head, form, tmp_path):
+    other, assistant = copy.deepcopy(model), fixed("model", 2, model=head)
+    if form == "8 bits":
+        quantize(other)
+    elif "float16" in form:
+        other.to(getattr(torch, form))
+    elif form == "peft":
+        other = get_peft_model(heads.target(), LoraConfig(target_modules=["q_proj", "embed_tokens", "lm_head"]))
+    else:
+        model.save_pretrained(tmp_path / "target")
+        placed = {"model.embed_tokens": "disk", "lm_head": "disk", "model.layers": "cpu", "model.norm": "cpu"}
+        placed["model.rotary_emb"] = "cpu"
+        other = AutoModelForCausalLM.from_pretrained(tmp_path / "target", device_map=placed, offload_folder=tmp_path)
+    ours, reference = (draft_logits(each, assistant)[0] for each in (enable(other), model))
+    assert (ours - reference).norm() < 0.2 * reference.norm()
+    assert tokens(other, assistant) == tokens(other, {"draft_tokens": 0})
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.05), (4, 0.6)])
+def test_it_can_be_quantized(model, head, bits, error):
+    before = copy.deepcopy(model.state_dict())
+    ours, reference = (draft_logits(model, fixed("model", model=head, bits=each))[0] for each in (bits, "none"))
+    assert 0 < (ours - reference).norm() < error * reference.norm()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_it_follows_the_targets_embeddings(model, head):
+    before = draft_logits(model, fixed("model", model=head))[0]
+    model.model.embed_tokens.weight = torch.nn.Parameter(model.model.embed_tokens.weight.roll(1, dims=0))
+    after = draft_logits(model, fixed("model", model=head))
+    assert not torch.equal(before, after[0])
+    assert torch.equal(after, draft_logits(enable(copy.deepcopy(model)), fixed("model", model=head)))
+
+
+def test_the_taps_can_be_overridden(model, tmp_path):
+    config, tensors = heads.eagle3()
+    folder = save(tmp_path, config | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 4]}}, tensors)
+    default, same, other = (
+        draft_logits(model, fixed("eagle3", model=folder, target_layers=each))[0] for each in ([], [1, 3, 5], [0, 2, 4])
+    )
+    assert torch.equal(default, same)
+    assert not torch.equal(default, other)
+
+
+@pytest.mark.parametrize("files", ["pickled", "sharded", "with a BOM"])
+def test_other_ways_to_save_it(model, tmp_path, files):
+    config, tensors = heads.eagle3()
+    folder = save(tmp_path / "head", config, tensors)
+    expected = draft_logits(copy.deepcopy(model), fixed("model", model=folder))
+    if files == "with a BOM":
+        (tmp_path / "head/config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    else:
+        (tmp_path / "head/model.safetensors").unlink()
+    if files == "pickled":
+        torch.save(tensors, tmp_path / "head/pytorch_model.bin")
+    elif files == "sharded":
+        places = {name: f"{index % 2}.safetensors" for index, name in enumerate(tensors)}
+        (tmp_path / "head/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+        for shard in set(places.values()):
+            save_file({name: tensors[name] for name in places if places[name] == shard}, tmp_path / "head" / shard)
+    assert torch.equal(draft_logits(model, fixed("model", model=folder)), expected)
+
+
+def test_a_branch_has_the_logits_that_it_would_have_as_the_trunk(model, tmp_path, monkeypatch, large):
+    config, tensors = heads.eagle3()
+    folder, grow, seen = save(tmp_path, config, tensors), eagle3_state._Tree.grow, {}
+
+    def noting(tree, logits, *rest, **width):
+        for node, own in zip(tree.frontier, logits, strict=True):
+            path = []
+            while node.parent is not None:
+                path, node = [node.token, *path], node.parent
+            seen.setdefault((*tree.request.tokens, None, *path), []).append(own)
+        grow(tree, logits, *rest, **width)
+
+    monkeypatch.setattr(eagle3_state._Tree, "grow", noting)
+    monkeypatch.setattr(eagle3_state, "MIN_EXPANDED", 0)
+    monkeypatch.setattr(eagle3_state, "MIN_PROPOSED", 0)
+    generate(model, fixed("eagle3", 3, model=folder), max_new_tokens=5)
+    branches = {key: found[0] for key, found in seen.items() if key.index(None) == len(PROMPT[0]) + 1}
+    assert len(branches) == 1 + 4 + 4
+    for key, logits in branches.items():
+        path = key[key.index(None) + 1 :]
+
+        def force(ids, scores, path=path):
+            """Make the draws follow `path`. The first new token is the target's own."""
+            depth = ids.shape[1] - len(PROMPT[0]) - 1
+            return scores.index_fill(1, torch.tensor(path[depth]), 1e4) if 0 <= depth < len(path) else scores
+
+        with recorded_draws() as draws:
+            assistant = fixed("eagle3", 3, model=folder)
+            generate(model, assistant, max_new_tokens=5, logits_processor=[stateless(force)])
+        forced = draws[len(path)]
+        assert tuple(forced.drafted) == path
+        torch.testing.assert_close(logits, forced.logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("logit", "length"), [(-30.0, 1), (-0.4, 3), (30.0, 5)])
+def test_dsparks_confidence_ends_a_draft(model, tmp_path, logit, length):
+    config, tensors = heads.dspark()
+    tensors["confidence_head.proj.weight"].zero_()
+    tensors["confidence_head.proj.bias"].fill_(logit)
+    assistant = fixed("model", 8, model=save(tmp_path, config, tensors))
+    assert len(generate(model, assistant, do_sample=True).speculation.by_position) == length
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"hidden_size": 128}, "width 64, and this one has 128"),
+        ({"vocab_size": 60}, "48 tokens, and this one's has 60"),
+        ({"num_hidden_layers": 2}, "this one has 2"),
+    ],
+)
+def test_a_head_for_another_target_is_refused(head, settings, message):
+    with pytest.raises(ConfigError, match=f"another target: .*{message}"):
+        generate(enable(heads.target(**settings)), head)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda config, tensors: tensors.pop("fc.weight"), "lacks fc.weight"),
+        (lambda config, tensors: tensors.update(extra=torch.ones(1)), "does not call for: extra"),
+        (lambda config, tensors: tensors.update({"norm.weight": torch.ones(3)}), r"norm.weight as \[3\].* \[64\]"),
+        (lambda config, tensors: config.pop("hidden_size"), "lacks the setting 'hidden_size'"),
+        (lambda config, tensors: config.update(num_attention_heads="4"), "Cannot load"),
+        (lambda config, tensors: config.update(rope_scaling={"rope_type": "unheard"}), "unheard"),
+    ],
+)
+def test_a_damaged_head_is_refused(model, kind, tmp_path, damage, message):
+    damage(*(saved := KINDS[kind]()))
+    with pytest.raises(ConfigError, match=message):
+        generate(model, save(tmp_path, *saved))
+
+
+@pytest.mark.parametrize("name", ["d2t", "lm_head.weight"])
+def test_eagle3_needs_its_own_vocabulary(model, tmp_path, name):
+    config, tensors = heads.eagle3()
+    del tensors[name]
+    with pytest.raises(ConfigError, match=f"lacks {name}"):
+        generate(model, save(tmp_path, config, tensors))
+
+
+def test_what_is_no_such_head_is_refused_by_name(model, tmp_path):
+    config, tensors = heads.eagle3()
+    tiny().save_pretrained(tmp_path / "draft")
+    with pytest.raises(ConfigError, match="it is no head"):
+        generate(model, fixed("eagle3", model=tmp_path / "draft"))
+    with pytest.raises(ConfigError, match="for the drafter 'eagle3'"):
+        generate(model, fixed("dflash", model=save(tmp_path / "head", config, tensors)))
+    with pytest.raises(UnsupportedError, match="'peagle'"):
+        generate(model, save(tmp_path / "other", config | {"speculators_model_type": "peagle"}, tensors))
+    with pytest.raises(ConfigError, match="no such folder"):
+        generate(model, fixed("eagle3", model="./missing"))
+    del config["draft_vocab_size"]  # as in EAGLE 1 and 2, whose config is a language model's
+    with pytest.raises(ConfigError, match="no whole LlamaForCausalLM: it lacks"):
+        generate(model, save(tmp_path / "old", config, {"fc.weight": tensors["fc.weight"]}))
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    torch.save({"fc.weight": Payload()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ConfigError):
+        Checkpoint(tmp_path).tensors()
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,148 @@
+"""The target's own multi-token layers, against transformers' module run from scratch."""
+
+import heads
+import pytest
+import torch
+from families import DELTA
+from heads import assert_logits_match, recorded_draws, taps
+from helpers import batch, fixed, generate, tiny, tokens
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, modeling_layers
+
+from spec_plugins import UnsupportedError, disable, enable, quantize
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"), reason="needs a later transformers"
+)
+
+EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "initializer_range": 0.15}
+GROUPS = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+FAMILIES = {
+    "deepseek_v3": GROUPS | LATENT | {"num_key_value_heads": 4},
+    "glm4_moe": GROUPS | {"num_nextn_predict_layers": 3},
+    "qwen3_next": EXPERTS | DELTA | {"num_experts": 4, "mlp_only_layers": [], "shared_expert_intermediate_size": 32},
+    "qwen3_5_moe_text": EXPERTS | DELTA | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "qwen3_5_text": DELTA | {"initializer_range": 0.15},
+}
+
+
+def with_mtp(family, folder):
+    """Save a target of 2 layers with more in its checkpoint, named as its makers name them. Return those too."""
+    settings, is_qwen = FAMILIES[family], family.startswith("qwen")
+    count, kinds = settings.get("num_nextn_predict_layers", 1), ["linear_attention"] + 2 * ["full_attention"]
+    deeper = tiny(1, family, num_hidden_layers=2 + count, **settings, **{"layer_types": kinds} if is_qwen else {})
+    deeper.save_pretrained(folder)
+    tensors = {name: each.clone() for name, each in heads.read(folder)[1].items()}
+    target = tiny(0, family, **settings, **{"layer_types": kinds[:2]} if is_qwen else {})
+    target.save_pretrained(folder, save_original_format="moe_text" not in family)  # Qwen3.5 fuses only these experts
+    config, saved = heads.read(folder)
+    extras = []
+    for index in range(count):
+        prefix = f"model.layers.{2 + index}."
+        block = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+        extras.append([0.15 * torch.randn(64, 128), *(torch.rand(64) + 0.5 * (not is_qwen) for _ in range(3))])
+        if is_qwen:
+            names = "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+            saved |= {f"mtp.layers.0.{name}": each for name, each in block.items()}
+            saved |= {f"mtp.{name}.weight": each for name, each in zip(names, extras[-1], strict=True)}
+        else:
+            names = "eh_proj", "enorm", "hnorm", "shared_head.norm"
+            saved |= {prefix + name: each for name, each in block.items()}
+            saved |= {f"{prefix}{name}.weight": each for name, each in zip(names, extras[-1], strict=True)}
+    heads.save(folder, config, saved)
+    return enable(AutoModelForCausalLM.from_pretrained(folder)), list(zip(deeper.model.layers[2:], extras, strict=True))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_its_logits(family, tmp_path):
+    model, layers = with_mtp(family, tmp_path)
+
+    def norm(x, weight):
+        return torch.nn.functional.rms_norm(x, (64,), weight + family.startswith("qwen"), model.config.rms_norm_eps)
+
+    def run(index, hidden, ids):
+        block, (projection, embedding_norm, hidden_norm, last_norm) = layers[index]
+        x = torch.cat(
+            [norm(model.model.embed_tokens(torch.tensor([ids])), embedding_norm), norm(hidden, hidden_norm)], -1
+        )
+        x, positions = x @ projection.T, torch.arange(len(ids))[None]
+        rope = model.model.rotary_emb(x, positions.expand(3, 1, -1) if "qwen3_5" in family else positions)
+        mask = torch.full((len(ids), len(ids)), -torch.inf).triu(1)[None, None]
+        return norm(block(x, attention_mask=mask, position_embeddings=rope), last_norm)
+
+    def oracle(context, drafted):
+        hidden, ids = taps(model, context[:-1], [-1]), context[1:] + drafted
+        for step in range(1 + len(drafted)):
+            if len(layers) > 1:
+                hidden = output = run(step, hidden, ids[step:][: hidden.shape[1]])
+            else:
+                output = run(0, hidden, ids[: hidden.shape[1]])
+                hidden = torch.cat([hidden, output[:, -1:]], dim=1)
+        return model.lm_head(output[0, -1])
+
+    assert_logits_match(model, fixed("mtp"), oracle)
+
+
+def test_its_first_draw_is_that_of_transformers_own_drafter(tmp_path, monkeypatch):
+    model, _ = with_mtp("glm4_moe", tmp_path)
+    model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.[234]\."]
+    theirs, forward = [], modeling_layers.MtpModel.forward
+    monkeypatch.setattr(
+        modeling_layers.MtpModel, "forward", lambda *a, **k: theirs.append(forward(*a, **k)) or theirs[-1]
+    )
+    generate(model, False, use_mtp=True, max_new_tokens=6)
+    with recorded_draws() as draws:
+        generate(model, fixed("mtp"), max_new_tokens=6)
+    torch.testing.assert_close(torch.stack([draw.logits for draw in draws[:3]]), theirs[0][1][0], atol=1e-4, rtol=0)
+
+
+def test_a_hub_id_is_found_in_the_cache_and_never_downloaded(tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--someone--target" / "snapshots" / ("a" * 40)
+    with_mtp("glm4_moe", snapshot)
+    (snapshot.parent.parent / "refs").mkdir()
+    (snapshot.parent.parent / "refs" / "main").write_text(snapshot.name)
+    model = enable(AutoModelForCausalLM.from_pretrained("someone/target", cache_dir=tmp_path))
+    with pytest.raises(UnsupportedError, match="default cache"):
+        generate(model, "mtp")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert generate(enable(disable(model) or model), fixed("mtp")).speculation.drafted
+
+
+def test_auto_finds_them_and_they_are_loaded_once(tmp_path):
+    model, _ = with_mtp("deepseek_v3", tmp_path)
+    before = [(each._version, each.data_ptr()) for each in (*model.parameters(), *model.buffers())]
+    assert "mtp" not in generate(model, {"mtp": False}).speculation.by_drafter
+    assert "mtp" not in generate(model, "auto", **batch(200), max_new_tokens=3).speculation.by_drafter
+    for assistant in ("auto", "mtp", fixed("mtp", 2)):
+        for inputs in (batch(9), batch(9, 1, 4)):
+            ours = generate(model, assistant, **inputs)
+            assert ours.sequences.tolist() == generate(model, False, **inputs).sequences.tolist()
+            assert "mtp" in ours.speculation.by_drafter
+            (tmp_path / "config.json").unlink(missing_ok=True)
+    assert [(each._version, each.data_ptr()) for each in (*model.parameters(), *model.buffers())] == before
+
+
+@pytest.mark.parametrize("form", ["8-bit layers", "8-bit target", "peft"])
+def test_other_forms(form, tmp_path):
+    model, _ = with_mtp("glm4_moe", tmp_path)
+    assistant = fixed("mtp", bits=8 if form == "8-bit layers" else "auto")
+    with recorded_draws() as draws:
+        generate(model, fixed("mtp"), max_new_tokens=3)
+        if form == "8-bit target":
+            quantize(model)
+        elif form == "peft":
+            model = enable(get_peft_model(model, LoraConfig(target_modules=["q_proj"])))
+        generate(model, assistant, max_new_tokens=3)
+    assert (draws[0].logits - draws[1].logits).norm() < 0.2 * draws[0].logits.norm()
+    assert tokens(model, assistant) == tokens(model)
+
+
+def test_without_them_auto_goes_on_and_mtp_says_why(model, tmp_path):
+    tiny(0, "glm4_moe", **GROUPS).save_pretrained(tmp_path)
+    resaved = enable(AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert "mtp" not in generate(resaved, "auto").speculation.by_drafter
+    with pytest.raises(UnsupportedError, match="missing"):
+        generate(resaved, "mtp")
+    with pytest.raises(UnsupportedError, match="LlamaForCausalLM has no multi-token"):
+        generate(model, "mtp")

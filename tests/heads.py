@@ -1,0 +1,124 @@
+"""Tiny random heads, written tensor by tensor as their makers save them, and a record of what a head drafts from."""
+
+import json
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from helpers import VOCAB, generate, tiny
+from safetensors.torch import load_file, save_file
+
+from spec_plugins.spec_decode.sampler import DraftSampler
+
+WIDTH, DEPTH, DRAFT_VOCAB = 64, 6, 32
+LAYER = {"vocab_size": VOCAB, "hidden_size": WIDTH, "intermediate_size": 96, "rms_norm_eps": 1e-5}
+LAYER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+
+
+def target(**settings):
+    return tiny(**{"num_hidden_layers": DEPTH, "initializer_range": 0.15} | settings)
+
+
+def _layer(prefix, input_width, norms):
+    shapes = {"self_attn.q_proj": (64, input_width), "self_attn.o_proj": (WIDTH, 64), "mlp.down_proj": (WIDTH, 96)}
+    shapes |= dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (32, input_width))
+    shapes |= dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (96, WIDTH))
+    shapes |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (WIDTH,)) | norms
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def _random(shapes):
+    generator = torch.Generator().manual_seed(1)
+    return {
+        f"{name}.weight": 0.15 * torch.randn(shape, generator=generator) + (len(shape) == 1)
+        for name, shape in shapes.items()
+    }
+
+
+def eagle3():
+    """The config and tensors of the original layout, which has no embeddings."""
+    shapes = {"fc": (WIDTH, 3 * WIDTH), "norm": (WIDTH,), "lm_head": (DRAFT_VOCAB, WIDTH)}
+    tensors = _random(shapes | _layer("midlayer", 2 * WIDTH, {"hidden_norm": (WIDTH,)}))
+    tensors["t2d"] = torch.arange(VOCAB) % 3 > 0
+    tensors["d2t"] = tensors["t2d"].nonzero()[:, 0] - torch.arange(DRAFT_VOCAB)
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+    return config | LAYER | {"draft_vocab_size": DRAFT_VOCAB, "rope_theta": 500.0}, tensors
+
+
+def dflash():
+    shapes = {"fc": (WIDTH, 2 * WIDTH), "norm": (WIDTH,), "hidden_norm": (WIDTH,)}
+    for index in range(2):
+        shapes |= _layer(f"layers.{index}", WIDTH, dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], (16,)))
+    config = {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_hidden_layers": 2, "block_size": 5}
+    return config | LAYER | {"num_target_layers": DEPTH, "dflash_config": {"mask_token_id": 3}}, _random(shapes)
+
+
+def dspark():
+    """DeepSpec's layout."""
+    config, tensors = dflash()
+    shapes = dict.fromkeys(["markov_head.markov_w1", "markov_head.markov_w2"], (VOCAB, 32))
+    tensors |= _random(shapes | {"confidence_head.proj": (1, WIDTH + 32), "lm_head": (VOCAB, WIDTH)})
+    tensors["confidence_head.proj.bias"] = torch.ones(1)
+    config |= config.pop("dflash_config") | {"architectures": ["Qwen3DSparkModel"], "target_layer_ids": [0, 3]}
+    return config | {"markov_rank": 32, "enable_confidence_head": True, "confidence_head_with_markov": True}, tensors
+
+
+KINDS = {"eagle3": eagle3, "dflash": dflash, "dspark": dspark}
+
+
+def save(folder, config, tensors):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    save_file(tensors, Path(folder, "model.safetensors"))
+    return str(folder)
+
+
+def read(folder):
+    return json.loads(Path(folder, "config.json").read_text()), load_file(Path(folder, "model.safetensors"))
+
+
+class Draw(NamedTuple):
+    row: int
+    context: list[int]  # the prompt and the output so far
+    drafted: list[int]  # before this draw
+    logits: torch.Tensor
+
+
+@contextmanager
+def recorded_draws():
+    draws, draw = [], DraftSampler.draw
+
+    def noting(sampler, logits):
+        drafted, request = [node.token for node in sampler.path[1:]], sampler.request
+        draws.append(Draw(request.slot, list(request.drafter_ids), drafted, logits.clone()))
+        return draw(sampler, logits)
+
+    with patch.object(DraftSampler, "draw", noting):
+        yield draws
+
+
+def taps(model, tokens, layers):
+    """The target's hidden states, joined as [1, tokens, layers * width]."""
+    states = model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    return torch.cat([states[layer] for layer in layers], dim=-1)
+
+
+HOT = {"do_sample": True, "temperature": 4.0, "top_k": 0, "max_new_tokens": 16}  # a random head is then often right
+
+
+@torch.no_grad()
+def assert_logits_match(model, assistant, oracle):
+    """`oracle(context, drafted)` gives a draw's logits from scratch. Some rounds accept nothing, and some several."""
+    gains = set()
+    for settings in ({"max_new_tokens": 6}, HOT):
+        torch.manual_seed(0)
+        with recorded_draws() as draws:
+            generate(model, assistant, **settings)
+        gains |= {after - before for before, after in pairwise(sorted({len(draw.context) for draw in draws}))}
+        assert any(draw.drafted for draw in draws)
+        for draw in draws:
+            torch.testing.assert_close(draw.logits, oracle(draw.context, draw.drafted), atol=2e-3, rtol=0)
+    assert min(gains) == 1 and max(gains) > 2
