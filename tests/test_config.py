@@ -98,7 +98,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
     [
         (
             "ngrma",
-            "Unknown drafter 'ngrma'. Choices: auto, cascade, .*model, ngram, recycle, self. Did you mean 'ngram'",
+            "Unknown drafter 'ngrma'. Choices: auto, cascade, .*model, mtp, ngram, recycle, self. Did you mean 'ngram'",
         ),
         ("gpt2", "'gpt2'.*openai-community/gpt2"),
         ({"verifier": "exact"}, "Unknown verifier 'exact'. Choices: block, coupled, greedy, rejection"),

@@ -38,7 +38,7 @@ def built(monkeypatch):
         monkeypatch.setattr(module, name, watched)
 
     watch(_shared, "quantized_copy")
-    watch(model_drafter, "load_model")
+    watch(model_drafter, "for_drafting")  # each draft that is loaded by name
     return references
 
 
@@ -282,7 +282,7 @@ def test_a_forward_that_is_wrapped_in_autocast(family, engine):
 
 @pytest.mark.parametrize("by_name", [False, True])
 def test_a_draft_is_quantized_by_default_only_for_the_native_kernel(model, monkeypatch, folder, by_name):
-    monkeypatch.setattr(model_drafter, "_MIN_PARAMETERS_TO_QUANTIZE", 0)
+    monkeypatch.setattr(_shared, "_MIN_PARAMETERS_TO_QUANTIZE", 0)
     monkeypatch.setattr(native, "cpu", lambda: None)
     monkeypatch.setattr(quantized, "_round", None)
     assert generate(model, fixed("model", model=folder if by_name else tiny())).speculation.acceptance_rate == 1

@@ -57,12 +57,14 @@ def main() -> None:
             inputs.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt"))
     sample = inputs[0]["input_ids"]
     drafts = {
-        "model": spec_plugins.quantized_copy(spec_plugins.load_model(arguments.draft), 8, "native", torch.float32)
+        "model": spec_plugins.quantized_copy(
+            spec_plugins.load_model(arguments.draft), 8, "native", torch.float32, round_inputs=True
+        )
     }
     target = spec_plugins.load_model(arguments.model, dtype=torch.bfloat16)
     tables = {"bfloat16": costs(target, drafts, sample)}
     target = spec_plugins.load_model(arguments.model, dtype=torch.float32)
-    drafts["self"] = spec_plugins.quantized_copy(target, 8, "native")
+    drafts["self"] = spec_plugins.quantized_copy(target, 8, "native", round_inputs=True)
     tables["float32"] = costs(target, drafts, sample)
 
     torch.manual_seed(0)
