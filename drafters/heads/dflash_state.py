@@ -20,7 +20,7 @@ class DFlashState(HeadState):
     head: DFlashModel
 
     def __init__(self, call: Call, head: DFlashModel) -> None:
-        super().__init__(call, head, head.config.target_layers)
+        super().__init__(head, head.config.target_layers)
         self.round_cost = call.cost(head, head.config.block_size)
 
     def new_cache(self) -> RowCache:
@@ -48,11 +48,8 @@ class DFlashState(HeadState):
     def _blocks(self, requests: Sequence[DraftRequest]) -> list[Segment]:
         """Drop the last round's block, cache the new context, and return where each row's next block lies."""
         contexts = [self.contexts[request.row] for request in requests]
-        taps, segments = torch.cat([context.unread() for context in contexts]), []
-        for context in contexts:
-            context.cache.truncate(context.num_cached)
-            segments.append(Segment(context.cache, range(context.num_cached, context.num_cached + len(context.tokens))))
-            context.commit(len(context.tokens))
+        taps = torch.cat([context.unread() for context in contexts])
+        segments = [context.next_segment(len(context.tokens)) for context in contexts]
         if len(taps):
             self.head.cache_context(taps, segments)
         size = self.head.config.block_size

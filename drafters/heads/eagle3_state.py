@@ -86,7 +86,7 @@ class Eagle3State(HeadState):
     head: Eagle3Model
 
     def __init__(self, call: Call, head: Eagle3Model) -> None:
-        super().__init__(call, head, head.config.target_layers)
+        super().__init__(head, head.config.target_layers)
         self.cost = call.cost(head)
 
     def new_cache(self) -> RowCache:
@@ -111,12 +111,8 @@ class Eagle3State(HeadState):
         contexts = [self.contexts[request.row] for request in requests]
         sizes = [len(context.tokens) for context in contexts]
         features = self.head.features(torch.cat([context.unread() for context in contexts])).split(sizes)
-        tokens, segments = [], []
-        for context, size in zip(contexts, sizes, strict=True):
-            context.cache.truncate(context.num_cached)
-            tokens += context.tokens[1:]
-            segments.append(Segment(context.cache, range(context.num_cached, context.num_cached + size - 1)))
-            context.commit(size - 1)
+        tokens = [token for context in contexts for token in context.tokens[1:]]
+        segments = [context.next_segment(len(context.tokens) - 1) for context in contexts]
         if tokens:
             self.head.cache_context(tokens, torch.cat([each[:-1] for each in features]), segments)
         return list(map(_Tree, requests, contexts, (each[-1] for each in features)))

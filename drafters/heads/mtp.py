@@ -101,7 +101,7 @@ class MtpState(HeadState):
     expected_acceptance = 0.8
 
     def __init__(self, call: Call, layers: Any) -> None:
-        super().__init__(call, layers, [-1])
+        super().__init__(layers, [-1])
         self._depth = len(layers.layers)
         self.cost = call.rows * call.cost(layers)  # each row has its own pass
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins import Call, Draft, DraftRequest, DraftState, Features, UnsupportedError
+from spec_plugins import Draft, DraftRequest, DraftState, Features, UnsupportedError
+
+from .attention import Segment
 
 
 @dataclass
@@ -20,12 +22,19 @@ class Context:
     taps: list[Tensor] = field(default_factory=list)  # and their hidden states, joined: [tokens, layers * width]
 
     def unread(self) -> Tensor:
-        self.taps = [torch.cat(self.taps)]
+        if len(self.taps) > 1:
+            self.taps = [torch.cat(self.taps)]
         return self.taps[0]
 
     def commit(self, count: int) -> None:
         """Note that the cache holds `count` more positions for good."""
         self.num_cached, self.tokens, self.taps = self.num_cached + count, self.tokens[count:], [self.unread()[count:]]
+
+    def next_segment(self, count: int) -> Segment:
+        """Drop the last draft's slots from a `RowCache`, and commit `count` positions, which the caller caches."""
+        self.cache.truncate(start := self.num_cached)
+        self.commit(count)
+        return Segment(self.cache, range(start, start + count))
 
 
 class HeadState(DraftState):
@@ -33,7 +42,7 @@ class HeadState(DraftState):
 
     supports_batches = True
 
-    def __init__(self, call: Call, head: Any, target_layers: Sequence[int]) -> None:
+    def __init__(self, head: Any, target_layers: Sequence[int]) -> None:
         self.head, self.target_layers = head, target_layers
         self.contexts: dict[int, Context] = {}
         self._like = next(each for each in head.parameters() if each.dim() == 1)  # a norm's weight
