@@ -1,6 +1,7 @@
 """Draft with a smaller language model (Chen et al. 2023, arXiv 2302.01318)."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from spec_plugins import Call, ConfigError, Drafter, DraftRunner, DraftState, Team, load_model
 
 from ._bridge import Bridge, BridgedRunner, find_bridge
-from ._shared import Bits, LanguageModelState, cached_copy, check_device, for_drafting, quantized_draft
+from ._shared import Bits, LanguageModelState, cached_copy, check_device, for_drafting, is_quantized, quantized_draft
 from .heads.checkpoint import Checkpoint, head_kind
 
 
@@ -41,6 +42,7 @@ class ModelDrafter(Drafter):
         if isinstance(self.model, str | os.PathLike):
             device = self.device or str(call.device)
             draft = call.cached(("model", os.fspath(self.model), self.bits, device), lambda: self._load(device))
+            _head_kinds(call)[os.fspath(self.model)] = None
         else:
             draft = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
             draft = quantized_draft(draft, self.bits, partial(cached_copy, call)) or draft
@@ -49,7 +51,7 @@ class ModelDrafter(Drafter):
     def _head_kind(self, call: Call) -> str | None:
         if not isinstance(self.model, str | os.PathLike):
             return _kind_of_loaded(self.model)
-        kinds = call.cached("kinds of head", dict[str, Any])  # so that a later call asks neither the disk nor the hub
+        kinds = _head_kinds(call)
         if (name := os.fspath(self.model)) not in kinds:
             try:
                 kinds[name] = head_kind(Checkpoint(name).config)
@@ -65,7 +67,7 @@ class ModelDrafter(Drafter):
             raise ConfigError(
                 f"The draft {os.fspath(self.model)!r} is no whole {type(draft).__name__}: it lacks {found}."
             )
-        return for_drafting(draft.to(device), self.bits)
+        return for_drafting(_merged(draft).to(device), self.bits)
 
 
 class ModelState(LanguageModelState):
@@ -81,6 +83,26 @@ class ModelState(LanguageModelState):
 
     def runner(self) -> DraftRunner:
         return self._runner
+
+
+def _head_kinds(call: Call) -> dict[str, str | None]:
+    """Return what each name has turned out to be, so that a later call asks neither the disk nor the hub."""
+    return call.cached("kinds of head", dict)
+
+
+def _merged(draft: Any) -> Any:
+    """Fold the adapter that a draft was loaded with into its weights, so that it runs as fast as its base model."""
+    if not getattr(draft, "peft_config", None) or is_quantized(draft):
+        return draft
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    embeddings = draft.get_input_embeddings().weight
+    for name, layer in list(draft.named_modules()):
+        if isinstance(layer, BaseTunerLayer) and getattr(layer, "weight", None) is not embeddings:  # they may be tied
+            with suppress(NotImplementedError):  # a kind that acts on some tokens only
+                layer.merge()
+                draft.set_submodule(name, layer.get_base_layer())
+    return draft
 
 
 def _kind_of_loaded(model: Any) -> str | None:

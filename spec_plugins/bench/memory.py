@@ -9,8 +9,8 @@ import psutil
 import torch
 
 from spec_plugins.bench.methods import Method
-from spec_plugins.bench.workload import Workload
 from spec_plugins.prompts import Prompt
+from spec_plugins.workload import Workload
 
 NEW_TOKENS = 16
 _POLL_SECONDS = 0.005

@@ -6,9 +6,9 @@ from typing import Any
 
 from spec_plugins.bench.methods import Method, lineup
 from spec_plugins.bench.plan import Trial
-from spec_plugins.bench.workload import Workload
 from spec_plugins.config import AssistantConfig
 from spec_plugins.prompts import Prompt
+from spec_plugins.workload import Workload
 
 LENGTH = 4  # the draft length of Table 1
 _LENGTHS = range(8)  # those of Figure 1

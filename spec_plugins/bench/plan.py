@@ -7,9 +7,9 @@ from pathlib import Path
 
 from spec_plugins.bench.methods import Method
 from spec_plugins.bench.results import Experiment, Results
-from spec_plugins.bench.workload import Workload
 from spec_plugins.errors import ConfigError
 from spec_plugins.prompts import Prompt
+from spec_plugins.workload import Workload
 
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 

@@ -10,7 +10,6 @@ import torch
 from tqdm import tqdm
 
 from spec_plugins.bench.memory import peak_bytes
-from spec_plugins.bench.placement import is_first_process, processes
 from spec_plugins.bench.plan import Plan, Trial
 from spec_plugins.bench.results import Experiment, Results
 from spec_plugins.bench.timing import Job
@@ -19,6 +18,7 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.quantized import DequantizingLinear
 from spec_plugins.runner import calibration
 from spec_plugins.runner.ranks import Ranks
+from spec_plugins.workload.placement import is_first_process, processes
 
 _WARM_UP_PROMPT = "Count from one to twenty: one, two, three, one, two,"
 _WARM_UP_TOKENS = 6

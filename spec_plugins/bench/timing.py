@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_plugins.bench.placement import is_first_process
 from spec_plugins.bench.results import Run, Sample
 from spec_plugins.prompts import Prompt
 from spec_plugins.stats import Speculation, record
 from spec_plugins.utils.detokenizer import Detokenizer
+from spec_plugins.workload.placement import is_first_process
 
 
 class _Clock:

@@ -12,7 +12,7 @@ from spec_plugins.cli.arguments import parser
 from spec_plugins.errors import SpecPluginsError
 from spec_plugins.utils.terminal import printable
 
-_MODULES = {"generate": "generate", "bench": "bench", "list": "listing", "check": "check", "calibrate": "calibrate"}
+_MODULES = {"list": "listing"}  # the others have their commands' names
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            return import_module(f"{__name__}.{_MODULES[args.command]}").run(args) or 0
+            return import_module(f"{__name__}.{_MODULES.get(args.command, args.command)}").run(args) or 0
     except SpecPluginsError as error:
         print(printable(f"spec-plugins: {error}"), file=sys.stderr)
         return 2

@@ -14,6 +14,8 @@ BASELINES = ("assistant_model", "prompt_lookup", "no_drafter", "unquantized")
 PAPER_PROMPTS = 8
 
 _ASSISTANT_HELP = "a drafter's name, a draft model's hub id or folder, or the assistant= dict or list as JSON"
+_PROMPTS_HELP = "text with a prompt a line, JSON, JSON Lines, CSV or TSV; rows may be OpenAI, ShareGPT or Alpaca"
+_RAW_HELP = "continue the prompt as it is, without the chat template"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -43,12 +45,7 @@ def parser() -> argparse.ArgumentParser:
         help=f"{_ASSISTANT_HELP}; repeat it to compare several (default: auto, and for the default model also "
         f"auto with {DEFAULT_DRAFT})",
     )
-    bench.add_argument(
-        "--prompts",
-        metavar="FILE",
-        help="text with a prompt a line, JSON, JSON Lines, CSV or TSV; rows may be OpenAI, ShareGPT or Alpaca "
-        "(default: built in)",
-    )
+    bench.add_argument("--prompts", metavar="FILE", help=f"{_PROMPTS_HELP} (default: built in)")
     bench.add_argument(
         "--paper",
         nargs=2,
@@ -82,6 +79,30 @@ def parser() -> argparse.ArgumentParser:
     add("--from", dest="saved", metavar="FILE", help="measure nothing, and report on this JSON file")
     _add_shared(bench, max_new_tokens=128)
 
+    distill = command("distill", "train a drafter for a model on its own answers to your prompts")
+    add = distill.add_mutually_exclusive_group(required=True).add_argument
+    add("--draft", metavar="NAME", help="train a LoRA adapter for this draft model, a hub id or a folder")
+    add("--head", choices=("eagle3",), help="train a head of this kind")
+    add = distill.add_argument
+    add("--prompts", metavar="FILE", required=True, help=_PROMPTS_HELP)
+    add("--out", metavar="FOLDER", required=True, help="a new folder, or that of an interrupted run to go on with it")
+    add("--minutes", type=_number(float, 0.01), default=30, metavar="N", help="the time budget (default: %(default)s)")
+    add(
+        "--draft-tokens",
+        type=_number(int, 1, MAX_DRAFT_TOKENS),
+        default=4,
+        metavar="K",
+        help="the length of the drafts that a head trains on, and that are measured (default: %(default)s)",
+    )
+    add(
+        "--batch-size",
+        type=_number(int, 1),
+        metavar="N",
+        help="prompts that the target answers at once (default: 16 on a CPU, else 64)",
+    )
+    _add_model(distill)("--raw", action="store_true", help=_RAW_HELP)
+    _add_sampling(distill, max_new_tokens=128)
+
     command("list", "show each installed drafter and verifier, with its options and package")
 
     check = command("check", "run the conformance kit on a drafter or a verifier, with tiny models")
@@ -113,14 +134,15 @@ def _add_model(command: argparse.ArgumentParser) -> Callable[..., Any]:
 
 
 def _add_shared(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
-    add = _add_model(command)
-    add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
-
+    _add_model(command)("--raw", action="store_true", help=_RAW_HELP)
     add = command.add_argument_group("speculation").add_argument
     add("--config", metavar="FILE", help="a TOML file with the keys of the assistant= dict; flags win over it")
     add("--verifier", help="a verifier's name (default: rejection with sampling, else greedy)")
     add("--draft-tokens", type=_draft_tokens, metavar="K", help=f"0 to {MAX_DRAFT_TOKENS}, or auto (the default)")
+    _add_sampling(command, max_new_tokens)
 
+
+def _add_sampling(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = command.add_argument_group(
         "sampling", "Decoding is greedy unless one of the first five is given."
     ).add_argument

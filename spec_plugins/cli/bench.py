@@ -6,13 +6,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from spec_plugins.bench import report
-from spec_plugins.bench.placement import is_first_process
 from spec_plugins.bench.results import Results
 from spec_plugins.bench.runs import Bench
 from spec_plugins.cli import planning
 from spec_plugins.errors import ConfigError, require
 from spec_plugins.utils.files import write
 from spec_plugins.utils.terminal import printable
+from spec_plugins.workload.placement import is_first_process
 
 
 def run(args: Namespace) -> None:

@@ -3,11 +3,11 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from spec_plugins.bench.workload import Workload
 from spec_plugins.cli import settings
 from spec_plugins.config import AssistantConfig
 from spec_plugins.runner import calibration
 from spec_plugins.utils.terminal import printable
+from spec_plugins.workload import Workload
 
 
 def run(args: Namespace) -> int:

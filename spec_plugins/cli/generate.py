@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import torch
 
-from spec_plugins.bench.placement import is_first_process, processes
 from spec_plugins.cli import settings
 from spec_plugins.cli.streaming import Printer
 from spec_plugins.config import AssistantConfig
@@ -16,6 +15,7 @@ from spec_plugins.errors import ConfigError
 from spec_plugins.hook import enable
 from spec_plugins.runner.ranks import Ranks
 from spec_plugins.stats import Speculation, record
+from spec_plugins.workload.placement import is_first_process, processes
 
 
 def run(args: Namespace) -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from spec_plugins import prompts
 from spec_plugins.bench import methods, paper
-from spec_plugins.bench.placement import processes
 from spec_plugins.bench.plan import BUILT_IN_PROMPTS, Plan, Trial
 from spec_plugins.cli import settings
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL, PAPER_PROMPTS, parser
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import ConfigError
+from spec_plugins.workload.placement import processes
 
 _SET_BY_THE_PAPER = (
     *("prompts", "batch_size", "config", "verifier", "draft_tokens"),

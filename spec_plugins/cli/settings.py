@@ -5,13 +5,13 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from spec_plugins.bench.placement import Placement
-from spec_plugins.bench.workload import Workload
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
 from spec_plugins.config import AssistantConfig, load_config, too_deep
 from spec_plugins.errors import ConfigError
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.utils.store import Store
+from spec_plugins.workload import Workload
+from spec_plugins.workload.placement import Placement
 
 _MIN_TEMPERATURE = 1e-5  # anything lower is greedy in effect, and can overflow the logits
 

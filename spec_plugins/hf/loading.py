@@ -1,5 +1,6 @@
 """Load a model from a hub id or a folder, with an error that says what to do when there is none."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import find_adapter_config_file
 
 from spec_plugins.errors import ConfigError, require
@@ -26,18 +28,22 @@ def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
         try:
             kind = _auto_class(_config(name, hub, options))
         except (OSError, ValueError):
-            if find_adapter_config_file(name, **hub) is None:
+            if (adapter := find_adapter_config_file(name, **hub)) is None:
                 raise
             require(f"The adapter {name!r}", "peft")
-            kind = transformers.AutoModelForCausalLM
+            has_encoder = json.loads(Path(adapter).read_bytes()).get("task_type") == "SEQ_2_SEQ_LM"
+            kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
             # These locate the adapter. Its base model is another repository, which its own config names.
             options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
             options["adapter_kwargs"] = hub | (options.get("adapter_kwargs") or {})
         return kind.from_pretrained(name, trust_remote_code=False, **options)
 
 
-def load_tokenizer(source: str) -> Any:
+def load_tokenizer(source: str, base: str | None = None) -> Any:
+    """`base` is where the model's weights came from. It differs for an adapter, which seldom has a tokenizer."""
     try:
+        if base and not get_tokenizer_config(os.path.expanduser(source)):
+            source = base
         return transformers.AutoTokenizer.from_pretrained(os.path.expanduser(source), trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot load the tokenizer of {source!r}: {error}") from error

@@ -9,10 +9,10 @@ import pytest
 from helpers import tiny, tokenizer
 
 from spec_plugins import ConfigError, prompts
-from spec_plugins.bench.placement import Placement
-from spec_plugins.bench.workload import Workload
 from spec_plugins.cli import planning
 from spec_plugins.cli.arguments import parser
+from spec_plugins.workload import Workload
+from spec_plugins.workload.placement import Placement
 
 ROWS = [
     {"prompt": "def café():\n    pass\u2028", "messages": [{"role": "user", "content": "other"}], "system": "other"},

@@ -48,8 +48,10 @@ class Placement:
     disk_layers: int
 
     def load(self, name: str) -> Any:
-        if processes() > 1:
-            return self._sharded(name)
+        return self._sharded(name) if processes() > 1 else self.load_whole(name)
+
+    def load_whole(self, name: str) -> Any:
+        """Load the model into this process alone, whatever launched it."""
         device, options = self._device(), {}
         if self.quantize in _BITSANDBYTES:
             require(f"--quantize {self.quantize}", "bitsandbytes", "accelerate")

@@ -11,13 +11,13 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from spec_plugins.bench.placement import Placement
 from spec_plugins.errors import ConfigError
 from spec_plugins.hf.loading import load_tokenizer
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.hook import enable
 from spec_plugins.prompts import Content, Message, Prompt, joined
 from spec_plugins.prompts.quoting import excerpt
+from spec_plugins.workload.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Workload:
     raw: bool  # no chat template
     settings: dict[str, Any]  # keywords of `generate`
 
-    def load(self) -> tuple[Any, Any]:
-        """The enabled model and its tokenizer."""
+    def load(self, whole: bool = False) -> tuple[Any, Any]:
+        """The enabled model and its tokenizer. Under torchrun it is sharded, unless each process wants it `whole`."""
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        model = self.placement.load(self.model)
+        model = self.placement.load_whole(self.model) if whole else self.placement.load(self.model)
         if model.main_input_name != "input_ids":
             raise ConfigError(f"The command takes text, and {self.model} reads {model.main_input_name}.")
-        return enable(model), load_tokenizer(self.model)
+        return enable(model), load_tokenizer(self.model, model.name_or_path)
 
     def arguments(self, model: Any, tokenizer: Any, prompts: Sequence[Content]) -> dict[str, Any]:
         """The keywords of `generate` for a batch of `prompts`, with the length cut to what the context holds."""

@@ -1,0 +1,62 @@
+"""`spec-plugins distill`."""
+
+import shlex
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from spec_plugins import prompts
+from spec_plugins.cli import settings
+from spec_plugins.errors import ConfigError, require
+from spec_plugins.training.folder import Job, RunFolder
+from spec_plugins.utils.terminal import printable
+from spec_plugins.workload.placement import is_first_process, processes
+
+
+def run(args: Namespace) -> None:
+    require("distill", "accelerate", *["peft"] * bool(args.draft))
+    from spec_plugins.training.distillation import Distillation
+
+    if processes() > 1 and args.device not in (None, "cpu"):
+        raise ConfigError("With several processes each takes a GPU of its own, so --device can only be cpu.")
+    distinct = list({prompt.content: prompt for prompt in prompts.read(args.prompts)}.values())
+    if len(distinct) < 2:
+        raise ConfigError(f"{args.prompts} holds one distinct prompt, and distill must hold some out. Give hundreds.")
+    job = Job(settings.workload(args), args.draft, args.head, distinct, args.draft_tokens, args.seed or 0)
+    folder = RunFolder(Path(args.out).expanduser(), job)
+    with folder.claimed():
+        if folder.state.after:
+            _say(f"Nothing was trained: the run in {folder.path} has finished.")
+        else:
+            if folder.state.seconds:
+                _say(f"Going on with the run in {folder.path}, which has had {folder.state.seconds / 60:.1f} minutes.")
+            try:
+                Distillation(job, folder, args.minutes * 60, args.batch_size).run()
+            except KeyboardInterrupt:
+                _say(f"\nSaved to {folder.path}. The same command goes on from here.")
+                raise
+    if is_first_process():
+        print(printable(_report(args, folder)))
+
+
+def _report(args: Namespace, folder: RunFolder) -> str:
+    state, path = folder.state, str(folder.path.absolute())
+    before, after = state.before, state.after
+    assert before and after
+    bench = ["--model", args.model, "--assistant", path, "--prompts", str(folder.held_out)]
+    lines = [
+        f"Trained for {state.steps} steps on {state.answers} answers, in {state.seconds / 60:.1f} minutes in all.",
+        f"Tokens a target pass, on {after.prompts} held-out prompts with drafts of {args.draft_tokens}:",
+        f"  before  {before.tokens_per_pass:.2f}  ({args.draft or 'no drafter'})",
+        f"  after   {after.tokens_per_pass:.2f}  ({after.tokens_per_pass / before.tokens_per_pass - 1:+.0%})",
+        f"Use it with assistant={path!r}, and time it with:",
+        f"  spec-plugins bench {shlex.join(bench)}",
+    ]
+    if after.tokens_per_pass <= before.tokens_per_pass:
+        lines.insert(4, "Training did not help. Try more prompts or more --minutes, in a new folder.")
+    return "\n".join(lines)
+
+
+def _say(text: str) -> None:
+    if is_first_process():
+        print(printable(text), file=sys.stderr)

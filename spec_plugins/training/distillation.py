@@ -1,0 +1,160 @@
+"""One run: measure, let the target answer, train, and measure again. Each stage goes on from what is saved."""
+
+import shutil
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.utils import broadcast_object_list
+from safetensors import SafetensorError
+
+from spec_plugins.errors import ConfigError
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.prompts import Prompt
+from spec_plugins.stats import record
+from spec_plugins.training import examples
+from spec_plugins.training.budget import Budget
+from spec_plugins.training.folder import Job, RunFolder, Score
+from spec_plugins.training.student import Student
+from spec_plugins.training.trainer import Trainer
+from spec_plugins.workload.placement import processes
+
+MEASURING_SHARE = 0.07  # of the budget, before training and again after it
+MAX_ANSWERS = 8  # to each prompt
+VARIED = {"do_sample": True, "temperature": 0.7, "top_k": examples.TOP_K}  # for a greedy run's answers after the first
+GREEDY_TEMPERATURE = 0.5  # of the labels, where only the likeliest token will be accepted
+
+
+class Distillation:
+    def __init__(self, job: Job, folder: RunFolder, seconds: float, batch_size: int | None) -> None:
+        self._job, self._folder, self._budget = job, folder, Budget(seconds, folder)
+        self._training, self._held_out = job.split()
+        placement = job.workload.placement
+        self._accelerator = accelerator = Accelerator(
+            cpu=placement.device == "cpu" or not torch.cuda.is_available(),
+            mixed_precision="no",  # the trainer chooses it by the device
+            device_placement=False,
+            kwargs_handlers=[
+                InitProcessGroupKwargs(timeout=timedelta(seconds=seconds, hours=1)),  # they answer without meeting
+                DistributedDataParallelKwargs(find_unused_parameters=True),
+            ],
+        )
+        if processes() > 1:
+            placement = replace(placement, device=str(accelerator.device).replace("cpu:0", "cpu"))
+        self._target, self._tokenizer = replace(job.workload, placement=placement).load(whole=True)
+        self._device = ModelTraits(self._target).input_device
+        self._batch_size = batch_size or (16 if self._device.type == "cpu" else 64)
+
+    def run(self) -> None:
+        state, is_main, student = self._folder.state, self._accelerator.is_main_process, self._student()
+        self._check_prompts(student)
+        with self._budget.shown():
+            if is_main and state.before is None:
+                state.before = self._measure(student.baseline, self._held_out, MEASURING_SHARE * self._budget.total)
+                self._budget.save()
+            (state.before,) = broadcast_object_list([state.before])
+            if state.stage == "answering":
+                self._answer(student)
+            if state.stage == "training":
+                self._train(student)
+            if is_main and state.before:
+                self._folder.save_held_out(self._held_out)
+                trained = {"drafter": "model", "model": self._folder.path}
+                state.after = self._measure(trained, self._held_out[: state.before.prompts], float("inf"))
+                self._budget.save()
+                self._folder.remove_working_files()
+
+    def _student(self) -> Student:
+        torch.manual_seed(self._job.seed)
+        if self._job.draft:
+            from spec_plugins.training.adapter import AdapterStudent  # only this needs peft
+
+            return AdapterStudent(self._job.draft, self._target, self._tokenizer, self._device)
+        from spec_plugins.training.eagle3 import Eagle3Student
+
+        return Eagle3Student(self._target, self._job.draft_tokens, self._device)
+
+    def _arguments(self, prompts: list[Prompt]) -> dict[str, Any]:
+        return self._job.workload.batch_arguments(self._target, self._tokenizer, prompts)
+
+    def _check_prompts(self, student: Student) -> None:
+        """Refuse a prompt now, and not when its turn comes."""
+        for prompt in self._job.prompts:
+            arguments = self._arguments([prompt])
+            length, new = arguments["input_ids"].shape[1], arguments["max_new_tokens"]
+            length = max(length, new) if self._target.config.is_encoder_decoder else length + new
+            if length > student.context_length:
+                limit = f"the draft's context holds {student.context_length}"
+                raise ConfigError(
+                    f"Line {prompt.line}: With its answer the prompt may have {length} tokens, and {limit}."
+                )
+
+    def _measure(self, assistant: dict[str, Any], prompts: list[Prompt], seconds: float) -> Score:
+        """Decode one prompt at a time, for at most about so many `seconds`."""
+        start = self._budget.spent
+        with record() as runs:
+            for index, prompt in enumerate(prompts):
+                self._budget.show(f"measuring on held-out prompt {index + 1}")
+                torch.manual_seed(self._job.seed + index)
+                setting = {"draft_tokens": self._job.draft_tokens} | assistant
+                self._target.generate(**self._arguments([prompt]), assistant=setting)
+                if self._budget.spent - start >= seconds:
+                    break
+        tokens, passes = sum(run.new_tokens for run in runs), sum(run.target_passes for run in runs)
+        return Score(len(runs), tokens, passes, self._budget.spent - start)
+
+    def _answer(self, student: Student) -> None:
+        """Answer each prompt once as the user will, and then again with sampling, while the stage has time."""
+        accelerator, budget, folder, count = self._accelerator, self._budget, self._folder, len(self._training)
+        folder.examples.mkdir(exist_ok=True)
+        reserved = budget.total - budget.spent - budget.left
+        deadline = reserved + student.answering_share * (budget.total - 2 * reserved)
+        saved, min_free = {int(path.stem) for path in self._saved()}, shutil.disk_usage(folder.path).free / 2
+        accelerator.wait_for_everyone()
+        batches = []
+        for first in range(0, MAX_ANSWERS * count, count):
+            missing = [index for index in range(first, first + count) if index not in saved]
+            batches += [missing[start : start + self._batch_size] for start in range(0, len(missing), self._batch_size)]
+        done = len(saved)
+        for batch in batches[accelerator.process_index :: accelerator.num_processes]:
+            if done and (budget.spent >= deadline or shutil.disk_usage(folder.path).free < min_free):
+                break
+            budget.show(f"the target has given {done} answers to {count} prompts")
+            arguments = self._arguments([self._training[index % count] for index in batch])
+            if batch[0] >= count and not arguments["do_sample"]:
+                arguments |= VARIED
+            torch.manual_seed(self._job.seed + batch[0])
+            for index, example in zip(
+                batch, examples.answer(self._target, arguments, student.target_layers), strict=True
+            ):
+                example.save(folder.examples / f"{index}.safetensors")
+            done += len(batch) * accelerator.num_processes
+            budget.save()
+        accelerator.wait_for_everyone()
+        folder.state.stage, folder.state.answers = "training", len(self._saved())
+        budget.save()
+
+    def _train(self, student: Student) -> None:
+        lengths = {}
+        for path in self._saved():
+            try:
+                length, labelled = examples.sizes(path)
+            except SafetensorError as error:
+                raise ConfigError(f"Cannot read {path}: {error}. Remove it to go on without it.") from error
+            lengths |= {path: length} if labelled else {}
+        if not lengths:
+            raise ConfigError("No answer of the target has more than two tokens, so there is nothing to draft.")
+        torch.manual_seed(self._job.seed)
+        student.prepare(list(lengths))
+        temperature = 1.0 if self._job.workload.settings["do_sample"] else GREEDY_TEMPERATURE
+        Trainer(student, self._accelerator, self._folder, self._budget).train(lengths, temperature, self._job.seed)
+        if self._accelerator.is_main_process:
+            student.save(self._folder.path)
+        self._folder.state.stage = "trained"
+        self._budget.save()
+
+    def _saved(self) -> list[Path]:
+        return sorted(self._folder.examples.glob("[0-9]*.safetensors"), key=lambda path: int(path.stem))

@@ -1,0 +1,161 @@
+"""A run's folder: whose it is, how far the run has come, and where its files go.
+
+The drafter lies at the top, as its own tools expect. Everything else is under `distill/`.
+"""
+
+import hashlib
+import json
+import os
+import random
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from spec_plugins.errors import ConfigError
+from spec_plugins.prompts import Prompt
+from spec_plugins.utils.files import read_text
+from spec_plugins.workload import Workload
+from spec_plugins.workload.placement import is_first_process
+
+VERSION = 1  # of run.json, the examples and the checkpoint
+MAX_HELD_OUT = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a run which goes on must share with its start."""
+
+    workload: Workload
+    draft: str | None  # the model that gets an adapter
+    head: str | None  # or the kind of head
+    prompts: Sequence[Prompt]  # distinct ones
+    draft_tokens: int
+    seed: int
+
+    def split(self) -> tuple[list[Prompt], list[Prompt]]:
+        """Return the prompts to train on, and the tenth that is held out, both shuffled."""
+        shuffled = random.Random(self.seed).sample(self.prompts, len(self.prompts))
+        count = max(1, min(MAX_HELD_OUT, len(shuffled) // 10))
+        return shuffled[count:], shuffled[:count]
+
+    def flags(self) -> dict[str, Any]:
+        workload, text = self.workload, json.dumps([prompt.content for prompt in self.prompts])
+        return {
+            "model": absolute(workload.model),
+            "draft": self.draft and absolute(self.draft),
+            "head": self.head,
+            "prompts": f"{len(self.prompts)} with the digest {hashlib.sha256(text.encode()).hexdigest()[:12]}",
+            "dtype": workload.placement.dtype,
+            "quantize": workload.placement.quantize,
+            "raw": workload.raw,
+            "draft_tokens": self.draft_tokens,
+            "seed": self.seed,
+            **workload.settings,
+        }
+
+
+@dataclass(frozen=True)
+class Score:
+    prompts: int  # the first so many of those held out
+    new_tokens: int
+    target_passes: int
+    seconds: float
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.new_tokens / self.target_passes
+
+
+@dataclass
+class RunState:
+    stage: Literal["answering", "training", "trained"] = "answering"
+    seconds: float = 0.0  # of the budget, for work that is saved
+    answers: int = 0
+    steps: int = 0
+    before: Score | None = None
+    after: Score | None = None
+
+
+class RunFolder:
+    def __init__(self, path: Path, job: Job) -> None:
+        self.path, self.state, self._flags, own = path, RunState(), job.flags(), path / "distill"
+        self.examples, self.checkpoint, self.held_out = own / "examples", own / "checkpoint.pt", own / "held_out.jsonl"
+        self._run, self._lock = own / "run.json", own / "lock"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for this run, and read its state. Raises if the folder is another's."""
+        try:
+            with ExitStack() as stack:
+                if is_first_process():
+                    self._check_is_free()
+                    self._lock.parent.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(FileLock(self._lock, blocking=False))
+                self._load()
+                yield
+        except Timeout as error:
+            raise ConfigError(f"Another distill is running in {self.path}.") from error
+        except OSError as error:
+            raise ConfigError(f"Cannot use {error.filename or self.path}: {error.strerror or error}.") from error
+
+    def _load(self) -> None:
+        if not self._run.exists():
+            return
+        text = read_text(self._run)
+        try:
+            saved = json.loads(text)
+            if saved["version"] > VERSION:
+                raise ValueError("a later release wrote it")
+            flags, state = dict(saved["flags"]), saved["state"]
+            scores = {key: state[key] and Score(**state[key]) for key in ("before", "after")}
+            self.state = RunState(**state | scores)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ConfigError(f"Cannot read {self._run}: {error}. Give a new --out.") from error
+        for key in self._flags | flags:
+            if (theirs := flags.get(key)) != (ours := self._flags.get(key)):
+                difference = f"--{key.replace('_', '-')} is {theirs!r} there, and {ours!r} here"
+                raise ConfigError(f"{self.path} holds another run: {difference}. Give a new --out.")
+
+    def save(self) -> None:
+        if is_first_process():
+            text = json.dumps({"version": VERSION, "flags": self._flags, "state": asdict(self.state)}, indent=2)
+            write_whole(self._run, lambda path: path.write_text(text))
+
+    def save_held_out(self, prompts: Sequence[Prompt]) -> None:
+        def row(prompt: Prompt) -> dict[str, Any]:
+            content = prompt.content
+            return {"prompt": content} if isinstance(content, str) else {"messages": [m._asdict() for m in content]}
+
+        self.held_out.write_text("".join(json.dumps(row(prompt)) + "\n" for prompt in prompts))
+
+    def remove_working_files(self) -> None:
+        shutil.rmtree(self.examples, ignore_errors=True)
+        self.checkpoint.unlink(missing_ok=True)
+
+    def _check_is_free(self) -> None:
+        if self._run.exists() or not self.path.exists():
+            return
+        own = self._lock.parent
+        found = [*self.path.iterdir(), *(own.iterdir() if own.is_dir() else ())]
+        if names := sorted(each.name for each in {*found} - {own, self._lock, _scratch(self._run)}):
+            raise ConfigError(f"{self.path} holds {names[0]}, and no run of distill. Give a new or empty --out.")
+
+
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    """Call `write` so that a kill leaves the old file or the new one."""
+    write(_scratch(path))
+    _scratch(path).replace(path)
+
+
+def absolute(name: str) -> str:
+    """Return a folder's whole path, or a hub id as it is."""
+    return os.path.realpath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else name
+
+
+def _scratch(path: Path) -> Path:
+    return path.with_name(path.name + ".part")

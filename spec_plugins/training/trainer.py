@@ -1,0 +1,131 @@
+"""Train a student until its time or its epochs are over, on every process that accelerate has launched."""
+
+import random
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count, islice
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+
+from spec_plugins.errors import ConfigError, describe
+from spec_plugins.training.budget import Budget
+from spec_plugins.training.examples import Example
+from spec_plugins.training.folder import RunFolder, write_whole
+from spec_plugins.training.student import Student, has_bfloat16_units
+
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 768, 4096  # for each process, padding included
+WARMUP = 0.03  # of the schedule
+SAVE_SECONDS = 30.0
+
+
+class Trainer:
+    def __init__(self, student: Student, accelerator: Any, folder: RunFolder, budget: Budget) -> None:
+        self._accelerator, self._folder, self._budget, self._student = accelerator, folder, budget, student
+        self._weights = {name: each for name, each in student.named_parameters() if each.requires_grad}
+        weights = list(self._weights.values())
+        self._device = weights[0].device
+        groups = [
+            {"params": [each for each in weights if each.dim() > 1], "weight_decay": student.weight_decay},
+            {"params": [each for each in weights if each.dim() == 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        self._progress, self._batches, self._steps = 0.0, 0, 0  # the share of the schedule; batches of all processes
+        if folder.checkpoint.exists():
+            self._restore()
+
+    def train(self, lengths: Mapping[Path, int], temperature: float, seed: int) -> None:
+        """`lengths` has the tokens of each example. Ctrl-C ends the step, saves, and raises KeyboardInterrupt."""
+        accelerator, budget, model = self._accelerator, self._budget, self._accelerator.prepare(self._student)
+        step_tokens = CPU_STEP_TOKENS if self._device.type == "cpu" else GPU_STEP_TOKENS
+        max_batches = self._student.max_epochs * len(epoch(lengths, step_tokens, seed))
+        stream = (batch for number in count(seed) for batch in epoch(lengths, step_tokens, number))
+        own = islice(stream, self._batches + accelerator.process_index, None, accelerator.num_processes)
+        saved_at = budget.spent
+        with _deferred_interrupt() as interrupted:
+            while self._progress < 1:
+                start, left = budget.spent, budget.left
+                loss = self._step(model, next(own), temperature)
+                self._batches, self._steps = self._batches + accelerator.num_processes, self._steps + 1
+                # The rest of the schedule is spread over the time that is left, so --minutes may change on the way.
+                share, stops = self._agreed((budget.spent - start) / max(left, 1e-9), interrupted.is_set())
+                self._progress = max(self._progress + (1 - self._progress) * share, self._batches / max_batches)
+                budget.show(f"training, step {self._steps}, loss {loss:.3f}")
+                if stops or self._progress >= 1 or budget.spent - saved_at >= SAVE_SECONDS:
+                    self._save()
+                    saved_at = budget.spent
+                if stops:
+                    raise KeyboardInterrupt
+        self._folder.state.steps = self._steps
+
+    def _step(self, model: Any, paths: list[Path], temperature: float) -> float:
+        for group in self._optimizer.param_groups:  # a linear warmup, and a linear decay to zero
+            group["lr"] = self._student.learning_rate * min(1, 0.1 + self._progress / WARMUP) * (1 - self._progress)
+        device = self._device
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16_units(device)):
+            loss = model([Example.load(path, device) for path in paths], temperature)
+        self._accelerator.backward(loss)
+        if self._accelerator.clip_grad_norm_(self._weights.values(), 1.0).isfinite():
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.item()
+
+    def _agreed(self, *values: float) -> list[float]:
+        """Return the largest of each value over the processes, which must take the same steps."""
+        own = torch.tensor([values], dtype=torch.float32, device=self._accelerator.device)
+        return self._accelerator.gather(own).amax(0).tolist()
+
+    def _save(self) -> None:
+        if self._accelerator.is_main_process:
+            position = self._progress, self._batches, self._steps
+            state = {"weights": self._weights, "optimizer": self._optimizer.state_dict(), "position": position}
+            write_whole(self._folder.checkpoint, lambda path: torch.save(state, path))
+        self._budget.save()
+
+    @torch.no_grad()
+    def _restore(self) -> None:
+        path = self._folder.checkpoint
+        try:
+            state = torch.load(path, "cpu", weights_only=True)
+            for name, weight in self._weights.items():
+                weight.copy_(state["weights"][name])
+            self._optimizer.load_state_dict(state["optimizer"])
+            self._progress, self._batches, self._steps = state["position"]
+        except (EOFError, KeyError, RuntimeError, UnpicklingError, ValueError) as error:
+            raise ConfigError(f"Cannot read {path} ({describe(error)}). Remove it to train anew.") from error
+
+
+def epoch(lengths: Mapping[Path, int], step_tokens: int, seed: int) -> list[list[Path]]:
+    """Return every example once, in shuffled batches of like lengths. Only a lone example exceeds `step_tokens`."""
+    generator, batches, longest = random.Random(seed), list[list[Path]](), 0
+    for path in sorted(lengths, key=lambda each: lengths[each] * generator.uniform(1, 1.1)):
+        if not batches or (len(batches[-1]) + 1) * max(longest, lengths[path]) > step_tokens:
+            batches.append([])
+            longest = 0
+        batches[-1].append(path)
+        longest = max(longest, lengths[path])
+    return generator.sample(batches, len(batches))
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Yield an event that the first Ctrl-C or SIGTERM sets. A second one acts at once."""
+    event, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def note(*_: object) -> None:
+        event.set()
+        restore()
+
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield event
+    finally:
+        restore()

@@ -1,0 +1,206 @@
+"""The command, on tiny models. With so long a budget a run ends by its epochs, and so is the same every time."""
+
+import json
+import random
+import signal
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+import heads
+import pytest
+import torch
+from families import seq2seq
+from filelock import FileLock
+from helpers import fixed, generate, save_with_tokenizer, tiny, tokenizer, tokens
+from peft import LoraConfig, get_peft_model
+
+from spec_plugins import enable, load_model, prompts
+from spec_plugins.cli import main
+from spec_plugins.training import examples
+from spec_plugins.training.trainer import Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+DRAFT, HEAD = ("--draft", "draft"), ("--head", "eagle3")
+
+
+class KilledError(BaseException):
+    pass
+
+
+@pytest.fixture
+def distill(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("spec_plugins.training.distillation.MAX_ANSWERS", 2)
+    monkeypatch.setattr("spec_plugins.training.trainer.CPU_STEP_TOKENS", 128)
+    save_with_tokenizer(heads.target(num_hidden_layers=4, initializer_range=0.05), "target")
+    save_with_tokenizer(tiny(1, initializer_range=0.05), "draft")
+    generator = random.Random(0)
+    lines = {"".join(generator.choices("abc", k=generator.randint(3, 6))) for _ in range(24)}
+    Path("prompts.txt").write_text("\n".join(sorted(lines)))
+
+    def run(*flags, status=0):
+        shared = ["--model", "target", "--prompts", "prompts.txt", "--out", "out", "--minutes", "1e6"]
+        assert main(["distill", *shared, "--max-new-tokens", "12", "--batch-size", "8", *flags]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def state(folder="out"):
+    return json.loads(Path(folder, "distill/run.json").read_text())["state"]
+
+
+def gain(folder="out"):
+    before, after = (state(folder)[key] for key in ("before", "after"))
+    assert before["new_tokens"] == after["new_tokens"]
+    return before["target_passes"] / after["target_passes"]
+
+
+def weights(folder):
+    (path,) = Path(folder).glob("*.safetensors")
+    return path.read_bytes()
+
+
+def raising(monkeypatch, owner, name, at_call, action):
+    original, calls = getattr(owner, name), count(1)
+
+    def wrapper(*arguments):
+        if next(calls) == at_call:
+            action()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, wrapper)
+    return calls
+
+
+def kill():
+    raise KilledError
+
+
+@pytest.mark.parametrize("kind", [DRAFT, HEAD])
+def test_the_result_is_accepted_more_and_runs_on_the_fast_path(distill, kind, monkeypatch, tmp_path):
+    trained_on, answer = [], examples.answer
+
+    def noting(target, arguments, layers):
+        trained_on.extend(tokenizer().batch_decode(arguments["input_ids"], skip_special_tokens=True))
+        return answer(target, arguments, layers)
+
+    monkeypatch.setattr(examples, "answer", noting)
+    report = distill(*kind).out
+    assert gain() > 1.3 and f"({gain() - 1:+.0%})" in report
+    held_out = {prompt.text for prompt in prompts.read("out/distill/held_out.jsonl")}
+    assert held_out == set(Path("prompts.txt").read_text().split()) - set(trained_on) != set()
+    assert sorted(path.name for path in Path("out/distill").glob("*.*")) == ["held_out.jsonl", "run.json"]
+    assert not Path("out/distill/examples").exists()
+    again = distill(*kind)
+    assert again.out == report and "Nothing was trained" in again.err
+
+    monkeypatch.chdir("draft")  # the result names its base model wherever it is used
+    model = enable(load_model(tmp_path / "target"))
+    assert tokens(model, str(tmp_path / "out")) == tokens(model)
+    if kind is DRAFT:
+        paths = [generate(model, fixed("model", 3, model=tmp_path / name)).speculation.paths for name in ("out", "draft")]
+        assert paths[0] == paths[1]
+
+
+@pytest.mark.parametrize("kind", [DRAFT, HEAD])
+def test_a_run_that_is_stopped_at_every_stage_ends_as_one_that_was_not(distill, kind, monkeypatch):
+    distill(*kind, "--out", "whole")
+    answering = raising(monkeypatch, examples, "answer", 3, kill)
+    with pytest.raises(KilledError):
+        distill(*kind)
+    steps = raising(monkeypatch, Trainer, "_step", 4, lambda: signal.raise_signal(signal.SIGINT))
+    assert "The same command goes on" in distill(*kind, status=130).err
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with monkeypatch.context() as patch, pytest.raises(KilledError):
+        patch.setattr("spec_plugins.training.trainer.SAVE_SECONDS", 0)
+        raising(patch, Trainer, "_step", 3, kill)
+        distill(*kind)
+    with monkeypatch.context() as patch, pytest.raises(KilledError):
+        patch.setattr("spec_plugins.training.folder.RunFolder.save_held_out", lambda *_: kill())
+        distill(*kind)
+    assert "Going on with the run" in distill(*kind).err
+    assert weights("out") == weights("whole")
+    assert next(steps) - 1 == state()["steps"] == state("whole")["steps"]  # no step was taken twice
+    assert next(answering) - 1 == 1 + 2 * -(-state()["answers"] // 16)  # nor a batch, but the one that was cut
+
+
+def test_it_keeps_to_its_minutes(distill, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("spec_plugins.training.budget.time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def taking(owner, name, seconds):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a: now.append(now.pop() + seconds) or original(*a))
+
+    taking(examples, "answer", 20), taking(Trainer, "_step", 5)
+    distill(*HEAD, "--minutes", "2")
+    assert now[0] == state()["seconds"] == 120
+    assert state()["steps"] == 12
+
+
+def test_it_writes_into_no_other_runs_folder(distill):
+    def refusal(*flags):
+        before = {path: path.read_bytes() for path in Path().rglob("*.*") if path.is_file()}
+        message = distill(*flags, status=2).err
+        assert before == {path: path.read_bytes() for path in Path().rglob("*.*") if path.is_file()}
+        return message
+
+    assert "holds config.json, and no run of distill" in refusal(*DRAFT, "--out", "draft")
+    assert "Cannot use" in refusal(*DRAFT, "--out", "prompts.txt")
+    distill(*DRAFT, "--minutes", "0.01")
+    assert "holds another run: --draft is" in refusal(*HEAD)
+    assert "--max-new-tokens is 12 there, and 9 here" in refusal(*DRAFT, "--max-new-tokens", "9")
+    assert "--do-sample is False there" in refusal(*DRAFT, "--temperature", "0.5")
+    with FileLock("out/distill/lock"):
+        assert "Another distill is running" in refusal(*DRAFT)
+    Path("prompts.txt").write_text("ab\nba")
+    assert "--prompts is" in refusal(*DRAFT)
+    Path("out/distill/run.json").write_text('{"version": 2}')
+    assert "a later release wrote it" in refusal(*DRAFT)
+
+
+def test_what_cannot_be_trained_is_refused_with_its_cause(distill):
+    tiny(1).save_pretrained("foreign"), tokenizer("zyxwvutsrqponmlkjihgfedcba").save_pretrained("foreign")
+    assert "another tokenizer than the target" in distill("--draft", "foreign", status=2).err
+    get_peft_model(load_model("draft"), LoraConfig()).save_pretrained("adapter")
+    assert "an adapter itself" in distill("--draft", "adapter", status=2).err
+    save_with_tokenizer(tiny(1, max_position_embeddings=16), "short")
+    assert "the draft's context holds 16" in distill("--draft", "short", status=2).err
+    save_with_tokenizer(seq2seq("t5"), "t5")
+    assert "only one of it and the target has an encoder" in distill(*DRAFT, "--model", "t5", status=2).err
+    assert "no head for an encoder-decoder" in distill(*HEAD, "--model", "t5", status=2).err
+    assert "nothing to draft" in distill(*HEAD, "--max-new-tokens", "2", "--out", "other", status=2).err
+    Path("prompts.txt").write_text("ab\n" + "a" * 600)
+    assert "Line 2: The prompt has 600 tokens" in distill(*HEAD, status=2).err
+    Path("prompts.txt").write_text("ab\nab")
+    assert "one distinct prompt" in distill(*HEAD, status=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [DRAFT, HEAD])
+@pytest.mark.parametrize("target", ["adapter", "int8", "bnb-8bit", "offloaded", "gpt2", "sampled"])
+def test_targets(distill, kind, target):
+    flags = {"offloaded": ["--disk-layers", "1"], "sampled": ["--temperature", "0.05"]}.get(target, [])
+    if target == "adapter":  # whose folder has no tokenizer
+        torch.manual_seed(0)
+        get_peft_model(load_model("target"), LoraConfig(init_lora_weights=False)).save_pretrained("tuned")
+        flags = ["--model", "tuned"]
+    elif target == "gpt2":
+        save_with_tokenizer(tiny(0, "gpt2", initializer_range=0.1), "target")
+        save_with_tokenizer(tiny(1, "gpt2", initializer_range=0.1), "draft")
+    distill(*kind, *flags or ["--quantize", target] * ("8" in target))
+    assert gain() > 1
+
+
+def test_an_adapter_for_an_encoder_decoder_on_conversations(distill):
+    save_with_tokenizer(seq2seq("t5"), "target"), save_with_tokenizer(seq2seq("t5", 1), "draft")
+    rows = [[{"role": "system", "content": "c"}, {"role": "user", "content": "ab" * n}] for n in range(1, 21)]
+    Path("prompts.txt").write_text("\n".join(json.dumps({"messages": row}) for row in rows))
+    distill(*DRAFT)
+    assert gain() > 1
+    assert {prompt.content for prompt in prompts.read("out/distill/held_out.jsonl")} < {
+        prompt.content for prompt in prompts.read("prompts.txt")
+    }
