@@ -6,7 +6,7 @@ from spec_plugins import Drafter, hookimpl
 
 from .auto import AutoDrafter
 from .cascade import CascadeDrafter
-from .heads import DFlashDrafter, DSparkDrafter, Eagle3Drafter, MtpDrafter
+from .heads import DFlashDrafter, DSparkDrafter, Eagle3Drafter, Gemma4Drafter, MtpDrafter
 from .model import ModelDrafter
 from .ngram import NgramDrafter
 from .recycle import RecycleDrafter
@@ -20,6 +20,7 @@ def register_drafters(register: Callable[[str, Callable[..., Drafter]], None]) -
     register("dflash", DFlashDrafter)
     register("dspark", DSparkDrafter)
     register("eagle3", Eagle3Drafter)
+    register("gemma4", Gemma4Drafter)
     register("model", ModelDrafter)
     register("mtp", MtpDrafter)
     register("ngram", NgramDrafter)

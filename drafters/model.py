@@ -6,10 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from spec_plugins import Call, ConfigError, Drafter, DraftRunner, DraftState, Team, load_model
+from spec_plugins import Call, ConfigError, Drafter, DraftRunner, DraftState, Team
 
 from ._bridge import Bridge, BridgedRunner, find_bridge
-from ._shared import Bits, LanguageModelState, cached_copy, check_device, for_drafting, is_quantized, quantized_draft
+from ._shared import (
+    Bits,
+    LanguageModelState,
+    cached_copy,
+    check_device,
+    for_drafting,
+    is_quantized,
+    load_whole,
+    quantized_draft,
+    takes_images,
+)
 from .heads.checkpoint import Checkpoint, head_kind
 
 
@@ -41,7 +51,7 @@ class ModelDrafter(Drafter):
             return Team([{"drafter": kind, "model": self.model, "bits": self.bits, "device": self.device}])
         if isinstance(self.model, str | os.PathLike):
             device = self.device or str(call.device)
-            draft = call.cached(("model", os.fspath(self.model), self.bits, device), lambda: self._load(device))
+            draft = call.cached(("model", os.fspath(self.model), self.bits, device), lambda: self._load(call, device))
             _head_kinds(call)[os.fspath(self.model)] = None
         else:
             draft = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
@@ -59,15 +69,9 @@ class ModelDrafter(Drafter):
                 return None
         return kinds[name]
 
-    def _load(self, device: str) -> Any:
+    def _load(self, call: Call, device: str) -> Any:
         check_device(device)
-        draft, report = load_model(self.model, output_loading_info=True)
-        if missing := sorted(report["missing_keys"]):
-            found = f"{missing[0]} and {len(missing) - 1} more" if missing[1:] else missing[0]
-            raise ConfigError(
-                f"The draft {os.fspath(self.model)!r} is no whole {type(draft).__name__}: it lacks {found}."
-            )
-        return for_drafting(_merged(draft).to(device), self.bits)
+        return for_drafting(_merged(load_whole(self.model, takes_images(call.target))).to(device), self.bits)
 
 
 class ModelState(LanguageModelState):
@@ -108,4 +112,4 @@ def _merged(draft: Any) -> Any:
 def _kind_of_loaded(model: Any) -> str | None:
     if not hasattr(model, "config"):
         return None
-    return head_kind(vars(model.config) | {"architectures": [type(model).__name__]})
+    return head_kind({"model_type": getattr(model.config, "model_type", None)} | vars(model.config) | {"architectures": [type(model).__name__]})

@@ -60,18 +60,26 @@ def compose(whole):
     assert free.called
 
 
-def with_a_head(whole):
-    """It has no embeddings or output layer, and the target's output layer is in shards."""
-    config, tensors = heads.dflash()
-    config |= {"target_layer_ids": [0, 1], "num_target_layers": 2}
-    assistant = fixed("model", model=heads.save(folder / f"head-{rank}", config, tensors))
+def drafts_as_for(whole, sharded_model, assistant):
     with heads.recorded_draws() as sharded:
-        assert_same(generate(model, assistant), generate(model, False))
+        assert_same(generate(sharded_model, assistant), generate(sharded_model, False))
     with heads.recorded_draws() as unsharded:
         generate(whole, assistant)
     assert len(sharded) == (0 if rank else len(unsharded))
     for ours, expected in zip(sharded, unsharded, strict=False):
         torch.testing.assert_close(ours.logits, expected.logits, atol=1e-3, rtol=0)
+
+
+def with_heads(whole):
+    """One has no embeddings or output layer, and one needs the target's keys. The target has them in shards."""
+    config, tensors = heads.dflash()
+    config |= {"target_layer_ids": [0, 1], "num_target_layers": 2}
+    drafts_as_for(whole, model, fixed("model", model=heads.save(folder / f"head-{rank}", config, tensors)))
+    gemma, assistant = heads.gemma4()
+    gemma.save_pretrained(folder / "gemma")  # rank 0 alone writes
+    dist.barrier()
+    sharded = AutoModelForCausalLM.from_pretrained(folder / "gemma", distributed_config=DistributedConfig(tp_size=2))
+    drafts_as_for(enable(gemma), enable(sharded), fixed("model", model=assistant))
 
 
 def agree():
@@ -83,7 +91,7 @@ def agree():
             assert ours.sequences.tolist() == unsharded.sequences.tolist()
             assert_same(ours, generate(model, False, **inputs, output_scores=True))
     compose(whole)
-    with_a_head(whole)
+    with_heads(whole)
     torch.manual_seed(rank)
     seen["streamed"] = Streamer()
     with patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:

@@ -15,6 +15,7 @@ FAMILIES = [(AutoModelForCausalLM, name) for name in modeling_auto.MODEL_FOR_CAU
 FAMILIES += [(AutoModelForSeq2SeqLM, name) for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
 # Each of these must shrink, be served and have drafts scored. Those in QUICK also run without `-m long`.
 RECURRENT = {"falcon_h1", "falcon_mamba", "mamba", "nemotron_h", "olmo_hybrid", "qwen3_5_text", "qwen3_next"}
+COMPRESSED = {"deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4_text", "qwen4_moe_text"} & set(CONFIG_MAPPING.keys())
 QUICK = {
     *(
         "bloom",
@@ -34,6 +35,7 @@ QUICK = {
 SERVED = {
     *QUICK,
     *RECURRENT,
+    *COMPRESSED,
     *("apertus", "bart", "biogpt", "codegen", "cohere", "deepseek_v2", "ernie4_5", "exaone4", "gemma", "gemma3"),
     *("gemma3n_text", "gemma4", "glm", "glm4", "glm4_moe", "gpt_bigcode", "gptj", "granite", "granitemoe", "longt5"),
     *("m2m_100", "mbart", "minimax_m2", "ministral", "mllama", "mpt", "nemotron", "olmo", "olmo3", "olmoe", "pegasus"),
@@ -44,13 +46,14 @@ SIZES = {
     64: "hidden_size n_embd d_model intermediate_size ffn_dim n_inner word_embed_proj_dim d_ff "
     "encoder_ffn_dim decoder_ffn_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size",
-    16: "head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim",
+    16: "head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim "
+    "index_head_dim indexer_head_dim o_lora_rank hc_lowrank linear_key_head_dim linear_value_head_dim",
     12: "sliding_window attention_chunk_size keep_window_size",
-    8: "rotary_dim",
+    8: "rotary_dim index_topk indexer_budget",
     4: "num_attention_heads n_head n_heads decoder_attention_heads num_key_value_heads "
     "encoder_attention_heads num_heads num_experts num_local_experts n_routed_experts",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_experts_per_tok eos_token_id "
-    "encoder_layers num_decoder_layers",
+    "encoder_layers num_decoder_layers index_n_heads indexer_n_heads o_groups index_block_size index_topk_blocks",
     1: "n_group topk_group bos_token_id decoder_start_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }
@@ -80,7 +83,7 @@ def cases():
 @pytest.mark.parametrize(("auto", "family"), list(cases()))
 def test_exact_or_refused(auto, family):
     def give_up(cause):
-        too_old = family in RECURRENT and "cannot roll back" in cause
+        too_old = family in RECURRENT | COMPRESSED and ("cannot roll back" in cause or "layers of type" in cause)
         (pytest.fail if family in SERVED and not too_old else pytest.skip)(cause)
 
     try:

@@ -91,7 +91,7 @@ def test_the_config_file(tmp_path):
 def test_the_commands_parse():
     text = "\n".join(path.read_text() for path in PAGES.values())
     variables = dict(re.findall(r"^`?([A-Z0-9_]+)=[\"'](.*)[\"']", text, re.MULTILINE))
-    commands = re.findall(r"spec[-_]plugins ((?:generate|bench|list|check|calibrate)\b[^`\n]*)", text)
+    commands = re.findall(r"spec[-_]plugins ((?:generate|bench|list|check|calibrate|distill)\b[^`\n]*)", text)
     assert len(commands) > 15
     for command in commands:
         while "$" in command:

@@ -57,8 +57,10 @@ def test_long_audio_with_fallbacks_sums_its_inner_calls():
         assert torch.equal(model.generate(**inputs, assistant="self"), model.generate(**inputs))
     assert len(runs) == 1
     assert runs[0].new_tokens > 8
-    with pytest.raises(spec_plugins.UnsupportedError, match="return_token_timestamps"):
-        model.generate(**inputs, assistant="self", return_token_timestamps=True)
+    inputs |= {"return_token_timestamps": True, "condition_on_prev_tokens": True, **features(35, 40)}
+    ours, plain = model.generate(**inputs, assistant="self"), model.generate(**inputs)
+    assert plain["token_timestamps"].any()
+    assert all(torch.equal(ours[name], plain[name]) for name in ("sequences", "token_timestamps"))
 
 
 def test_the_speech_pipeline_speculates():

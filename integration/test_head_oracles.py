@@ -9,11 +9,12 @@ import heads
 import pytest
 import torch
 from heads import DEPTH, DRAFT_VOCAB, LAYER, assert_logits_match, taps
-from helpers import VOCAB, fixed
+from helpers import VOCAB, fixed, save_with_tokenizer
 from spec_drafters.heads.block_heads import ConfidenceHead
 from transformers import AutoConfig
 
 from spec_plugins import enable
+from spec_plugins.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -106,6 +107,27 @@ def test_eagle3_from_speculators(model, tmp_path, layer, settings):
     head = from_speculators("eagle3", tmp_path, **settings)
     layers = settings.get("eagle_aux_hidden_state_layer_ids", [2, DEPTH // 2, DEPTH - 3])
     check(model, str(tmp_path / "head"), speculators_eagle3_oracle(model, head, layers))
+
+
+@pytest.mark.parametrize("vocab_size", [DRAFT_VOCAB, VOCAB])
+def test_speculators_loads_the_head_that_distill_trains(model, tmp_path, monkeypatch, vocab_size):
+    speculators = pytest.importorskip("speculators")
+    monkeypatch.setattr("spec_plugins.training.eagle3.MAX_VOCAB", vocab_size)
+    monkeypatch.setattr("spec_plugins.training.eagle3.Eagle3Student.max_epochs", 1)
+    target, out = save_with_tokenizer(heads.target(), tmp_path / "target"), str(tmp_path / "out")
+    (tmp_path / "prompts.txt").write_text("abc\nbca\ncab")
+    files = ["--model", target, "--prompts", str(tmp_path / "prompts.txt"), "--out", out]
+    assert main(["distill", "--head", "eagle3", *files, "--max-new-tokens", "12"]) == 0
+    head, report = speculators.SpeculatorModel.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    head.config.transformer_layer_config._attn_implementation = "eager"
+    oracle = speculators_eagle3_oracle(model, head.eval(), head.config.eagle_aux_hidden_state_layer_ids)
+    kept = head.t2d if vocab_size < VOCAB else torch.ones(VOCAB, dtype=torch.bool)
+
+    def spread(*tokens):
+        return torch.full((VOCAB,), -torch.inf).masked_scatter(kept, oracle(*tokens))
+
+    assert_logits_match(model, fixed("model", 3, model=out), spread)
 
 
 @pytest.mark.parametrize(

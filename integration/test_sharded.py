@@ -89,3 +89,11 @@ def test_the_benchmark(folder):
     results = json.loads((folder / "results.json").read_text())
     assert results["setting"]["processes"] == 2
     assert len(results["experiments"][0]["runs"]) == 6
+
+
+def test_distill_shares_its_answers_and_steps_among_the_processes(folder):
+    (folder / "prompts.txt").write_text("\n".join("abc"[index % 3] * index for index in range(1, 7)))
+    job = ["distill", "--model", folder, "--head", "eagle3", "--prompts", folder / "prompts.txt", "--minutes", "1e3"]
+    done = torchrun("-m", "spec_plugins", *job, "--out", folder / "out", "--max-new-tokens", "8", "--batch-size", "2")
+    assert done.stdout.count("Trained for 6 steps on 40 answers") == 1  # 12 epochs of one batch
+    assert tokens(enable(tiny()), str(folder / "out")) == tokens(enable(tiny()))

@@ -132,7 +132,7 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     # The model and its inputs.
     yield "the model is of another family, or has hooks, adapters or other code", (NATIVE,), call.native_reason
     yield "the cache does not hold one position for each token", _OWN_POSITIONS, not call.cache_is_aligned
-    yield "the model has recurrent layers", (*_OWN_POSITIONS, STATIC), traits.is_recurrent
+    yield "the model has recurrent or compressed layers", (*_OWN_POSITIONS, STATIC), traits.is_recurrent
     yield "the model has an encoder", (JOIN, *_OWN_MASKS), traits.is_encoder_decoder
     yield "LLM.int8 picks its outliers anew in each pass", _OWN_MASKS, traits.has_llm_int8
     yield "the model is offloaded, or spread over devices", (STATIC,), traits.is_offloaded or len(traits.devices) > 1

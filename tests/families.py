@@ -47,7 +47,28 @@ RECURRENT = {
     "falcon_h1": {"family": "falcon_h1", "mamba_d_ssm": 64, "head_dim": 16, **MAMBA, "initializer_range": 0.2},
     "mamba": {"family": "mamba", "initializer_range": 0.5, "tie_word_embeddings": False},
 }
-DECODERS = ATTENTION | SWITCHING | RECURRENT
+# With two indexer heads, a quarter of the scores are exactly 0, and so tie.
+EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "initializer_range": 0.15}
+GROUPS = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+INDEXER = {"index_topk": 6, "index_head_dim": 16, "index_n_heads": 2}
+QWEN4 = DELTA | {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 2}
+QWEN4 |= {"hc_lowrank": 8, "layer_types": ["linear_attention", "indexed_attention"], "initializer_range": 0.15}
+COMPRESSED = {
+    "deepseek_v32": GROUPS | LATENT | INDEXER | {"num_key_value_heads": 4},
+    "glm_moe_dsa": GROUPS | LATENT | INDEXER | {"num_key_value_heads": 4},
+    "deepseek_v4": {
+        **EXPERTS | INDEXER | SLIDING,
+        **{"n_routed_experts": 4, "num_key_value_heads": 1, "q_lora_rank": 32, "o_lora_rank": 16, "o_groups": 2},
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5},
+    },
+    "qwen4_text": QWEN4,
+    "qwen4_moe_text": QWEN4 | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+}
+# Older versions of transformers cannot roll these back.
+COMPRESSED = COMPRESSED if hasattr(transformers.cache_utils, "DynamicCompressedLayer") else {}
+DECODERS = ATTENTION | SWITCHING | RECURRENT | {name: {"family": name, **each} for name, each in COMPRESSED.items()}
 
 
 def decoder(name, seed=0, **settings):

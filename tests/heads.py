@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 from helpers import VOCAB, generate, tiny
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from spec_plugins.spec_decode.sampler import DraftSampler
 
@@ -64,6 +65,25 @@ def dspark():
     tensors["confidence_head.proj.bias"] = torch.ones(1)
     config |= config.pop("dflash_config") | {"architectures": ["Qwen3DSparkModel"], "target_layer_ids": [0, 3]}
     return config | {"markov_rank": 32, "enable_confidence_head": True, "confidence_head_with_markov": True}, tensors
+
+
+def gemma4(target=None, **own):
+    """A Gemma 4 target, and an assistant model for it."""
+    kinds, shared = ["sliding_attention", "full_attention"], LAYER | {"global_head_dim": 32, "sliding_window": 7}
+    shared |= {"initializer_range": 0.1, "pad_token_id": 0} | {
+        k: v for k, v in (target or {}).items() if "layers" not in k
+    }
+    inputs = {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
+    model = tiny(0, "gemma4_text", num_hidden_layers=6, layer_types=3 * kinds, **shared | inputs | (target or {}))
+    text = shared | dict.fromkeys(inputs, 0) | {"hidden_size": 32, "num_hidden_layers": 2, "layer_types": kinds}
+    options = {"backbone_hidden_size": WIDTH, "centroid_intermediate_top_k": 3} | own
+    config = AutoConfig.for_model(
+        "gemma4_assistant", text_config=AutoConfig.for_model("gemma4_text", **text), **options
+    )
+    assistant = AutoModelForCausalLM.from_config(config).eval()
+    if assistant.masked_embedding is not None:
+        assistant.masked_embedding.token_ordering = torch.randperm(VOCAB)
+    return model, assistant
 
 
 KINDS = {"eagle3": eagle3, "dflash": dflash, "dspark": dspark}

@@ -5,7 +5,7 @@ Each kind's network is imported when it first starts, since transformers' layers
 
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,7 +26,6 @@ class _HeadDrafter(Drafter):
     model: Any  # a hub id, a folder, or a head that its own package has loaded
     bits: Bits = "auto"
     device: str | None = None  # by default the target's
-    target_layers: Sequence[int] = ()  # indices in the target's `hidden_states`, in place of those in the config
 
     kinds: ClassVar[tuple[str, ...]]
 
@@ -34,6 +33,32 @@ class _HeadDrafter(Drafter):
         if not isinstance(self.model, str | os.PathLike | nn.Module):
             found = type(self.model).__name__
             raise ConfigError(f"The option 'model' must be a hub id, a folder or a loaded head, not {found}.")
+
+    def _cached(self, call: Call, build: Callable[[Checkpoint, str], Any], *key: Any) -> Any:
+        """Return `build(checkpoint, device)`, which runs again when what the head takes from the target changes."""
+        is_loaded, device = isinstance(self.model, nn.Module), self.device or str(call.device)
+
+        def load() -> Any:
+            check_device(device)
+            checkpoint = Checkpoint(self.model)
+            if (kind := head_kind(checkpoint.config)) not in self.kinds:
+                found = f"it is for the drafter {kind!r}" if kind else "it is no head. Is it a draft model?"
+                raise ConfigError(f"The drafter {self.kinds[0]!r} cannot load {checkpoint.name!r}: {found}")
+            return build(checkpoint, device)
+
+        watched = [call.target.get_input_embeddings(), call.target.get_output_embeddings(), *[self.model] * is_loaded]
+        source = self.model if is_loaded else os.fspath(self.model)
+        return call.cached((*key, source, self.bits, device), load, call.version(nn.ModuleList(watched)))
+
+
+@dataclass(frozen=True)
+class _TappingDrafter(_HeadDrafter):
+    """A head whose config says which of the target's hidden states it reads."""
+
+    target_layers: Sequence[int] = ()  # indices in the target's `hidden_states`, in place of those in the config
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.target_layers, list | tuple) or {type(each) for each in self.target_layers} - {int}:
             raise ConfigError(f"The option 'target_layers' must be a list of indices, not {self.target_layers!r}.")
 
@@ -43,23 +68,15 @@ class _HeadDrafter(Drafter):
 
     def start(self, call: Call) -> DraftState:
         network, state = self._classes()
-        is_loaded, device = isinstance(self.model, nn.Module), self.device or str(call.device)
-        key = network, self.model if is_loaded else os.fspath(self.model), self.bits, device, tuple(self.target_layers)
-        watched = [call.target.get_input_embeddings(), call.target.get_output_embeddings(), *[self.model] * is_loaded]
-        version = call.version(nn.ModuleList(watched))
-        return state(call, call.cached(key, lambda: self._load(network, call.target, device), version))
 
-    def _load(self, network: type["HeadModel"], target: Any, device: str) -> "HeadModel":
-        check_device(device)
-        checkpoint = Checkpoint(self.model)
-        if (kind := head_kind(checkpoint.config)) not in self.kinds:
-            found = f"it is for the drafter {kind!r}" if kind else "it is no head. Is it a draft model?"
-            raise ConfigError(f"The drafter {self.kinds[0]!r} cannot load {checkpoint.name!r}: {found}")
-        return for_drafting(network.load(checkpoint, target, self.target_layers).to(device), self.bits)
+        def build(checkpoint: Checkpoint, device: str) -> "HeadModel":
+            return for_drafting(network.load(checkpoint, call.target, self.target_layers).to(device), self.bits)
+
+        return state(call, self._cached(call, build, network, tuple(self.target_layers)))
 
 
 @dataclass(frozen=True)
-class Eagle3Drafter(_HeadDrafter):
+class Eagle3Drafter(_TappingDrafter):
     """An EAGLE-3 head (Li et al. 2025, arXiv 2503.01840), which drafts a tree a level at a time."""
 
     kinds = ("eagle3",)
@@ -72,7 +89,7 @@ class Eagle3Drafter(_HeadDrafter):
 
 
 @dataclass(frozen=True)
-class DFlashDrafter(_HeadDrafter):
+class DFlashDrafter(_TappingDrafter):
     """A DFlash or DFlash 2 head (arXiv 2602.06036), which drafts a block in one pass."""
 
     kinds: ClassVar[tuple[str, ...]] = ("dflash", "dspark")
@@ -89,6 +106,21 @@ class DSparkDrafter(DFlashDrafter):
     """A DSpark head: DFlash, with each token's logits corrected for the token before it."""
 
     kinds = ("dspark", "dflash")
+
+
+@dataclass(frozen=True)
+class Gemma4Drafter(_HeadDrafter):
+    """A Gemma 4 assistant model, which attends to the target's own keys and values."""
+
+    kinds = ("gemma4",)
+
+    def start(self, call: Call) -> DraftState:
+        from .gemma4 import Gemma4Assistant, Gemma4State
+
+        def build(checkpoint: Checkpoint, device: str) -> Gemma4Assistant:
+            return Gemma4Assistant(self.model, call.target, self.bits, device)
+
+        return Gemma4State(call, self._cached(call, build, Gemma4Assistant))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -27,6 +28,8 @@ def head_kind(config: Mapping[str, Any]) -> str | None:
             raise UnsupportedError(f"No drafter loads a head of speculators' type {algorithm!r}.")
         return _SPECULATORS[algorithm]
     names = " ".join(config.get("architectures") or ()).lower()
+    if config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
+        return "gemma4"
     if kind := next((each for each in ("dspark", "dflash", "eagle3") if each in names), None):
         return kind
     return "dflash" if "dflash_config" in config else "eagle3" if "draft_vocab_size" in config else None
@@ -118,9 +121,15 @@ def target_matrix(target: Any, output: bool) -> Tensor:
         return weight.detach()
     is_tied = weight is embeddings or target.config.get_text_config(decoder=True).tie_word_embeddings
     module = target.get_output_embeddings() if output and not is_tied else target.get_input_embeddings()
-    suffix = next(path for path, each in target.named_modules() if each is module).rpartition(".")[2] + ".weight"
+    return target_weight(target, module)
+
+
+def target_weight(target: Any, module: Any) -> Tensor:
+    """Return the weight of one of the target's modules from its checkpoint, whose names may have another prefix."""
+    path = next(path for path, each in target.named_modules() if each is module)
+    suffix = re.sub(r"^.*?((layers\.\d+\..*)|[^.]*)$", r"\1.weight", path, count=1)
     found = Checkpoint.of_target(target).tensors(lambda name: name.endswith(suffix))
-    fitting = [name for name, each in found.items() if each.shape == weight.shape and each.is_floating_point()]
+    fitting = [name for name, each in found.items() if each.shape == module.weight.shape and each.is_floating_point()]
     if not fitting:
         raise UnsupportedError(
             f"The head needs the target's {suffix}, which is whole neither here nor in a checkpoint."

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from spec_plugins import Call, ConfigError, DraftRequest, UnsupportedError
 
@@ -26,9 +27,13 @@ _IGNORED = "_keys_to_ignore_on_load_unexpected"
 def num_layers(target: Any) -> int:
     """Return how many the target's config speaks of. A checkpoint that was saved again has lost their weights."""
     config = target.config.get_text_config(decoder=True)
-    if config.model_type.startswith(("qwen3_5", "qwen3_next")):  # Qwen3-Next's config does not say
+    if count := getattr(config, "num_mtp_layers", None):
+        return count
+    # transformers does not expect these, and some of their configs do not say.
+    if config.model_type.startswith(("qwen3_5", "qwen3_next", "qwen4")):
         return getattr(config, "mtp_num_hidden_layers", 1)
-    return getattr(config, "num_mtp_layers", None) or 0
+    is_sparse_deepseek = config.model_type in ("deepseek_v32", "deepseek_v4", "glm_moe_dsa")
+    return getattr(config, "num_nextn_predict_layers", 1) if is_sparse_deepseek else 0
 
 
 def cached_layers(call: Call, bits: Bits) -> Any:
@@ -36,9 +41,12 @@ def cached_layers(call: Call, bits: Bits) -> Any:
 
     def load() -> Any:
         try:
-            return for_drafting(_load(call.target, call.device), bits, widen=False)  # its experts would double
+            layers = for_drafting(_load(call.target, call.device), bits, widen=False)  # its experts would double
         except (ConfigError, UnsupportedError) as error:
             return str(error)
+        for layer in layers.layers:  # GLM's blocks also return the keys that their indexer chose
+            layer.mtp_block.register_forward_hook(lambda _, __, out: out[0] if isinstance(out, tuple) else out)
+        return layers
 
     shared = nn.ModuleList([call.target.get_input_embeddings(), call.target.get_output_embeddings()])
     if isinstance(found := call.cached(("mtp", bits, str(call.device)), load, call.version(shared)), str):
@@ -54,14 +62,15 @@ def _load(target: Any, device: torch.device) -> Any:
         raise UnsupportedError(f"This {name} has no multi-token prediction layers. Draft with 'auto' instead.")
     if not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"):
         raise UnsupportedError("Multi-token prediction layers need a later transformers.")
-    if hasattr(target.get_decoder(), "hyper_connection_mixer"):
-        raise UnsupportedError(f"The multi-token prediction layers of a {name} read a state that is not served.")
+    if hasattr(target.get_decoder(), "hc_head"):
+        raise UnsupportedError(f"transformers has no module for the multi-token prediction layers of a {name}.")
     checkpoint = Checkpoint.of_target(target)
     if "quantization_config" in checkpoint.config:
         raise UnsupportedError(f"The multi-token prediction layers of {checkpoint.name!r} are saved quantized.")
     with checkpoint.explained():
         layers = modeling_layers.MtpModel.from_pretrained(_stand_in(target, checkpoint.name))
         layers.embed_tokens, layers.shared_head = _whole(target, output=False), _whole(target, output=True)
+        layers.mixers = nn.ModuleList(map(_take_mixer, layers.layers))
         return layers.to(device).eval().requires_grad_(False)
 
 
@@ -72,19 +81,28 @@ def _stand_in(target: Any, folder: str) -> Any:
     stand_in, decoder, count = copy.copy(target), target.get_decoder(), num_layers(target)
     # Loading may initialize the modules that the layers share with the target, so it does not get the target's own.
     rotary = getattr(decoder, "rotary_emb", None)
-    decoder = SimpleNamespace(layers=decoder.layers, rotary_emb=rotary and type(rotary)(rotary.config))
+    mixer = {name: each for name, each in decoder.named_children() if name == "hyper_connection_mixer"}
+    decoder = SimpleNamespace(layers=decoder.layers, rotary_emb=rotary and type(rotary)(rotary.config), **mixer)
     vars(stand_in).update(get_decoder=lambda: decoder, get_input_embeddings=nn.Identity, lm_head=nn.Identity())
     vars(stand_in)["config"] = copy.deepcopy(target.config)
     config = stand_in.config.get_text_config(decoder=True)
     stand_in.config.name_or_path, stand_in.config.dtype, config.dtype = folder, target.dtype, target.dtype
-    if getattr(config, "num_mtp_layers", None) is None:  # Qwen's layout, which transformers reads but does not expect
-        config.update({"num_mtp_layers": count, "mtp_layer_types": ["full_attention"] * count})
+    if not getattr(config, "num_mtp_layers", None):  # a layout that transformers reads but does not expect
+        attention = "indexed_attention" if "indexed_attention" in config.layer_types else "full_attention"
+        config.update({"num_mtp_layers": count, "mtp_layer_types": [attention] * count})
+        config.mtp_mlp_layer_types = getattr(config, "mlp_layer_types", [])[-1:] * count
         # The target has only the conversions that its own weights needed, and its experts may have come fused.
         vars(stand_in)["_weight_conversions"] = get_checkpoint_conversion_mapping(config.model_type) or []
     # transformers knows where these lie only for the depths of the published checkpoints.
     numbered = [rf"layers\.{config.num_hidden_layers + index}\." for index in range(count)]
     vars(stand_in)[_IGNORED] = [*(getattr(target, _IGNORED) or ()), *numbered]
     return stand_in
+
+
+def _take_mixer(layer: Any) -> nn.Module:
+    """Qwen4's layers read several residual streams, and mix them into one for the logits. Let one return them all."""
+    mixer, layer.hyper_connection_mixer = getattr(layer, "hyper_connection_mixer", nn.Identity()), nn.Identity()
+    return mixer
 
 
 def _whole(target: Any, output: bool) -> nn.Module:
@@ -106,9 +124,7 @@ class MtpState(HeadState):
         self.cost = call.rows * call.cost(layers)  # each row has its own pass
 
     def new_cache(self) -> Any:
-        from transformers.cache_utils import MtpCache  # older versions have none
-
-        cache = MtpCache(config=self.head.config)
+        cache = DynamicCache(config=self.head.config)  # `MtpCache` shifts its masks, which misaligns an indexer's keys
         cache.activate_past_recording(recurrent_states_to_keep=max(MAX_DEPTH, self._depth))
         return cache
 
@@ -121,12 +137,12 @@ class MtpState(HeadState):
         for layer in range(self._depth):  # each must cache the context, whether or not it drafts
             hidden = self._forward(layer, hidden, tokens[layer:], start + layer, context)
             if len(draws) == layer and sampler.wants_more():
-                draws.append(sampler.draw(self._logits(hidden)))
+                draws.append(sampler.draw(self._logits(layer, hidden)))
             tokens.append(draws[-1] if draws else 0)
         further = 0
         while self._depth == 1 and 0 < len(draws) < MAX_DEPTH and sampler.wants_more():
             hidden = self._forward(0, hidden[-1:], draws[-1:], start + count + further, context)
-            draws.append(sampler.draw(self._logits(hidden)))
+            draws.append(sampler.draw(self._logits(0, hidden)))
             further += 1
         provisional = min(count, self._depth)  # the last layer has read a draft token at nearly so many positions
         context.cache.crop(-(provisional + further))
@@ -138,5 +154,5 @@ class MtpState(HeadState):
         positions = torch.arange(start, start + len(tokens), device=hidden.device)[None]
         return self.head.forward_layer(layer, hidden[None], positions, context.cache, input_ids=ids)[0]
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self.head._project_to_logits(hidden[-1:])[0]  # noqa: SLF001
+    def _logits(self, layer: int, hidden: Tensor) -> Tensor:
+        return self.head._project_to_logits(self.head.mixers[layer](hidden[None, -1:]))[0, 0]  # noqa: SLF001

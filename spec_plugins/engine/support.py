@@ -22,7 +22,7 @@ _UNSERVED_SETTINGS = (
 )
 _MODE_SETTINGS = ("num_beams", "num_beam_groups", "penalty_alpha", "dola_layers", "constraints", "force_words_ids")
 DEFAULT_NEW_TOKENS = 20  # what transformers generates when it is given no length
-_UNSERVED_ARGUMENTS = ("assistant_model", "custom_generate", "return_token_timestamps", "synced_gpus")
+_UNSERVED_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
 _GUIDANCE = UnbatchedClassifierFreeGuidanceLogitsProcessor
 _STATIC = ("static", "sliding_window", "hybrid_chunked")  # values of cache_implementation
 
@@ -87,7 +87,9 @@ def _weights(traits: ModelTraits, config: Any, arguments: dict[str, Any]) -> Ite
         guides = any(isinstance(each, _GUIDANCE) for each in arguments.get("logits_processor") or ())
         if guides or config.guidance_scale not in (None, 1):
             yield "guidance_scale on a sharded target, since only rank 0 runs processors"
-    attention = compat.attention_backend(model)
+        if arguments.get("return_token_timestamps"):
+            yield "return_token_timestamps on a sharded target, since no rank has every attention head"
+    attention = "eager" if arguments.get("return_token_timestamps") else compat.attention_backend(model)
     if attention != "sdpa" and traits.has_llm_int8:
         yield f"LLM.int8 with {attention} attention, whose rounding a draft would move (load it with 'sdpa')"
     if cause := coupling.unsupported_reason(traits):
@@ -105,6 +107,8 @@ def _caches(traits: ModelTraits, config: Any, arguments: dict[str, Any]) -> Iter
     second_prefill = traits.boundaries(0).second_prefill_at
     if config.output_hidden_states and config.return_dict_in_generate and longest > second_prefill:
         yield f"output_hidden_states on {traits.name} past {second_prefill} positions, where it reads them all again"
+    if config.output_hidden_states and config.return_dict_in_generate and len(traits.hidden_state_kwargs) > 1:
+        yield f"output_hidden_states on {traits.name}, whose last hidden state drafters read in another form"
     if given is not None and (reason := caches.overflow_reason(given, traits.default_cache, longest - 1)):
         yield reason
 

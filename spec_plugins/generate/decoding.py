@@ -13,6 +13,7 @@ from spec_plugins.engine.builder import EngineBuilder, Resources
 from spec_plugins.engine.inputs import PreparedCall
 from spec_plugins.engine.support import DEFAULT_NEW_TOKENS
 from spec_plugins.generate import report
+from spec_plugins.generate.attentions import add_attentions
 from spec_plugins.generate.output import OutputProcessor, has_observer
 from spec_plugins.generate.scheduler import ColumnScheduler
 from spec_plugins.hf import compat
@@ -24,6 +25,7 @@ from spec_plugins.runner.ranks import Ranks
 from spec_plugins.runner.target import TargetRunner
 from spec_plugins.sampling.processors import is_stateless
 from spec_plugins.spec_decode.call import CallShape
+from spec_plugins.spec_decode.media import MediaPrompt
 from spec_plugins.stats import Speculation
 
 
@@ -77,6 +79,7 @@ class Decoding:
         if (ranks := self._ranks) is not None:
             self._ranks_have_met = True
             ranks.on_driver(lambda: None)
+        model_kwargs.pop("output_attentions", None)
         source = None
         if self._traits.is_encoder_decoder and self._shape.has_encoder_input:
             source = inputs_tensor.repeat_interleave(len(input_ids) // len(inputs_tensor), 0)
@@ -89,8 +92,13 @@ class Decoding:
             vars(self.stats).update(ranks.share(vars(self.stats)))
             if call.params.do_sample:
                 ranks.share_generators()
-        returns_dict = generation_config.return_dict_in_generate
-        return compat.generate_output(model, model_kwargs, *result) if returns_dict else result[0]
+        if not generation_config.return_dict_in_generate:
+            return result[0]
+        output = compat.generate_output(model, model_kwargs, *result)
+        if generation_config.output_attentions:  # only Whisper's word timestamps get this far
+            add_attentions(model, call, output)
+            self.stats.target_passes += 1
+        return output
 
     def _decode(self, builder: EngineBuilder, call: PreparedCall) -> tuple[dict[str, Any], tuple[Any, ...]]:
         """Return the model's inputs with the final cache, and what `OutputProcessor.finish` does, or () on a worker."""
@@ -148,4 +156,5 @@ def _call_shape(traits: ModelTraits, arguments: Mapping[str, Any], settings: Any
     prompt_length = 1 if traits.is_encoder_decoder or len(shape) < 2 else shape[1]
     rows = shape[0] * (settings.num_return_sequences or 1)
     new_tokens = settings.max_new_tokens or max(DEFAULT_NEW_TOKENS, (settings.max_length or 0) - prompt_length)
-    return CallShape(rows, prompt_length, new_tokens, arguments.get("tokenizer"), any(given[:2]))
+    media = MediaPrompt.of(traits, arguments, settings.num_return_sequences or 1)
+    return CallShape(rows, prompt_length, new_tokens, arguments.get("tokenizer"), any(given[:2]), media)

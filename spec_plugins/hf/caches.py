@@ -11,7 +11,9 @@ from spec_plugins.hf import compat
 
 # Layer classes by name, since not every version has every class.
 _ATTENTION = {"DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "DummyLayer"}
+_COMPRESSED = {"DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer"}
 _RECURRENT = {
+    *_COMPRESSED,
     "LinearAttentionLayer",
     "LinearAttentionAndFullAttentionLayer",
     "LinearAttentionAndSlidingWindowAttentionLayer",
@@ -52,7 +54,12 @@ def map_cross_attention(cache: Any, function: Callable[[Tensor], Tensor]) -> Any
 
 
 def is_recurrent(cache: Any) -> bool:
+    """Return whether a layer folds several tokens into one state: a recurrence, a convolution, or compressed keys."""
     return bool(_layer_types(self_attention(cache)) & _RECURRENT)
+
+
+def is_compressed(cache: Any) -> bool:
+    return bool(_layer_types(self_attention(cache)) & _COMPRESSED)
 
 
 def holds_exactly(cache: Any, length: int) -> bool:
@@ -82,7 +89,7 @@ def unsupported_reason(model: Any, cache: Any, static: bool) -> str | None:
     if others := _layer_types(cache) - _ATTENTION - _RECURRENT:
         return f"{name}, which has cache layers of type {min(others)}"
     if static and is_recurrent(cache):
-        return f"a static cache on {name}, which has recurrent or convolution layers"
+        return f"a static cache on {name}, which has recurrent, convolution or compressed layers"
     if static and "local" in getattr(model.config, "attention_layers", ()):
         return f"a static cache on {name}, whose local window then depends on the cache's size"
     return None

@@ -84,6 +84,7 @@ def _explained(source: str | os.PathLike[str]) -> Iterator[str]:
 
 def _auto_class(config: Any) -> Any:
     if not config.is_encoder_decoder:
-        return transformers.AutoModelForCausalLM
+        needs_images = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "vision_config")
+        return transformers.AutoModelForImageTextToText if needs_images else transformers.AutoModelForCausalLM
     reads_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     return transformers.AutoModelForSeq2SeqLM if reads_text else transformers.AutoModelForSpeechSeq2Seq

@@ -69,6 +69,10 @@ class ModelTraits:
         return compat.first_layer_config(self.model.config.get_text_config(decoder=True))
 
     @cached_property
+    def forward_arguments(self) -> set[str]:
+        return set(inspect.signature(self.model.forward).parameters)
+
+    @cached_property
     def modules(self) -> list[nn.Module]:
         return list(self.model.modules())
 
@@ -139,6 +143,15 @@ class ModelTraits:
         return caches.is_recurrent(self.default_cache)
 
     @cached_property
+    def index_group_sizes(self) -> frozenset[int]:
+        """How many tokens a candidate of its sparse attention's indexer stands for. Empty if it has no indexer."""
+        if not caches.is_compressed(self.default_cache):
+            return frozenset()
+        rates = getattr(self.config, "compress_rates", None) or {}
+        sizes = (getattr(self.config, name, None) for name in ("index_group_size", "index_block_size"))
+        return frozenset(filter(None, (*sizes, rates.get("compressed_sparse_attention"))))
+
+    @cached_property
     def cache_windows(self) -> dict[int, int | None]:
         """Each layer's sliding window in the default cache."""
         return caches.windows(self.default_cache)
@@ -170,23 +183,23 @@ class ModelTraits:
     @property
     def borrows_encoder(self) -> bool:
         """Whether it is a decoder alone that attends to another model's encoder, as Distil-Whisper's is."""
-        return not self.is_encoder_decoder and "encoder_outputs" in self._arguments
+        return not self.is_encoder_decoder and "encoder_outputs" in self.forward_arguments
 
     @property
     def takes_position_ids(self) -> bool:
-        return self.position_key in self._arguments
+        return self.position_key in self.forward_arguments
 
     @property
     def supports_ragged_rows(self) -> bool:
         """Whether a row gets the same logits wherever in the cache its block is written."""
         placed = self.takes_position_ids or self.model.config.model_type in _RELATIVE
-        return placed and self.mask_key in self._arguments and not self._model_types & _USES_CACHE_LENGTH
+        return placed and self.mask_key in self.forward_arguments and not self._model_types & _USES_CACHE_LENGTH
 
     @property
     def supports_4d_masks(self) -> bool:
         """Whether a 4D mask and position ids are all that the model needs to know of where its tokens lie."""
         biased = getattr(self.config, "alibi", False) or getattr(self.config, "attention_chunk_size", None)
-        placed = self.supports_ragged_rows and "position_ids" in self._arguments
+        placed = self.supports_ragged_rows and "position_ids" in self.forward_arguments
         known_layers = set(self.mask_windows) <= {FULL_ATTENTION, SLIDING_ATTENTION}
         return placed and not biased and known_layers and compat.supports_static_shapes(self.model)
 
@@ -228,6 +241,12 @@ class ModelTraits:
         table_ends = [] if kinds else [context, context - offset]  # plain decoding may stop short of a table's end
         return Boundaries([dynamic, second_prefill, *long, *table_ends], dynamic, second_prefill)
 
+    @cached_property
+    def hidden_state_kwargs(self) -> dict[str, bool]:
+        """The keywords that ask for hidden states. Qwen4's heads read the last before its streams are mixed."""
+        mixes = caches.is_compressed(self.default_cache) and hasattr(self.model.get_decoder(), "hyper_connection_mixer")
+        return {"output_hidden_states": True} | ({"tie_last_hidden_states": False} if mixes else {})
+
     def without_losses(self, model_kwargs: Mapping[str, Any]) -> dict[str, bool]:
         """Return the keywords that turn off a mixture's balancing loss, which takes only plain decoding's masks."""
         name = "output_router_logits"
@@ -242,10 +261,6 @@ class ModelTraits:
     @cached_property
     def _placed_parameters(self) -> list[tuple[nn.Module, nn.Parameter]]:
         return [(module, each) for module in self.modules for each in module._parameters.values() if each is not None]
-
-    @cached_property
-    def _arguments(self) -> set[str]:
-        return set(inspect.signature(self.model.forward).parameters)
 
     @cached_property
     def _ropes(self) -> list[dict[str, Any]]:

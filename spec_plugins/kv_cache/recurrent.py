@@ -1,4 +1,4 @@
-"""A cache with recurrent or convolution layers. They record their past states, so that a pass can be undone."""
+"""A cache with recurrent, convolution or compressed layers. They record their past, so that a pass can be undone."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence

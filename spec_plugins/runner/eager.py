@@ -13,6 +13,7 @@ from spec_plugins.kernels.routing import routed
 from spec_plugins.quantization.stepwise import as_steps
 from spec_plugins.runner import masks
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, checked_outputs
+from spec_plugins.runner.sparse_ties import ties_as_in_steps
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.utils.transfers import pad_tokens
 
@@ -23,6 +24,7 @@ class EagerRunner:
         self._traits, self._model, self._kernels = traits, traits.model, kernels
         self._routed = routed(traits, kernels)
         self._stepwise = is_target and traits.has_llm_int8  # a draft's block need not equal its single steps
+        self._group_sizes = traits.index_group_sizes if is_target else ()
         self._options = traits.without_losses(state.model_kwargs)
         self._keeps_some_logits = compat.keeps_some_logits(traits.model)
 
@@ -37,12 +39,13 @@ class EagerRunner:
         inputs[compat.CACHE_KEY] = caches.replace_self_attention(
             self.state.model_kwargs[compat.CACHE_KEY], cache.hf_cache
         )
-        inputs |= self._options | ({"output_hidden_states": True} if batch.layers else {})
+        inputs |= self._options | (self._traits.hidden_state_kwargs if batch.layers else {})
         num_logits = max(1, query_len - min(map(batch.first_output, batch.tokens))) if batch.num_logits != 0 else 1
         num_undoable = query_len if batch.num_logits is None else max(1, batch.num_logits)
+        ties = ties_as_in_steps(self._group_sizes, max(lengths), ids)
 
         with cache.append(list(map(len, blocks)), num_undoable, shifts):
-            with self._routed(), as_steps(ids.numel(), self._stepwise):
+            with self._routed(), as_steps(ids.numel(), self._stepwise), ties:
                 inputs = self._for_trees(batch, ids, inputs) if batch.parents else self._for_chains(ids, inputs)
                 if self._keeps_some_logits:  # set last, since some models put in a number of their own
                     inputs["logits_to_keep"] = num_logits

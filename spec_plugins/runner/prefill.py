@@ -68,7 +68,7 @@ def prefill(
     if native is not None:
         model, kernels = with_native_forward(traits, native, model_kwargs.get("attention_mask"), skip_padding), "off"
     if with_hidden_states:
-        model_kwargs["output_hidden_states"] = True
+        model_kwargs |= traits.hidden_state_kwargs
     chunks: list[tuple[Tensor, ...]] = []
     with routed(traits, kernels)(), _separate_prompts(traits, inputs), ExitStack() as stack:
         if with_hidden_states and inputs.generation_config.prefill_chunk_size:
@@ -77,7 +77,8 @@ def prefill(
     if with_hidden_states and not chunks:
         chunks = [compat.decoder_hidden_states(model, outputs)]
 
-    model_kwargs.pop("output_hidden_states", None)  # each later pass says whether it needs them
+    for name in traits.hidden_state_kwargs:  # each later pass says whether it needs them
+        model_kwargs.pop(name, None)
     given_cache = model_kwargs.pop(compat.CACHE_KEY, None)
     if ids.device != device:  # plain decoding then moves every input at every step
         model_kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), model_kwargs)

@@ -127,7 +127,7 @@ class TargetRunner:
         model, new_tokens = self._traits.model, list(self._new_tokens.values())
         ids = torch.cat([self._ids, self._ids.new_tensor(new_tokens)], dim=1)
         model_kwargs = compat.continued(model, self._model_kwargs, len(new_tokens[0]))
-        model_kwargs |= {"output_hidden_states": True} if batch.layers else {}
+        model_kwargs |= self._traits.hidden_state_kwargs if batch.layers else {}
         inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **model_kwargs)
         # A model that failed the probe may magnify any change of rounding, so it stays on PyTorch's kernels.
         with routed(self._traits, self._factory.engine.kernels if self._plan.allows(Feature.DRAFTS) else "off")():

@@ -11,6 +11,7 @@ from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.spec_decode.draft_runner import DraftRunners
+from spec_plugins.spec_decode.media import MediaPrompt
 from spec_plugins.utils.store import Store
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class CallShape:
     max_new_tokens: int = sys.maxsize
     tokenizer: Any = None
     has_encoder_input: bool = True  # False if an encoder-decoder is given only its encoder's outputs
+    media: MediaPrompt | None = None
 
 
 class DraftCall(Call):
@@ -48,7 +50,8 @@ class DraftCall(Call):
             raise UnsupportedError("A draft model has no cache with gradient checkpointing in training mode.")
         if reason := traits.unsupported_cache_reason() or self._unsupported_encoder_reason(traits):
             raise UnsupportedError(f"A draft model cannot be run with {reason}.")
-        return self.runners.with_own_cache(traits, traits.is_encoder_decoder or self._lends_encoder_to(traits))
+        has_encoder, media = traits.is_encoder_decoder or self._lends_encoder_to(traits), self._shape.media
+        return self.runners.with_own_cache(traits, has_encoder, media if media and media.suits(traits) else None)
 
     def fork(self, model: Any) -> DraftRunner:
         return self.runners.forked(self._factory.traits(model))

@@ -1,6 +1,7 @@
 """Run a draft model on whole sequences, by working out what its KV cache holds of each already."""
 
 import sys
+import warnings
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 from weakref import WeakSet
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor
 
 from spec_plugins.api.drafter import DraftRequest
-from spec_plugins.errors import PluginError
+from spec_plugins.errors import PluginError, UnsupportedError, describe
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.request import Request
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.parallel import Target
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.spec_decode.draft_batch import DraftBatch, Sequences
+from spec_plugins.spec_decode.media import MediaPrompt
 from spec_plugins.spec_decode.sampler import DraftSampler
 
 
@@ -67,10 +69,17 @@ class BaseRunner:
 class OwnCacheRunner(BaseRunner):
     """Caches each row that it is asked about. Rows that it is asked about together run as one batch."""
 
-    def __init__(self, traits: ModelTraits, factory: RunnerFactory, sources: Mapping[int, Request] | None) -> None:
+    def __init__(
+        self,
+        traits: ModelTraits,
+        factory: RunnerFactory,
+        sources: Mapping[int, Request] | None,
+        media: MediaPrompt | None,
+    ) -> None:
         """`sources` are the requests by row, for a model that attends to an encoder: its own, or the target's."""
         super().__init__(traits, traits.first_boundary, [])
-        self._factory, self._sources = factory, sources
+        self._factory, self._sources, self._unread_media = factory, sources, media
+        self._keeps_rows = media is not None  # an image's positions cannot be taken apart by row
         self._is_ragged = traits.supports_ragged_rows and not traits.is_recurrent
 
     def free(self, rows: Set[int]) -> None:
@@ -81,7 +90,7 @@ class OwnCacheRunner(BaseRunner):
                 if batch.tokens.keys() <= rows:
                     self._batches.remove(batch)
                     batch.runner.close()
-                elif not rows.isdisjoint(batch.tokens):
+                elif not (rows.isdisjoint(batch.tokens) or self._keeps_rows):
                     batch.free(rows)
 
     def close(self) -> None:
@@ -89,6 +98,9 @@ class OwnCacheRunner(BaseRunner):
             self._batches.pop().runner.close()
 
     def _forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
+        if (media := self._unread_media) is not None:
+            self._unread_media = None
+            self._read(media)
         if new := [row for row in sequences if not any(row in batch.tokens for batch in self._batches)]:
             self._batches += map(self._start, [new] if self._is_ragged else [[row] for row in new])
         logits: dict[int, Tensor] = {}
@@ -101,10 +113,25 @@ class OwnCacheRunner(BaseRunner):
                 batch.runner.close()
                 self._batches[index] = batch = self._start(list(batch.tokens))
             logits |= batch.forward(sequences, num_logits)
-        if self._is_ragged and self._sources is None:  # new rows have read their prompts by themselves
+        if (
+            self._is_ragged and self._sources is None and not self._keeps_rows
+        ):  # new rows have read their prompts by themselves
             for index in reversed(asked[1:]):
                 self._batches[asked[0]].merge(self._batches.pop(index))
         return logits
+
+    def _read(self, media: MediaPrompt) -> None:
+        """Start all rows on the prompts with their media. A draft that cannot read them goes on from the text."""
+        try:
+            if not self._is_ragged and len(media.ids) * media.copies > 1:
+                raise UnsupportedError("its rows cannot share a cache")
+            state, tokens = media.read(self._traits, self._factory.engine.kernels)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # from the draft's own code
+            warnings.warn(f"The draft {self._traits.name} sees only the text ({describe(error)}).", stacklevel=1)
+        else:
+            self._batches.append(DraftBatch(self._traits, self._factory.for_draft(self._traits, state), tokens))
 
     def _start(self, rows: Sequence[int]) -> DraftBatch:
         state = DecoderState.empty(
@@ -166,8 +193,9 @@ class DraftRunners:
         self._encoded: dict[int, Request] = {}  # each slot's latest request, if the target has an encoder
         self._target: Target | None = None
 
-    def with_own_cache(self, traits: ModelTraits, has_encoder: bool) -> OwnCacheRunner:
-        self._runners.add(runner := OwnCacheRunner(traits, self._factory, self._encoded if has_encoder else None))
+    def with_own_cache(self, traits: ModelTraits, has_encoder: bool, media: MediaPrompt | None) -> OwnCacheRunner:
+        runner = OwnCacheRunner(traits, self._factory, self._encoded if has_encoder else None, media)
+        self._runners.add(runner)
         return runner
 
     def forked(self, traits: ModelTraits) -> ForkedRunner:

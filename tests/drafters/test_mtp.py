@@ -3,7 +3,7 @@
 import heads
 import pytest
 import torch
-from families import DELTA
+from families import COMPRESSED, DELTA, EXPERTS, GROUPS, LATENT
 from heads import assert_logits_match, recorded_draws, taps
 from helpers import batch, fixed, generate, tiny, tokens
 from peft import LoraConfig, get_peft_model
@@ -15,15 +15,14 @@ pytestmark = pytest.mark.skipif(
     not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"), reason="needs a later transformers"
 )
 
-EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "initializer_range": 0.15}
-GROUPS = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
-LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
 FAMILIES = {
     "deepseek_v3": GROUPS | LATENT | {"num_key_value_heads": 4},
     "glm4_moe": GROUPS | {"num_nextn_predict_layers": 3},
     "qwen3_next": EXPERTS | DELTA | {"num_experts": 4, "mlp_only_layers": [], "shared_expert_intermediate_size": 32},
     "qwen3_5_moe_text": EXPERTS | DELTA | {"num_experts": 4, "shared_expert_intermediate_size": 32},
     "qwen3_5_text": DELTA | {"initializer_range": 0.15},
+    # Their indexers have many heads here, since ties would fall in another way in a pass from scratch.
+    **{name: COMPRESSED[name] | {"index_n_heads": 32} for name in ("deepseek_v32", "glm_moe_dsa") if COMPRESSED},
 }
 
 
@@ -69,7 +68,9 @@ def test_its_logits(family, tmp_path):
         x, positions = x @ projection.T, torch.arange(len(ids))[None]
         rope = model.model.rotary_emb(x, positions.expand(3, 1, -1) if "qwen3_5" in family else positions)
         mask = torch.full((len(ids), len(ids)), -torch.inf).triu(1)[None, None]
-        return norm(block(x, attention_mask=mask, position_embeddings=rope), last_norm)
+        mask = torch.arange(len(ids) + 1)[None] if family in COMPRESSED else mask  # counts of tokens
+        output = block(x, attention_mask=mask, position_embeddings=rope)
+        return norm(output[0] if isinstance(output, tuple) else output, last_norm)
 
     def oracle(context, drafted):
         hidden, ids = taps(model, context[:-1], [-1]), context[1:] + drafted
@@ -146,3 +147,34 @@ def test_without_them_auto_goes_on_and_mtp_says_why(model, tmp_path):
         generate(resaved, "mtp")
     with pytest.raises(UnsupportedError, match="LlamaForCausalLM has no multi-token"):
         generate(model, "mtp")
+
+
+@pytest.mark.parametrize("family", [name for name in COMPRESSED if "qwen4" in name])
+def test_qwen4s_layer_reads_and_feeds_back_every_residual_stream(family, tmp_path):
+    target = tiny(0, family, **COMPRESSED[family] | {"indexer_n_heads": 32})
+    target.save_pretrained(tmp_path, save_original_format=False)
+    config, saved = heads.read(tmp_path)
+    target.config.update({"num_mtp_layers": 1, "mtp_layer_types": ["indexed_attention"]})
+    theirs = modeling_layers.MtpModel(target, 1).eval()
+    names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "e_proj": "fc_embedding"}
+    names |= {"h_proj": "fc_hidden", "mtp_block": "layers.0"}
+    for name, weight in theirs.layers[0].named_parameters():
+        first, rest = name.split(".", 1)
+        saved[f"mtp.{names.get(first, first)}.{rest}"] = weight.data = 0.15 * torch.randn_like(weight)
+    heads.save(tmp_path, config, saved)
+    model, streams = enable(AutoModelForCausalLM.from_pretrained(tmp_path)), []
+    theirs.tie_with_main_model(model)
+    theirs.layers[0].mtp_block.register_forward_hook(lambda module, inputs, output: streams.append(output))
+
+    def oracle(context, drafted):
+        ids, options = torch.tensor([context + drafted]), {"tie_last_hidden_states": False}
+        hidden = model(ids[:, : len(context) - 1], output_hidden_states=True, **options).hidden_states[-1]
+        for _ in range(1 + len(drafted)):
+            positions = torch.arange(1, hidden.shape[1] + 1)[None]
+            output = theirs.forward_layer(0, hidden, positions, None, input_ids=ids[:, positions[0]])
+            hidden = torch.cat([hidden, streams[-1][:, -1:]], dim=1)
+        return model.lm_head(output[0, -1])
+
+    assert_logits_match(model, fixed("mtp"), oracle)
+    with pytest.raises(UnsupportedError, match="output_hidden_states on Qwen4"):
+        generate(model, "mtp", output_hidden_states=True)

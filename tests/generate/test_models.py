@@ -1,15 +1,24 @@
 """Each family of models, as target and as draft."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
-from families import DECODERS, RECURRENT, decoder, seq2seq, served, vision_language
-from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
+from families import COMPRESSED, DECODERS, RECURRENT, decoder, seq2seq, served, vision_language
+from helpers import PROMPT, VOCAB, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
 from spec_drafters.model import ModelDrafter
-from transformers import DynamicCache, GPTNeoConfig, GPTNeoForCausalLM, PreTrainedConfig, WhisperForCausalLM
+from transformers import (
+    DynamicCache,
+    GPTNeoConfig,
+    GPTNeoForCausalLM,
+    PreTrainedConfig,
+    Qwen2VLConfig,
+    Qwen2VLForConditionalGeneration,
+    WhisperForCausalLM,
+)
 
-from spec_plugins import UnsupportedError, enable
+from spec_plugins import UnsupportedError, enable, record
 from spec_plugins.hf.compat import CACHE_KEY
 
 pytestmark = pytest.mark.slow
@@ -32,7 +41,8 @@ def test_as_target(family, lengths):
 @pytest.mark.parametrize("lengths", [(2,), (9, 4)])
 @pytest.mark.parametrize("family", DECODERS)
 def test_as_draft_it_gets_its_own_logits_through_every_rollback(family, lengths, model):
-    draft, errors = served(family, seed=1), []
+    untied = {"indexer_n_heads" if "qwen" in family else "index_n_heads": 32} if family in COMPRESSED else {}
+    draft, errors = served(family, seed=1, **untied), []
 
     class Watched(ModelDrafter):
         def start(self, call):
@@ -219,3 +229,71 @@ def test_gpt_neo_is_refused_a_static_cache():
     config = GPTNeoConfig(vocab_size=48, hidden_size=32, num_heads=2, num_layers=1, attention_types=[[["local"], 1]])
     with pytest.raises(UnsupportedError, match="local window"):
         generate(enable(GPTNeoForCausalLM(config).eval()), "ngram", cache_implementation="static")
+
+
+@pytest.mark.parametrize("family", COMPRESSED)
+def test_an_indexers_ties_fall_as_in_single_steps_and_its_cache_goes_on(family, monkeypatch):
+    one_head = {"indexer_n_heads": 1, "indexer_budget": 16} if "qwen" in family else {}  # so that ties are at the limit
+    model, inputs = enable(served(family, **one_head)), batch(13) | SCORED | {"max_new_tokens": 40}
+    plain = generate(model, False, **inputs)
+    assistant = fixed(batch_oracle(plain, 13, wrong=lambda row, index: index % 11 == 0), 9)
+    ours = generate(model, assistant, **inputs)
+    assert_same(ours, plain)
+    later = [
+        generate(model, False, prompt=out.sequences, **SCORED, **{CACHE_KEY: out[CACHE_KEY]}) for out in (ours, plain)
+    ]
+    assert_same(*later)
+    monkeypatch.setattr("spec_plugins.runner.eager.ties_as_in_steps", lambda *_: nullcontext())
+    with pytest.raises(AssertionError):
+        assert_same(generate(model, assistant, **inputs), generate(model, False, **inputs))
+
+
+def two_images(family):
+    """A target, and a padded batch in which it reads an image for each row."""
+    ids, image = batch(12, 9), 47
+    ids["prompt"] = ids["prompt"].clamp(max=40)
+    ids["prompt"][:, -6:-2] = image
+    inputs = ids | {"suppress_tokens": [image], "max_new_tokens": 12}
+    if family == "llava":
+        return vision_language(image), inputs | {"pixel_values": torch.randn(2, 3, 8, 8)}
+    text = tiny().config.to_dict() | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2, "patch_size": 2, "initializer_range": 0.3}
+    del text["model_type"]
+    special = {"image_token_id": image, "video_token_id": 46, "vision_start_token_id": 45, "vision_end_token_id": 44}
+    model = Qwen2VLForConditionalGeneration(Qwen2VLConfig(text_config=text, vision_config=vision, **special)).eval()
+    media = {"pixel_values": torch.randn(32, 24), "image_grid_thw": torch.tensor([[1, 4, 4], [1, 2, 8]])}
+    return model, inputs | media | {"mm_token_type_ids": (ids["prompt"] == image).int(), "suppress_tokens": [46, 47]}
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
+def test_a_vision_language_twin_sees_the_images_and_so_is_always_right(family, tmp_path):
+    model, inputs = two_images(family)
+    enable(model).save_pretrained(tmp_path)
+    eos = {"eos_token_id": int(generate(model, False, **inputs).sequences[0, -7])}  # one row ends early
+    for settings in (eos, {"do_sample": True, "num_return_sequences": 2}):
+        ours = generate(model, fixed("model", model=tmp_path), **inputs, **settings)
+        assert ours.speculation.accepted == ours.speculation.drafted > 8
+    assert_same(generate(model, fixed("model", model=tmp_path), **inputs), generate(model, False, **inputs))
+
+
+def test_a_draft_that_cannot_read_the_images_says_so_and_drafts_from_the_text():
+    (model, inputs), draft = two_images("llava"), vision_language(47)
+    draft.config.vision_feature_select_strategy = "full"  # one more token for each image
+    with pytest.warns(UserWarning, match="sees only the text"):
+        ours = generate(enable(model), fixed("model", model=draft), **inputs)
+    assert_same(ours, generate(model, False, **inputs))
+    assert ours.speculation.accepted < ours.speculation.drafted
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_whispers_word_timestamps_and_attentions(rows):
+    model = enable(seq2seq("whisper"))
+    vars(model.generation_config).update(alignment_heads=[[0, 1], [1, 0]], no_timestamps_token_id=VOCAB - 1)
+    model.config.median_filter_width = 3
+    inputs = {"input_features": torch.randn(rows, 4, 16), "attention_mask": torch.ones(rows, 16).long()}
+    inputs |= {"return_token_timestamps": True, "return_dict_in_generate": True, "max_new_tokens": 12}
+    with record() as runs:
+        ours, plain = (model.generate(**inputs, assistant=each) for each in (fixed("self"), False))
+    assert runs[0].accepted and ours.keys() == plain.keys() and plain["token_timestamps"].any()
+    for name in ours.keys() - {CACHE_KEY}:
+        torch.testing.assert_close(ours[name], plain[name], atol=2e-3, rtol=0)

@@ -101,7 +101,9 @@ def test_the_result_is_accepted_more_and_runs_on_the_fast_path(distill, kind, mo
     model = enable(load_model(tmp_path / "target"))
     assert tokens(model, str(tmp_path / "out")) == tokens(model)
     if kind is DRAFT:
-        paths = [generate(model, fixed("model", 3, model=tmp_path / name)).speculation.paths for name in ("out", "draft")]
+        paths = [
+            generate(model, fixed("model", 3, model=tmp_path / name)).speculation.paths for name in ("out", "draft")
+        ]
         assert paths[0] == paths[1]
 
 

@@ -1,0 +1,134 @@
+"""Gemma 4's assistant models. One has no keys or values of its own, and attends to those of two of the target's layers.
+
+Those are made again here from the layers' inputs, so that every kind of target and cache serves. All steps of a draft
+have the newest token's position. A step reads a token's embedding and the last step's output, at first the target's.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.gemma4.modeling_gemma4 import apply_rotary_pos_emb
+
+from spec_plugins import Call, ConfigError, DraftRequest
+
+from .._shared import Bits, for_drafting, load_whole
+from .attention import RowCache
+from .checkpoint import Checkpoint, target_matrix, target_weight
+from .state import Context, HeadState
+
+MAX_DEPTH = 8
+
+
+class SharedLayer:
+    """The part of one of the target's layers that makes keys and values."""
+
+    def __init__(self, decoder: Any, index: int, local: Callable[[Any], Any]) -> None:
+        layer, attention, self.index = decoder.layers[index], decoder.layers[index].self_attn, index
+        self.kind, self._head_size, self._rotary = attention.layer_type, attention.head_dim, decoder.rotary_emb
+        parts = layer.input_layernorm, attention.k_proj, attention.v_proj, attention.k_norm, attention.v_norm
+        self._norm, self._k_proj, self._v_proj, self._k_norm, self._v_norm = map(local, parts)
+
+    def __call__(self, hidden: Tensor, positions: Sequence[int]) -> Tensor:
+        """Return [keys and values, heads, tokens, head size] for the layer's input [tokens, width]."""
+        x = self._norm(hidden)[None]
+        keys = self._k_proj(x).unflatten(-1, (-1, self._head_size))
+        values = keys if self._v_proj is None else self._v_proj(x).unflatten(-1, (-1, self._head_size))
+        cos, sin = self._rotary(keys, torch.tensor([positions], device=keys.device), self.kind)
+        keys = apply_rotary_pos_emb(self._k_norm(keys), cos.to(keys), sin.to(keys), unsqueeze_dim=2)
+        return torch.cat([keys, self._v_norm(values)]).transpose(1, 2)
+
+
+class Gemma4Assistant:
+    def __init__(self, source: Any, target: Any, bits: Bits, device: str) -> None:
+        name = Checkpoint(source).name
+        model = source if isinstance(source, nn.Module) else load_whole(source).to(device)
+        if problem := _mismatch(model.config, target):
+            raise ConfigError(f"The head {name!r} is for another target: {problem}.")
+        self.model = for_drafting(model, bits, widen=False)
+        if model.masked_embedding is not None:  # it gathers a few rows of the matrix
+            self.model.lm_head = model.lm_head
+        self.embeddings = target_matrix(target, output=False)
+        self._whole_copies: dict[Any, Any] = {}
+
+    def shared_layers(self, target: Any) -> list[SharedLayer]:
+        """Return the last layer of each kind that has keys of its own, as it is now: it may have gained an adapter."""
+        decoder = target.get_decoder()
+        attentions = enumerate(layer.self_attn for layer in decoder.layers)
+        last = {each.layer_type: index for index, each in attentions if not each.is_kv_shared_layer}
+        return [SharedLayer(decoder, index, partial(self._local, target)) for index in last.values()]
+
+    def _local(self, target: Any, module: Any) -> Any:
+        """Return `module`, or a whole copy of one that is sharded, since one process alone runs the drafters."""
+        if not hasattr(weight := getattr(module, "weight", None), "device_mesh"):
+            return module
+        if module not in self._whole_copies:
+            whole = target_weight(target, module).to(weight.device, weight.dtype)
+            twin = nn.Linear(1, 1, False, "meta") if whole.dim() == 2 else type(module)(len(whole), module.eps)
+            twin.weight, self._whole_copies[module] = nn.Parameter(whole, requires_grad=False), twin
+        return self._whole_copies[module]
+
+
+class Gemma4State(HeadState):
+    expected_acceptance = 0.8
+
+    def __init__(self, call: Call, assistant: Gemma4Assistant) -> None:
+        self._shared, self._embeddings = assistant.shared_layers(call.target), assistant.embeddings
+        super().__init__(assistant.model, [*(each.index for each in self._shared), -1])
+        self._target_like = torch.empty(0, dtype=call.target.dtype, device=call.device)
+        self._reach = {"sliding_attention": assistant.model.config.get_text_config().sliding_window + 1}
+        self.cost = call.cost(assistant.model)
+
+    def new_cache(self) -> RowCache:
+        return RowCache()
+
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        contexts, drafts = [self.contexts[request.row] for request in requests], [list[int]() for _ in requests]
+        hidden, tokens = torch.stack(list(map(self._catch_up, contexts))), [each.tokens[-1] for each in requests]
+        inputs, matrix = self._shared_inputs(contexts), self._embeddings
+        for _ in range(MAX_DEPTH):
+            if not (rows := [row for row, request in enumerate(requests) if request.sampler.wants_more()]):
+                break
+            ids = torch.tensor(tokens, device=matrix.device).clamp_(0, len(matrix) - 1)
+            embeddings = (matrix[ids] * torch.tensor(matrix.shape[1] ** 0.5).to(matrix)).to(hidden)
+            output = self.head(inputs_embeds=torch.cat([embeddings, hidden], dim=-1)[:, None], **inputs)
+            hidden = output.last_hidden_state[:, 0]
+            for row in rows:
+                tokens[row] = requests[row].sampler.draw(output.logits[row, 0])
+                drafts[row].append(tokens[row])
+        return drafts
+
+    def _catch_up(self, context: Context) -> Tensor:
+        """Cache the keys and values of the unread positions. Return the target's last hidden state."""
+        *layer_inputs, last = context.unread().chunk(len(self.target_layers), dim=-1)
+        positions = context.next_segment(len(last)).positions
+        context.cache.positions += positions
+        for layer, hidden in zip(self._shared, layer_inputs, strict=True):
+            context.cache.write(layer.index, layer(hidden.to(self._target_like), positions).to(self._like))
+        return last[-1]
+
+    def _shared_inputs(self, contexts: Sequence[Context]) -> dict[str, Any]:
+        """Return what all steps of a round share, with the rows padded on the left."""
+        lengths, states = [context.num_cached for context in contexts], {}
+        for layer in self._shared:
+            length = min(max(lengths), self._reach.get(layer.kind, max(lengths)))
+            rows = [context.cache.read(layer.index)[:, None, :, -length:] for context in contexts]
+            both = torch.cat([F.pad(row, (0, 0, length - row.shape[3], 0)) for row in rows], 1) if rows[1:] else rows[0]
+            states[layer.kind] = both.unbind()
+        positions = torch.tensor(lengths, device=self._like.device)[:, None]
+        mask = torch.arange(max(lengths), 0, -1, device=positions.device) <= positions
+        return {"shared_kv_states": states, "position_ids": positions, "attention_mask": mask.long()}
+
+
+def _mismatch(config: Any, target: Any) -> str | None:
+    ours, theirs = config.get_text_config(), target.config.get_text_config(decoder=True)
+    if not theirs.model_type.startswith("gemma4"):
+        return f"it reads the keys and values of a Gemma 4, and this is a {type(target).__name__}"
+    if config.backbone_hidden_size != theirs.hidden_size:
+        return f"it reads hidden states of width {config.backbone_hidden_size}, and this one has {theirs.hidden_size}"
+    if ours.vocab_size != theirs.vocab_size:
+        return f"its vocabulary has {ours.vocab_size} tokens, and this one's has {theirs.vocab_size}"
+    return None
