@@ -112,4 +112,8 @@ def _merged(draft: Any) -> Any:
 def _kind_of_loaded(model: Any) -> str | None:
     if not hasattr(model, "config"):
         return None
-    return head_kind({"model_type": getattr(model.config, "model_type", None)} | vars(model.config) | {"architectures": [type(model).__name__]})
+    return head_kind(
+        {"model_type": getattr(model.config, "model_type", None)}
+        | vars(model.config)
+        | {"architectures": [type(model).__name__]}
+    )

@@ -42,7 +42,7 @@ class Eagle3Student(Student):
             draft_tokens,
         )
         depth = traits.config.num_hidden_layers
-        self.target_layers = [min(2, depth - 1), depth // 2, max(0, depth - 3)]
+        self.target_layers = sorted({min(2, depth - 1), depth // 2, max(0, depth - 3)})
 
     @torch.no_grad()
     def prepare(self, examples: Sequence[Path]) -> None:
