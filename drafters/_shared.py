@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoTokenizer
 
-from spec_plugins import Call, ConfigError, DraftRequest, DraftRunner, DraftState, Features, load_model, quantized_copy
+from spec_plugins import Call, ConfigError, DraftRequest, DraftRunner, DraftState, Features, quantized_copy
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
 Bits = Literal["auto", "none", 8, 4]
@@ -78,23 +78,6 @@ def check_device(device: str) -> None:
         torch.zeros(1, device=device).item()
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ConfigError(f"The draft cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
-
-
-def load_whole(source: Any, sees_images: bool = False) -> Any:
-    """Load a model whose checkpoint has all its weights, with its vision tower if it is to see images."""
-    draft, report = load_model(source, output_loading_info=True)
-    if sees_images and not takes_images(draft):  # a few families load as their language model alone
-        with suppress(OSError, ValueError):
-            options = {"trust_remote_code": False, "output_loading_info": True}
-            draft, report = AutoModelForImageTextToText.from_pretrained(os.path.expanduser(source), **options)
-    if missing := sorted(report["missing_keys"]):
-        found = f"{missing[0]} and {len(missing) - 1} more" if missing[1:] else missing[0]
-        raise ConfigError(f"The draft {os.fspath(source)!r} is no whole {type(draft).__name__}: it lacks {found}.")
-    return draft
-
-
-def takes_images(model: Any) -> bool:
-    return hasattr(model.config, "vision_config")
 
 
 def for_drafting(draft: Any, bits: Bits, widen: bool = True) -> Any:

@@ -1,7 +1,6 @@
 """Draft with a smaller language model (Chen et al. 2023, arXiv 2302.01318)."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,16 +8,14 @@ from typing import Any
 from spec_plugins import Call, ConfigError, Drafter, DraftRunner, DraftState, Team
 
 from ._bridge import Bridge, BridgedRunner, find_bridge
+from ._loading import load_whole, takes_images
 from ._shared import (
     Bits,
     LanguageModelState,
     cached_copy,
     check_device,
     for_drafting,
-    is_quantized,
-    load_whole,
     quantized_draft,
-    takes_images,
 )
 from .heads.checkpoint import Checkpoint, head_kind
 
@@ -71,7 +68,7 @@ class ModelDrafter(Drafter):
 
     def _load(self, call: Call, device: str) -> Any:
         check_device(device)
-        return for_drafting(_merged(load_whole(self.model, takes_images(call.target))).to(device), self.bits)
+        return for_drafting(load_whole(self.model, takes_images(call.target)).to(device), self.bits)
 
 
 class ModelState(LanguageModelState):
@@ -92,21 +89,6 @@ class ModelState(LanguageModelState):
 def _head_kinds(call: Call) -> dict[str, str | None]:
     """Return what each name has turned out to be, so that a later call asks neither the disk nor the hub."""
     return call.cached("kinds of head", dict)
-
-
-def _merged(draft: Any) -> Any:
-    """Fold the adapter that a draft was loaded with into its weights, so that it runs as fast as its base model."""
-    if not getattr(draft, "peft_config", None) or is_quantized(draft):
-        return draft
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    embeddings = draft.get_input_embeddings().weight
-    for name, layer in list(draft.named_modules()):
-        if isinstance(layer, BaseTunerLayer) and getattr(layer, "weight", None) is not embeddings:  # they may be tied
-            with suppress(NotImplementedError):  # a kind that acts on some tokens only
-                layer.merge()
-                draft.set_submodule(name, layer.get_base_layer())
-    return draft
 
 
 def _kind_of_loaded(model: Any) -> str | None:

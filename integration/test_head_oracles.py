@@ -118,9 +118,10 @@ def test_speculators_loads_the_head_that_distill_trains(model, tmp_path, monkeyp
     (tmp_path / "prompts.txt").write_text("abc\nbca\ncab")
     files = ["--model", target, "--prompts", str(tmp_path / "prompts.txt"), "--out", out]
     assert main(["distill", "--head", "eagle3", *files, "--max-new-tokens", "12"]) == 0
-    head = speculators.SpeculatorModel.from_pretrained(out)
+    config = speculators.SpeculatorModelConfig.from_pretrained(out)
+    config.transformer_layer_config._attn_implementation = "eager"
+    head = speculators.SpeculatorModel.from_pretrained(out, config=config)
     assert all(torch.equal(head.state_dict()[name], saved) for name, saved in heads.read(out)[1].items())
-    head.config.transformer_layer_config._attn_implementation = "eager"
     oracle = speculators_eagle3_oracle(model, head.eval(), head.config.eagle_aux_hidden_state_layer_ids)
     kept = head.t2d if vocab_size < VOCAB else torch.ones(VOCAB, dtype=torch.bool)
 

@@ -15,7 +15,8 @@ from transformers.models.gemma4.modeling_gemma4 import apply_rotary_pos_emb
 
 from spec_plugins import Call, ConfigError, DraftRequest
 
-from .._shared import Bits, for_drafting, load_whole
+from .._loading import load_whole
+from .._shared import Bits, for_drafting
 from .attention import RowCache
 from .checkpoint import Checkpoint, target_matrix, target_weight
 from .state import Context, HeadState

@@ -5,6 +5,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+import torch
+
 from spec_plugins import prompts
 from spec_plugins.cli import settings
 from spec_plugins.errors import ConfigError, require
@@ -32,6 +34,8 @@ def run(args: Namespace) -> None:
                 _say(f"Going on with the run in {folder.path}, which has had {folder.state.seconds / 60:.1f} minutes.")
             try:
                 Distillation(job, folder, args.minutes * 60, args.batch_size).run()
+            except torch.OutOfMemoryError as error:
+                raise ConfigError("The device ran out of memory. Go on with a smaller --batch-size.") from error
             except KeyboardInterrupt:
                 _say(f"\nSaved to {folder.path}. The same command goes on from here.")
                 raise

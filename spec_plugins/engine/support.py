@@ -107,8 +107,8 @@ def _caches(traits: ModelTraits, config: Any, arguments: dict[str, Any]) -> Iter
     second_prefill = traits.boundaries(0).second_prefill_at
     if config.output_hidden_states and config.return_dict_in_generate and longest > second_prefill:
         yield f"output_hidden_states on {traits.name} past {second_prefill} positions, where it reads them all again"
-    if config.output_hidden_states and config.return_dict_in_generate and len(traits.hidden_state_kwargs) > 1:
-        yield f"output_hidden_states on {traits.name}, whose last hidden state drafters read in another form"
+    if config.output_hidden_states and config.return_dict_in_generate and traits.has_residual_streams:
+        yield f"output_hidden_states on {traits.name}, which has several residual streams"
     if given is not None and (reason := caches.overflow_reason(given, traits.default_cache, longest - 1)):
         yield reason
 

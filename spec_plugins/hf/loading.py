@@ -31,11 +31,11 @@ def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
             if (adapter := find_adapter_config_file(name, **hub)) is None:
                 raise
             require(f"The adapter {name!r}", "peft")
-            has_encoder = json.loads(Path(adapter).read_bytes()).get("task_type") == "SEQ_2_SEQ_LM"
-            kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
             # These locate the adapter. Its base model is another repository, which its own config names.
             options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
             options["adapter_kwargs"] = hub | (options.get("adapter_kwargs") or {})
+            base = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path") or ""
+            kind = _auto_class(_config(base, {key: hub[key] for key in hub.keys() & options.keys()}, options))
         return kind.from_pretrained(name, trust_remote_code=False, **options)
 
 

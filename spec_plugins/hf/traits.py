@@ -241,10 +241,15 @@ class ModelTraits:
         table_ends = [] if kinds else [context, context - offset]  # plain decoding may stop short of a table's end
         return Boundaries([dynamic, second_prefill, *long, *table_ends], dynamic, second_prefill)
 
+    @property
+    def has_residual_streams(self) -> bool:
+        """Whether a token has several hidden states between two layers, as with hyper-connections."""
+        return any(getattr(self.config, name, None) for name in ("hc_mult", "hc_count"))
+
     @cached_property
     def hidden_state_kwargs(self) -> dict[str, bool]:
         """The keywords that ask for hidden states. Qwen4's heads read the last before its streams are mixed."""
-        mixes = caches.is_compressed(self.default_cache) and hasattr(self.model.get_decoder(), "hyper_connection_mixer")
+        mixes = self.has_residual_streams and hasattr(self.model.get_decoder(), "hyper_connection_mixer")
         return {"output_hidden_states": True} | ({"tie_last_hidden_states": False} if mixes else {})
 
     def without_losses(self, model_kwargs: Mapping[str, Any]) -> dict[str, bool]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -30,7 +31,8 @@ class MediaPrompt:
             return None
         given = {name: value for name, value in arguments.items() if name in target.forward_arguments}
         media = {name: value for name, value in given.items() if name != "input_ids" and other_input({name: value})}
-        return cls(ids, media | {"attention_mask": given.get("attention_mask")}, copies) if media else None
+        mask = torch.ones_like(ids) if given.get("attention_mask") is None else given["attention_mask"]
+        return cls(ids, media | {"attention_mask": mask}, copies) if media else None
 
     def suits(self, draft: ModelTraits) -> bool:
         return any(token in self.ids for token in draft.placeholders)

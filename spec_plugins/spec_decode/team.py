@@ -6,7 +6,8 @@ from functools import partial
 
 from spec_plugins.api.drafter import Call, Drafter, DraftState, Team
 from spec_plugins.config import AssistantConfig, EngineConfig
-from spec_plugins.errors import ConfigError, PluginError
+from spec_plugins.errors import ConfigError, PluginError, UnsupportedError
+from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.plugins.registry import name_of
 from spec_plugins.spec_decode.drafter_slot import DrafterSlot
 
@@ -29,6 +30,10 @@ def start_team(config: AssistantConfig, call: Call, find: Callable[[AssistantCon
                 name = f"{name} #{namesakes + 1}" if namesakes else name
                 team.append(DrafterSlot(name, started, partial(drafter.start, call)))
                 on_error.callback(team[-1].states.close)
+                if set(team[-1].layers) - {-1} and ModelTraits(call.target).has_residual_streams:
+                    raise UnsupportedError(
+                        f"The drafter {name!r} reads inner hidden states of several residual streams."
+                    )
             else:
                 raise PluginError(f"The drafter {name!r} must return a DraftState or a Team from start.")
             if not waiting:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.pytorch_utils import Conv1D
 
-from spec_plugins.errors import ConfigError
+from spec_plugins.errors import ConfigError, describe
 from spec_plugins.hf.loading import load_model, load_tokenizer
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.training.examples import Example, distillation_loss
@@ -38,7 +38,10 @@ class AdapterStudent(Student):
             target_modules="all-linear",
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in draft.modules()),
         )
-        self.draft = peft.get_peft_model(draft.to(device), config).eval()  # it is to draft without dropout
+        try:
+            self.draft = peft.get_peft_model(draft.to(device), config).eval()  # it is to draft without dropout
+        except ValueError as error:
+            raise ConfigError(f"peft cannot adapt {name!r} ({describe(error)}). Train a --head.") from error
 
     def forward(self, examples: Sequence[Example], temperature: float) -> Tensor:
         vocab_size, output = self.draft.get_input_embeddings().num_embeddings, self.draft.get_output_embeddings()

@@ -11,7 +11,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError
 
-from spec_plugins.errors import ConfigError
+from spec_plugins.errors import ConfigError, UnsupportedError
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.prompts import Prompt
 from spec_plugins.stats import record
@@ -103,6 +103,8 @@ class Distillation:
                 self._target.generate(**self._arguments([prompt]), assistant=setting)
                 if self._budget.spent - start >= seconds:
                     break
+        if runs[0].paths["target"] == "plain":
+            raise UnsupportedError(f"No drafter can serve this target: {runs[0].reasons['target']}.")
         tokens, passes = sum(run.new_tokens for run in runs), sum(run.target_passes for run in runs)
         return Score(len(runs), tokens, passes, self._budget.spent - start)
 

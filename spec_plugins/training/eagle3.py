@@ -31,6 +31,8 @@ class Eagle3Student(Student):
     def __init__(self, target: Any, draft_tokens: int, device: torch.device) -> None:
         super().__init__()
         traits = ModelTraits(target)
+        if traits.has_residual_streams or hasattr(traits.config, "altup_num_inputs"):
+            raise UnsupportedError(f"A head reads one residual stream, and {traits.name} has several. Give a --draft.")
         if traits.is_encoder_decoder:
             raise UnsupportedError(
                 f"speculators' layout has no head for an encoder-decoder. Give {traits.name} a --draft."

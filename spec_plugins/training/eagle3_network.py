@@ -42,7 +42,7 @@ class Eagle3Network(nn.Module):
         self.layers: Any = nn.ModuleList([_Layer(config)])
         self.norm = LlamaRMSNorm(width, config.rms_norm_eps)
         self.lm_head = nn.Linear(width, len(output), bias=False)
-        self.lm_head.weight = nn.Parameter(output, requires_grad=False)
+        self.lm_head.weight = nn.Parameter(output.float(), requires_grad=False)
         self.rotary, self.tap_scales = LlamaRotaryEmbedding(config), nn.Buffer(tap_scales, persistent=False)
 
     def forward(self, examples: Sequence[Example], steps: int) -> Iterator[Tensor]:

@@ -274,6 +274,16 @@ def test_a_vision_language_twin_sees_the_images_and_so_is_always_right(family, t
         ours = generate(model, fixed("model", model=tmp_path), **inputs, **settings)
         assert ours.speculation.accepted == ours.speculation.drafted > 8
     assert_same(generate(model, fixed("model", model=tmp_path), **inputs), generate(model, False, **inputs))
+    unmasked = inputs | {"attention_mask": None, "pad_token_id": None}  # and so the token 0 is text
+    assert generate(model, fixed("model", model=tmp_path), **unmasked).speculation.acceptance_rate == 1
+
+
+@pytest.mark.skipif(not COMPRESSED, reason="needs a later transformers")
+def test_several_residual_streams_are_refused_to_whoever_reads_hidden_states():
+    model = enable(served("deepseek_v4"))
+    for assistant, settings in (("ngram", {"output_hidden_states": True}), (Scripted(list, target_layers=[1]), {})):
+        with pytest.raises(UnsupportedError, match="several residual streams"):
+            generate(model, assistant, **settings)
 
 
 def test_a_draft_that_cannot_read_the_images_says_so_and_drafts_from_the_text():

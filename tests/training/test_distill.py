@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import heads
 import pytest
 import torch
-from families import seq2seq
+from families import decoder, seq2seq, vision_language
 from filelock import FileLock
 from helpers import fixed, generate, save_with_tokenizer, tiny, tokenizer, tokens
 from peft import LoraConfig, get_peft_model
@@ -183,9 +183,12 @@ def test_what_cannot_be_trained_is_refused_with_its_cause(distill):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [DRAFT, HEAD])
-@pytest.mark.parametrize("target", ["adapter", "int8", "bnb-8bit", "offloaded", "gpt2", "sampled"])
-def test_targets(distill, kind, target):
+@pytest.mark.parametrize("target", ["adapter", "int8", "bnb-8bit", "offloaded", "gpt2", "sampled", "bfloat16"])
+def test_targets(distill, kind, target, monkeypatch):
+    for module in ("trainer", "adapter") if target == "bfloat16" else ():  # as most CPUs are
+        monkeypatch.setattr(f"spec_plugins.training.{module}.has_bfloat16_units", lambda device: False)
     flags = {"offloaded": ["--disk-layers", "1"], "sampled": ["--temperature", "0.05"]}.get(target, [])
+    flags = ["--dtype", target] if target == "bfloat16" else flags
     if target == "adapter":  # whose folder has no tokenizer
         torch.manual_seed(0)
         get_peft_model(load_model("target"), LoraConfig(init_lora_weights=False)).save_pretrained("tuned")
@@ -206,3 +209,11 @@ def test_an_adapter_for_an_encoder_decoder_on_conversations(distill):
     assert {prompt.content for prompt in prompts.read("out/distill/held_out.jsonl")} < {
         prompt.content for prompt in prompts.read("prompts.txt")
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draft", ["mixtral", "llava"])
+def test_a_draft_with_experts_or_a_vision_tower_loads_with_its_adapter(distill, draft):
+    save_with_tokenizer(vision_language(47) if draft == "llava" else decoder(draft), "other")
+    distill("--draft", "other", "--minutes", "0.01")
+    assert state()["after"]["new_tokens"]

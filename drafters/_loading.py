@@ -1,0 +1,51 @@
+"""Load a draft model by name, in the form in which it drafts best."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from transformers import AutoModelForImageTextToText
+
+from spec_plugins import ConfigError, load_model
+
+from ._shared import is_quantized
+
+
+def load_whole(source: Any, sees_images: bool = False) -> Any:
+    """Load a model whose checkpoint has all its weights, with its vision tower if it has one and is to see images."""
+    draft, report = load_model(source, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        found = f"{missing[0]} and {len(missing) - 1} more" if missing[1:] else missing[0]
+        raise ConfigError(f"The draft {os.fspath(source)!r} is no whole {type(draft).__name__}: it lacks {found}.")
+    draft = _merged(draft)
+    return _with_vision(draft) if sees_images and not takes_images(draft) else draft
+
+
+def takes_images(model: Any) -> bool:
+    return hasattr(model.config, "vision_config")
+
+
+def _with_vision(draft: Any) -> Any:
+    """A few families load as their language model alone. Put it into the whole model, if the checkpoint has that."""
+    with suppress(OSError, RuntimeError, ValueError):
+        options = {"trust_remote_code": False, "output_loading_info": True}
+        whole, report = AutoModelForImageTextToText.from_pretrained(draft.name_or_path, **options)
+        if not report["missing_keys"]:
+            whole.get_decoder().load_state_dict(draft.get_decoder().state_dict())  # which an adapter may have changed
+            return whole
+    return draft
+
+
+def _merged(draft: Any) -> Any:
+    """Fold the adapter that a draft was loaded with into its weights, so that it runs as fast as its base model."""
+    if not getattr(draft, "peft_config", None) or is_quantized(draft):
+        return draft
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    embeddings = draft.get_input_embeddings().weight
+    for name, layer in reversed(list(draft.named_modules())):  # the innermost first, since wrappers of experts nest
+        if isinstance(layer, BaseTunerLayer) and getattr(layer, "weight", None) is not embeddings:  # they may be tied
+            with suppress(NotImplementedError):  # a kind that acts on some tokens only
+                layer.merge()
+                draft.set_submodule(name, layer.get_base_layer())
+    return draft
