@@ -9,6 +9,7 @@ from .cascade import CascadeDrafter
 from .heads import DFlashDrafter, DSparkDrafter, Eagle3Drafter, Gemma4Drafter, MtpDrafter
 from .model import ModelDrafter
 from .ngram import NgramDrafter
+from .prediction import PredictionDrafter
 from .recycle import RecycleDrafter
 from .self_draft import SelfDrafter
 
@@ -24,5 +25,6 @@ def register_drafters(register: Callable[[str, Callable[..., Drafter]], None]) -
     register("model", ModelDrafter)
     register("mtp", MtpDrafter)
     register("ngram", NgramDrafter)
+    register("prediction", PredictionDrafter)
     register("recycle", RecycleDrafter)
     register("self", SelfDrafter)

@@ -15,6 +15,7 @@ from ._shared import cached_copy, is_quantized
 from .heads import mtp
 from .model import ModelDrafter
 from .ngram import NgramDrafter
+from .prediction import PredictionDrafter
 
 _MIN_PARAMETERS_FOR_A_COPY = 100e6
 _ADAPTER_FACTOR = 3  # for each row: adapters keep a copy's step in Python, which only larger weights outweigh
@@ -35,9 +36,11 @@ class AutoDrafter(Drafter):
     memory: int = 0  # for `ngram`
     documents: Sequence[Any] = ()  # for `ngram`
     mtp: bool = True  # False never loads the target's multi-token prediction layers
+    prediction: Any = None  # for `prediction`
 
     def __post_init__(self) -> None:
         NgramDrafter(memory=self.memory, documents=self.documents)  # a wrong option fails here, and not at a call
+        PredictionDrafter(self.prediction)
         if self.model is not None:
             ModelDrafter(self.model)
 
@@ -51,7 +54,8 @@ class AutoDrafter(Drafter):
         # A CPU's pass has few rows to spare, and a model's guesses fill them better than recycled ones.
         # But a step of a 4-bit copy costs so much that they are worth having as its guesses.
         recycles = not models or bits == 4 or call.device.type != "cpu"
-        return Team([*lookups[: 1 + recycles], *models])
+        predicted = [] if self.prediction is None else [{"drafter": "prediction", "prediction": self.prediction}]
+        return Team([*predicted, *lookups[: 1 + recycles], *models])
 
 
 def _has_mtp_layers(call: Call) -> bool:
@@ -59,7 +63,7 @@ def _has_mtp_layers(call: Call) -> bool:
     if not mtp.num_layers(call.target):
         return False
     config = call.target.config.get_text_config(decoder=True)
-    states = call.rows * call.prompt_length * config.num_hidden_layers * config.hidden_size
+    states = call.expected_rows * call.prompt_length * config.num_hidden_layers * config.hidden_size
     if states > _MAX_HIDDEN_STATES * call.target.num_parameters():
         return False
     try:
@@ -80,8 +84,8 @@ def _bits_of_a_copy(call: Call, has_draft: bool) -> int | None:
         return None
     count = sum(each.numel() for each in weights)
     has_adapters = any(hasattr(module, "base_layer") for module in target.modules())
-    smallest = _MIN_PARAMETERS_FOR_A_COPY * (_ADAPTER_FACTOR * call.rows if has_adapters else 1)
-    if count < smallest or call.rows > _MAX_ROWS_FOR_A_COPY:
+    smallest = _MIN_PARAMETERS_FOR_A_COPY * (_ADAPTER_FACTOR * call.expected_rows if has_adapters else 1)
+    if count < smallest or call.expected_rows > _MAX_ROWS_FOR_A_COPY:
         return None
     if bits == 4 and (has_draft or call.max_new_tokens < _MIN_TOKENS_FOR_4_BITS):  # beside a draft it gains nothing
         return None

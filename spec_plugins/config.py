@@ -20,7 +20,10 @@ else:
 
 MAX_DRAFT_TOKENS = 128
 MAX_NESTING = 40  # levels of lists and dicts in one setting
+PREFIX_CACHE_BYTES = 2 << 30  # unless a number is given
+MIN_TEMPERATURE = 1e-5  # anything lower is greedy in effect, and can overflow the logits
 OWN_KEYS = ("drafter", "verifier", "draft_tokens", "engine")
+_IMPLIED = {"prediction": "auto", "model": "model", "drafters": "cascade"}  # the drafter, by the first option found
 
 Kernels = Literal["auto", "torch", "off"]
 
@@ -36,6 +39,16 @@ class Engine:
     static: bool = False  # passes of a few fixed shapes, and verification on the device
     graphs: bool = False  # those passes as CUDA graphs
     compile: bool = False  # those passes through torch.compile
+    # Keep keys and values between calls, up to so many bytes. A saved benchmark's digest holds the repr.
+    prefix_cache: bool | int = field(default=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.prefix_cache < 0:
+            raise ConfigError(f"engine.prefix_cache must be true, false or a number of bytes, not {self.prefix_cache}.")
+
+    @property
+    def prefix_cache_bytes(self) -> int:
+        return PREFIX_CACHE_BYTES if self.prefix_cache is True else int(self.prefix_cache)
 
     @property
     def is_static(self) -> bool:
@@ -80,7 +93,7 @@ class AssistantConfig:
         table = value if isinstance(value, Mapping) else _expand(value)
         options = {key: item for key, item in table.items() if key not in OWN_KEYS}
         own = {key: item for key, item in table.items() if key in OWN_KEYS and item is not None}
-        own.setdefault("drafter", "model" if "model" in options else "cascade" if "drafters" in options else "auto")
+        own.setdefault("drafter", next((name for key, name in _IMPLIED.items() if key in options), "auto"))
         if isinstance(own.get("verifier"), Mapping):
             own["verifier_options"] = dict(own["verifier"])
             if "name" not in own["verifier_options"]:

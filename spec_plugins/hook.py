@@ -1,6 +1,7 @@
 """`enable` and `disable`: put the `assistant=` argument on a model's `generate`, and take it off."""
 
 import inspect
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -66,6 +67,7 @@ class Generate:
         self._model, self._previous, self._default = state["_model"], state["_previous"], state["_default"]
         self._resources = Resources()
         self._warned: set[str] = set()
+        self._local = threading.local()  # whether this thread is in transformers' own `generate_batch`
         for name in _CONTINUOUS_BATCHING:  # a pickle from an earlier release does not have them
             if hasattr(type(self._model), name):
                 vars(self._model).setdefault(name, ContinuousBatching(self, name))
@@ -88,8 +90,7 @@ class Generate:
         for name in _CONTINUOUS_BATCHING:
             if isinstance(vars(self._model).get(name), ContinuousBatching):
                 delattr(self._model, name)
-        self._resources.plugins.clear()
-        self._resources.drafter_cache.clear()
+        self._resources.clear()
 
     def __call__(self, *args: Any, assistant: Any = None, **kwargs: Any) -> Any:
         plain = self.__wrapped__
@@ -124,22 +125,41 @@ class Generate:
             result.speculation = decoding.stats  # an attribute, not a field: callers iterate over the fields
         return result
 
-    def _choose(self, assistant: Any, given: Any) -> tuple[Any, bool]:
+    def _choose(self, assistant: Any, given: Any, otherwise: bool = False) -> tuple[Any, bool]:
         """Return the call's setting, else the default, else generation_config's; and whether it is the call's."""
         toggle, passed = (getattr(config, "assistant", None) for config in (self._model.generation_config, given))
         if assistant is None and passed != toggle:  # a pipeline passes on a mere copy of the toggle
             assistant = passed
-        chosen = next((value for value in (assistant, self._default, toggle) if value is not None), False)
+        chosen = next((value for value in (assistant, self._default, toggle) if value is not None), otherwise)
         return chosen, assistant is not None
 
     def bound_method(self, name: str) -> Callable[..., Any]:
         """Return the method of the model's class, past what stands in for it."""
         return getattr(type(self._model), name).__get__(self._model)
 
-    def warn_of_continuous_batching(self) -> None:
-        if self._default is not False:
-            cause = "Speculative decoding does not serve generate_batch or continuous batching."
+    def generate_batch(self, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """With no setting anywhere it takes `auto`, since the method has no other use for an enabled model."""
+        from spec_plugins.generate.batch import generate_batch  # transformers' part of it is slow to import
+
+        assistant = kwargs.pop("assistant", None)
+        chosen, asked = self._choose(assistant, generation_config, otherwise=True)
+        if chosen is not False:
+            try:
+                config = AssistantConfig.parse(chosen)
+                return generate_batch(self._model, config, self._resources, inputs, generation_config, *args, **kwargs)
+            except UnsupportedError as error:
+                self._refuse(error, asked)
+        self._local.is_plain = True
+        try:
+            return self.bound_method("generate_batch")(inputs, generation_config, *args, **kwargs)
+        finally:
+            self._local.is_plain = False
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
+        if self._default is not False and not getattr(self._local, "is_plain", False):
+            cause = "Speculative decoding serves generate_batch, but not transformers' continuous batching manager."
             self._warn_once(f"{cause} Decoding plainly.", stacklevel=3)
+        return self.bound_method("init_continuous_batching")(*args, **kwargs)
 
     def _refuse(self, error: UnsupportedError, asked: bool) -> None:
         """A call that asks for an assistant gets an error. One that only inherits a default gets one warning."""
@@ -165,8 +185,7 @@ class ContinuousBatching:
         return self._hook.bound_method(self._name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._hook.warn_of_continuous_batching()
-        return self.__wrapped__(*args, **kwargs)
+        return getattr(self._hook, self._name)(*args, **kwargs)
 
 
 def _parameter_names(generate: Callable[..., Any]) -> list[str]:

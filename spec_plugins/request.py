@@ -1,7 +1,7 @@
 """One sequence being generated, with all that is its own."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,9 +13,9 @@ from spec_plugins.api.verifier import Verifier
 from spec_plugins.runner.prefill import ModelInputs
 from spec_plugins.sampling.noise import Noise
 from spec_plugins.sampling.pipeline import LogitsPipeline
-from spec_plugins.stats import Origin
+from spec_plugins.stats import Origin, Tally
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class Request:
     noise: Noise | None = None  # if it samples, with a verifier that `shares_noise`
     encoder_input: EncoderInput | None = None
     encoder_output: Tensor | None = None  # of the target's encoder: [1, positions, width]
+    prediction: Sequence[int] = ()
+    on_token: Callable[[], None] | None = None  # hears of each new token, and may set `finish_reason`
 
     slot: int = -1  # its number in the KV cache, and `row` to its drafters; fixed from its prefill to its end
     output_ids: list[int] = field(default_factory=list)
@@ -69,6 +71,11 @@ class Request:
     outputs: deque[TokenOutput] = field(default_factory=deque)  # if `params.has_outputs`; the client may pop them
     forced_token: int | None = None  # once set, every further token is this one, and nothing is drafted
     finish_reason: FinishReason | None = None
+    error: Exception | None = None  # what ended it, if its `finish_reason` is "error"
+    prompt_ids: list[int] = field(default_factory=list)  # without padding, once it is prefilled
+    num_cached: int = 0  # of those, that came from the prefix cache
+    features: dict[int, list[Tensor]] = field(default_factory=dict)  # by layer, in parts; kept for the prefix cache
+    by_drafter: dict[str, Tally] = field(default_factory=dict)
     num_passes: int = 0  # of the target, in which it gained a token that was not forced
     draft_states: dict[str, DraftState] = field(default_factory=dict)  # by the drafter's name
     drafter_ids: list[int] = field(default_factory=list)  # the drafters' copy of its prompt and output, unpadded

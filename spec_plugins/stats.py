@@ -36,6 +36,7 @@ class Speculation(Tally):
     paths: dict[str, str] = field(default_factory=dict)  # how the target, the draft and verification ran
     reasons: dict[str, str] = field(default_factory=dict)  # for each of those, why no faster path did
     row_passes: list[int] = field(default_factory=list)  # by row, the passes in which it gained tokens
+    cached_tokens: int = 0  # of the prompts, that came from the prefix cache
 
     @property
     def tokens_per_pass(self) -> float:

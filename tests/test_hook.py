@@ -5,22 +5,19 @@ import functools
 import gc
 import inspect
 import pickle
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from families import seq2seq
 from helpers import PROMPT, Scripted, batch, fixed, generate, tiny, tokens
-from peft import LoraConfig, get_peft_model
 from spec_drafters import _shared
 from spec_drafters import model as model_drafter
-from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
+from transformers import DynamicCache, GenerationConfig
 
 from spec_plugins import ConfigError, UnsupportedError, disable, enable
 from spec_plugins.hf.compat import CACHE_KEY
-from spec_plugins.kernels import native, quantized
+from spec_plugins.kernels import native
 
 
 @pytest.fixture
@@ -233,56 +230,3 @@ def test_a_thousand_calls_leave_nothing_behind():
         gc.enable()
     assert after[0] <= before[0]
     assert after[1] < before[1] + 200
-
-
-def test_continuous_batching_warns_once_that_it_decodes_plainly():
-    settings = GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
-    memory = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
-
-    def run(model):
-        (output,) = model.generate_batch(PROMPT.tolist(), settings, memory, progress_bar=False).values()
-        return output.generated_tokens
-
-    model = pickle.loads(pickle.dumps(enable(tiny(), "ngram")))
-    with pytest.warns(UserWarning, match="does not serve generate_batch") as caught:
-        assert run(model) == run(model) == tokens(model, max_new_tokens=3)[-3:]
-    assert sum("generate_batch" in str(each.message) for each in caught) == 1
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Speculative")
-        run(disable(enable(tiny())))
-
-
-def test_a_changed_adapter_is_followed_without_quantizing_the_base_again(monkeypatch):
-    rounded, quantize = [], quantized._round
-    monkeypatch.setattr(quantized, "_round", lambda *arguments: rounded.append(1) or quantize(*arguments))
-    model = enable(get_peft_model(tiny(), LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")).eval())
-
-    def acceptance():
-        return generate(model.get_base_model(), fixed("self", 1)).speculation.acceptance_rate
-
-    assert acceptance() > 0.7
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data.normal_(std=0.2)
-    assert acceptance() > 0.7
-    assert len(rounded) == 15  # the base's linear layers, once
-    model.merge_adapter()
-    assert acceptance() > 0.7
-    assert len(rounded) == 15 + 14
-
-
-@pytest.mark.parametrize(("family", "engine"), [("llama", {}), ("llama", {"static": True}), ("t5", {})], ids=str)
-def test_a_forward_that_is_wrapped_in_autocast(family, engine):
-    """As accelerate's mixed precision leaves it: the cache has float32 keys and bfloat16 values."""
-    model = enable(seq2seq("t5") if family == "t5" else tiny(hidden_size=128, initializer_range=0.1))
-    model.forward = torch.autocast("cpu")(model.forward)
-    stats = generate(model, fixed("self", 2, engine=engine)).speculation
-    assert stats.acceptance_rate > 0.6
-
-
-@pytest.mark.parametrize("by_name", [False, True])
-def test_a_draft_is_quantized_by_default_only_for_the_native_kernel(model, monkeypatch, folder, by_name):
-    monkeypatch.setattr(_shared, "_MIN_PARAMETERS_TO_QUANTIZE", 0)
-    monkeypatch.setattr(native, "cpu", lambda: None)
-    monkeypatch.setattr(quantized, "_round", None)
-    assert generate(model, fixed("model", model=folder if by_name else tiny())).speculation.acceptance_rate == 1

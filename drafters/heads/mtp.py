@@ -121,7 +121,7 @@ class MtpState(HeadState):
     def __init__(self, call: Call, layers: Any) -> None:
         super().__init__(layers, [-1])
         self._depth = len(layers.layers)
-        self.cost = call.rows * call.cost(layers)  # each row has its own pass
+        self.cost = call.expected_rows * call.cost(layers)  # each row has its own pass
 
     def new_cache(self) -> Any:
         cache = DynamicCache(config=self.head.config)  # `MtpCache` shifts its masks, which misaligns an indexer's keys

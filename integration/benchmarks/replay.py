@@ -181,9 +181,11 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
     costs = RoundCosts(lambda rows, width, _: scenario.step_seconds * clock.cost("target", rows * width), mean_rows, 0)
     policy = AdaptivePolicy(team, costs, VOCAB, max(len(each.logits["target"]) for each in outputs), ends_together=True)
     plan, stats = ExecutionPlan({Feature.DEVICE_VERIFY: "replayed"}), Speculation()
-    proposer = Proposer(policy, plan, Vocabulary(VOCAB, frozenset()), DraftRunners(None), nullcontext(), stats)
+    proposer = Proposer(
+        policy, plan, Vocabulary(VOCAB, frozenset()), DraftRunners(None, None), nullcontext(), stats, False
+    )
     target = ReplayedTarget(outputs, clock, dict.fromkeys(range(len(outputs)), 0))
-    engine = Engine(plan, Scheduler(len(outputs)), proposer, None, lambda *_: target, stats)
+    engine = Engine(plan, Scheduler(len(outputs)), proposer, target, stats, remembers=False)
 
     requests, samples = [], scenario.mode != "greedy"
     for row, output in enumerate(outputs):
@@ -207,6 +209,7 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
             hidden_states=[],
             positions=SimpleNamespace(mask=None),
         )
+        engine.scheduler.admit(request)
         engine.add_prefilled([request], prefill)
     while engine.has_unfinished_requests:
         engine.step()

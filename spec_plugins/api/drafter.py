@@ -20,6 +20,7 @@ class Call(Protocol):
 
     target: Any  # the user's model: read it, and never change it
     rows: int  # the batch size; every `row` is below it
+    expected_rows: int  # the batch size that `cost` assumes: `rows`, or 1 in a server, whose batch changes
     prompt_length: int  # with padding
     max_new_tokens: int  # the most that a row may gain
     device: torch.device  # where the target runs, even if its weights are offloaded
@@ -90,6 +91,7 @@ class DraftRequest:
     row: int = 0  # of the batch
     source: Sequence[int] = ()  # the encoder's input, where that is text
     ahead: int = 0  # how many of `tokens`, at their end, are another drafter's; only for a state that `looks_ahead`
+    prediction: Sequence[int] = ()  # what a server's client expects the answer to resemble
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASELINES = ("assistant_model", "prompt_lookup", "no_drafter", "unquantized")
 PAPER_PROMPTS = 8
+API_KEY_VARIABLE = "SPEC_PLUGINS_API_KEY"
 
 _ASSISTANT_HELP = "a drafter's name, a draft model's hub id or folder, or the assistant= dict or list as JSON"
 _PROMPTS_HELP = "text with a prompt a line, JSON, JSON Lines, CSV or TSV; rows may be OpenAI, ShareGPT or Alpaca"
@@ -33,10 +34,30 @@ def parser() -> argparse.ArgumentParser:
         help=f"{_ASSISTANT_HELP}, or 'none' for plain decoding (default: the model's saved setting, else "
         f"auto, with {DEFAULT_DRAFT} for the default model)",
     )
-    generate.add_argument(
-        "--show-drafts", action="store_true", help="mark each token as accepted, recovered, bonus or plain"
-    )
+    _add_conversation(generate)
     _add_shared(generate, max_new_tokens=256)
+
+    chat = command("chat", "hold a conversation with a model in the terminal")
+    _add_conversation(chat)
+    _add_lasting(chat)
+    _add_model(chat)
+    _add_speculation(chat)
+    _add_sampling(chat, max_new_tokens=1024)
+    chat.set_defaults(raw=False)
+
+    serve = command("serve", "serve a model behind OpenAI's API, with continuous batching")
+    _add_lasting(serve)
+    _add_model(serve)
+    _add_speculation(serve, with_verifier=False)
+    add = serve.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=_number(int, 0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help=f"require this bearer token (default: ${API_KEY_VARIABLE}, else none)")
+    count: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
+    add("--max-num-seqs", **count, help="choices that run at once (default: 16 on a CPU, else 64)")
+    add("--max-queue", **count, default=128, help="further ones that may wait (default: %(default)s)")
+    add("--max-model-len", **count, help="tokens of a prompt and its answer (default: the model's, up to 32768)")
+    add("--prefill-chunk", **count, help="prompt tokens read between two rounds (default: 64 on a CPU, else 2048)")
 
     bench = command("bench", "time plain generate, transformers' own methods and this package, interleaved")
     bench.add_argument(
@@ -135,11 +156,35 @@ def _add_model(command: argparse.ArgumentParser) -> Callable[..., Any]:
 
 def _add_shared(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
     _add_model(command)("--raw", action="store_true", help=_RAW_HELP)
+    _add_speculation(command)
+    _add_sampling(command, max_new_tokens)
+
+
+def _add_conversation(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--system", metavar="TEXT", help="a system message")
+    command.add_argument(
+        "--show-drafts", action="store_true", help="mark each token as accepted, recovered, bonus or plain"
+    )
+
+
+def _add_lasting(command: argparse.ArgumentParser) -> None:
+    """The flags of a command that answers many prompts."""
+    command.add_argument("--assistant", help=f"{_ASSISTANT_HELP}, or 'none' for no drafts (default: as for generate)")
+    command.add_argument(
+        "--prefix-cache-gb",
+        type=_number(float, 0),
+        metavar="N",
+        help="the prefix cache's size; 0 for none (default: 2)",
+    )
+
+
+def _add_speculation(command: argparse.ArgumentParser, with_verifier: bool = True) -> None:
     add = command.add_argument_group("speculation").add_argument
     add("--config", metavar="FILE", help="a TOML file with the keys of the assistant= dict; flags win over it")
-    add("--verifier", help="a verifier's name (default: rejection with sampling, else greedy)")
+    if with_verifier:
+        add("--verifier", help="a verifier's name (default: rejection with sampling, else greedy)")
     add("--draft-tokens", type=_draft_tokens, metavar="K", help=f"0 to {MAX_DRAFT_TOKENS}, or auto (the default)")
-    _add_sampling(command, max_new_tokens)
+    command.set_defaults(verifier=None)
 
 
 def _add_sampling(command: argparse.ArgumentParser, max_new_tokens: int) -> None:

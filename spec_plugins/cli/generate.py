@@ -9,12 +9,13 @@ from typing import Any, Literal
 import torch
 
 from spec_plugins.cli import settings
-from spec_plugins.cli.streaming import Printer
+from spec_plugins.cli.streaming import Printer, summary
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import ConfigError
 from spec_plugins.hook import enable
+from spec_plugins.prompts import Message
 from spec_plugins.runner.ranks import Ranks
-from spec_plugins.stats import Speculation, record
+from spec_plugins.stats import record
 from spec_plugins.workload.placement import is_first_process, processes
 
 
@@ -30,7 +31,10 @@ def run(args: Namespace) -> None:
     assistant = _assistant(args, saved=getattr(model.generation_config, "assistant", None))
     enable(model, assistant)  # as a default it gives way to plain decoding, where one that was asked for is refused
     asked = assistant if args.assistant or args.config else None
-    arguments = workload.arguments(model, tokenizer, [prompt])
+    if args.system and (args.raw or not tokenizer.chat_template):
+        raise ConfigError("--system needs a chat template, which --raw leaves out and some models lack.")
+    content = (Message("system", args.system), Message("user", prompt)) if args.system else prompt
+    arguments = workload.arguments(model, tokenizer, [content])
     seed = torch.seed() if args.seed is None else args.seed
     ranks = Ranks.of(model)
     torch.manual_seed(ranks.share(seed) if ranks else seed)  # plain decoding samples on every rank
@@ -40,7 +44,7 @@ def run(args: Namespace) -> None:
         sequences = model.generate(**arguments, assistant=asked, streamer=streamer)
     new_tokens = sequences.shape[1] - (1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1])
     if is_first_process():
-        print(_summary(new_tokens, time.perf_counter() - start, runs[0] if runs else None), file=sys.stderr)
+        print(summary(new_tokens, time.perf_counter() - start, runs[0] if runs else None), file=sys.stderr)
 
 
 def _standard_input() -> str:
@@ -52,16 +56,3 @@ def _assistant(args: Namespace, saved: Any) -> AssistantConfig | Literal[False]:
     if args.assistant == "none":
         return False
     return settings.assistant_config(args, args.assistant, settings.default_assistant(args, saved))
-
-
-def _summary(new_tokens: int, seconds: float, stats: Speculation | None) -> str:
-    setup = stats.seconds["setup"] if stats else 0.0
-    seconds -= setup
-    line = f"{new_tokens} tokens in {seconds:.1f} s ({new_tokens / seconds:.1f} tokens/s)"
-    if stats is None:
-        return f"{line} | plain decoding"
-    return (
-        f"{line} | {stats.tokens_per_pass:.2f} tokens per target pass"
-        f" | {stats.accepted} of {stats.drafted} drafts accepted ({stats.acceptance_rate:.0%})"
-        f" | {setup:.1f} s to set up the drafter"
-    )

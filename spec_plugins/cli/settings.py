@@ -6,21 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
-from spec_plugins.config import AssistantConfig, load_config, too_deep
+from spec_plugins.config import MIN_TEMPERATURE, AssistantConfig, load_config, too_deep
 from spec_plugins.errors import ConfigError
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.utils.store import Store
 from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import Placement
 
-_MIN_TEMPERATURE = 1e-5  # anything lower is greedy in effect, and can overflow the logits
-
 
 def workload(args: Namespace) -> Workload:
     options = {
         name: value for name in ("temperature", "top_k", "top_p", "min_p") if (value := getattr(args, name)) is not None
     }
-    sampling = (args.do_sample or bool(options)) and options.get("temperature", 1) >= _MIN_TEMPERATURE
+    sampling = (args.do_sample or bool(options)) and options.get("temperature", 1) >= MIN_TEMPERATURE
     settings: dict[str, Any] = {"do_sample": sampling, "max_new_tokens": args.max_new_tokens}
     if sampling:
         settings.update(options)
@@ -55,6 +53,12 @@ def assistant_config(args: Namespace, chosen: str | None, default: Any) -> Assis
         config = replace(config, draft_tokens=args.draft_tokens)
     resolve(config, "do_sample" in args and workload(args).settings["do_sample"], Store())
     return config
+
+
+def with_prefix_cache(args: Namespace, config: AssistantConfig) -> AssistantConfig:
+    """Turn it on: with the size in the flag, else that in `config`, else the default."""
+    size = config.engine.prefix_cache or True if args.prefix_cache_gb is None else round(args.prefix_cache_gb * 2**30)
+    return replace(config, engine=replace(config.engine, prefix_cache=size))
 
 
 def _from_json(text: str) -> Any:

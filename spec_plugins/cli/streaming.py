@@ -49,3 +49,16 @@ def _marked(text: str, origin: Origin, stream: TextIO) -> str:
     if stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
         return f"\x1b[{_COLOURS[origin]}m{text}\x1b[0m" if origin in _COLOURS else text
     return text if origin == "accepted" else f"[{origin[0]}:{text}]"
+
+
+def summary(new_tokens: int, seconds: float, stats: Speculation | None) -> str:
+    setup = stats.seconds["setup"] if stats else 0.0
+    seconds -= setup
+    line = f"{new_tokens} tokens in {seconds:.1f} s ({new_tokens / seconds:.1f} tokens/s)"
+    if stats is None:
+        return f"{line} | plain decoding"
+    return (
+        f"{line} | {stats.tokens_per_pass:.2f} tokens per target pass"
+        f" | {stats.accepted} of {stats.drafted} drafts accepted ({stats.acceptance_rate:.0%})"
+        f" | {setup:.1f} s to set up the drafter"
+    ) + (f" | {stats.cached_tokens} prompt tokens cached" if stats.cached_tokens else "")

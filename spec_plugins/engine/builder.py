@@ -1,5 +1,7 @@
 """Put an engine together for one target and one `assistant=` setting."""
 
+import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,16 +10,19 @@ from typing import Any
 import torch
 
 from spec_plugins.config import AssistantConfig
-from spec_plugins.engine.core import Engine, MakeTarget
+from spec_plugins.engine.core import Engine
 from spec_plugins.engine.inputs import PreparedCall
 from spec_plugins.engine.scheduler import Scheduler
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kv_cache.prefix import PrefixCache
 from spec_plugins.plan import Conditions, ExecutionPlan, Feature
 from spec_plugins.plugins.resolve import find_drafter, resolve
 from spec_plugins.probe import Probe
 from spec_plugins.runner.costs import RoundCosts
 from spec_plugins.runner.factory import RunnerFactory
-from spec_plugins.runner.prefill import prefill
+from spec_plugins.runner.parallel import Target
+from spec_plugins.runner.prefix_reuse import PrefixReuse
+from spec_plugins.runner.ranks import Ranks
 from spec_plugins.runner.static.workspaces import WorkspacePool
 from spec_plugins.spec_decode.call import CallShape, DraftCall
 from spec_plugins.spec_decode.policy import DraftPolicy, FixedPolicy
@@ -36,6 +41,11 @@ class Resources:
 
     plugins: Store = field(default_factory=Store)  # drafters, verifiers, the probe's verdicts and static workspaces
     drafter_cache: Store = field(default_factory=Store)  # behind `Call.cached`
+    prefixes: PrefixCache = field(default_factory=PrefixCache)  # of the target and of its draft models
+
+    def clear(self) -> None:
+        for each in (self.plugins, self.drafter_cache, self.prefixes):
+            each.clear()
 
 
 class EngineBuilder:
@@ -47,7 +57,9 @@ class EngineBuilder:
         self._traits, self._config, self._plugins, self._stats = traits, config, resources.plugins, stats
         engine = config.engine if config.draft_tokens else replace(config.engine, calibrate=False)
         self.factory = RunnerFactory(engine, self._plugins.get(WorkspacePool, WorkspacePool), stats, traits)
-        self._call = DraftCall(traits, shape, self.factory, resources.drafter_cache)
+        # The ranks of a sharded target must drop the same entries, and only rank 0 has drafts.
+        self._prefixes = PrefixCache() if traits.is_sharded else resources.prefixes
+        self._call = DraftCall(traits, shape, self.factory, resources.drafter_cache, resources.prefixes)
         # A drafter's own random draws must not move the generator whose noise the verifier shares.
         shares_noise = resolve(config, False, self._plugins)[1].shares_noise
         self._isolation: AbstractContextManager[Any] = OwnGenerators() if shares_noise else nullcontext()
@@ -55,13 +67,32 @@ class EngineBuilder:
             find = partial(find_drafter, store=self._plugins)
             self.team = start_team(config, self._call, find) if config.draft_tokens else []
 
+    @classmethod
+    def on_every_rank(
+        cls, traits: ModelTraits, config: AssistantConfig, shape: CallShape, resources: Resources, stats: Speculation
+    ) -> "EngineBuilder":
+        """A sharded target's workers start no drafter, and raise if the driver does."""
+        build = partial(cls, traits, shape=shape, resources=resources, stats=stats)
+        if (ranks := Ranks.of(traits.model)) is None:
+            return build(config)
+        return ranks.on_driver(partial(build, config)) or build(replace(config, draft_tokens=0))
+
+    @property
+    def layers(self) -> list[int]:
+        """The target's hidden states that the drafters read."""
+        return sorted({layer for drafter in self.team for layer in drafter.layers})
+
+    def prefix_reuse(self, layers: Sequence[int]) -> PrefixReuse:
+        with timed(self._stats, "setup"):
+            return PrefixReuse(self._traits, self.factory.engine, self._prefixes, layers)
+
     @torch.no_grad()
     def plan(self, call: PreparedCall, **conditions: Any) -> tuple[ExecutionPlan, Probe]:
         """Prefill `call` in a probe, and plan. `conditions` are the fields of `Conditions` that the client decides."""
         traits, engine, params = self._traits, self.factory.engine, call.params
         # A hook is safe in single steps, and the ranks of a sharded target need not have the same ones.
         with_hooks = bool(self._config.draft_tokens) and not traits.is_sharded
-        with_states = params.output_hidden_states or any(drafter.layers for drafter in self.team)
+        with_states = params.output_hidden_states or bool(self.layers)
         verdicts = self._plugins.get(Probe, dict[Any, Any])
         flags = with_hooks, with_states, not conditions.get("returns_cache")
         probe = Probe(traits, self.factory, call, params.max_new_tokens, *flags, self._stats, verdicts)
@@ -75,23 +106,30 @@ class EngineBuilder:
         return plan, probe
 
     def build(
-        self, plan: ExecutionPlan, scheduler: Scheduler, vocab_size: int, max_new_tokens: int, make_target: MakeTarget
+        self,
+        plan: ExecutionPlan,
+        scheduler: Scheduler,
+        vocab_size: int,
+        max_new_tokens: int,
+        target: Target,
+        remembers: bool,
     ) -> Engine:
+        """If it `remembers`, the target puts finished requests into the prefix cache."""
         traits, call, draft_tokens = self._traits, self._call, self._config.draft_tokens
         policy: DraftPolicy
         if draft_tokens == "auto":
             # The policy first weighs each drafter's start against the whole call, in which the batch may shrink.
-            mean_rows = (call.rows + 1) // 2 if plan.allows(Feature.LEAVE) else call.rows
+            mean_rows = (call.expected_rows + 1) // 2 if plan.allows(Feature.LEAVE) else call.expected_rows
             with timed(self._stats, "setup"):
                 costs = RoundCosts(self.factory.cost(traits), mean_rows, call.prompt_length)
-            policy = AdaptivePolicy(self.team, costs, vocab_size, max_new_tokens, scheduler.ends_together)
+            # With the prefix cache, a draft's pass over a prompt serves the later calls too.
+            horizon = sys.maxsize if self.factory.engine.prefix_cache else max_new_tokens
+            policy = AdaptivePolicy(self.team, costs, vocab_size, horizon, scheduler.ends_together)
         else:
             policy = FixedPolicy(self.team, int(draft_tokens))
         vocabulary = Vocabulary(vocab_size, traits.placeholders)
-        proposer = Proposer(policy, plan, vocabulary, call.runners, self._isolation, self._stats)
-        kernels = self.factory.engine.kernels if plan.allows(Feature.DRAFTS) else "off"
-        read_prompt = partial(prefill, traits, kernels, native=self.factory.decoder(traits, plan))
-        return Engine(plan, scheduler, proposer, read_prompt, make_target, self._stats)
+        proposer = Proposer(policy, plan, vocabulary, call.runners, self._isolation, self._stats, remembers)
+        return Engine(plan, scheduler, proposer, target, self._stats, remembers)
 
     def close(self) -> None:
         """Finish every drafter state that is left, and give the draft models' workspaces back."""

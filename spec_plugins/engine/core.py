@@ -1,7 +1,8 @@
 """Speculative sampling (Chen et al. 2023, arXiv 2302.01318) over a changing batch: draft, score, verify, commit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
@@ -10,14 +11,12 @@ from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
 from spec_plugins.runner.parallel import Target
-from spec_plugins.runner.prefill import ModelInputs, Prefill
+from spec_plugins.runner.prefill import Prefill
 from spec_plugins.spec_decode import verification
 from spec_plugins.spec_decode.proposer import Proposer
 from spec_plugins.spec_decode.tree import Tree
 from spec_plugins.spec_decode.verification import Trees, VerifyStrategy
 from spec_plugins.stats import Speculation, timed
-
-MakeTarget = Callable[[Sequence[int], Prefill], Target]  # starts a batch in the given slots
 
 
 class Engine:
@@ -31,89 +30,114 @@ class Engine:
         plan: ExecutionPlan,
         scheduler: Scheduler,
         proposer: Proposer,
-        prefill: Callable[[ModelInputs, bool], Prefill],
-        make_target: MakeTarget,
+        target: Target,
         stats: Speculation,
+        remembers: bool,
     ) -> None:
-        """`prefill` is told whether hidden states are needed."""
-        self.plan, self.stats = plan, stats
-        self._scheduler, self._proposer, self._prefill, self._make_target = scheduler, proposer, prefill, make_target
-        self._target: Target | None = None  # while any request runs
+        """If it `remembers`, a request that ends goes into the prefix cache."""
+        self.plan, self.stats, self.scheduler, self._proposer, self._remembers = (
+            plan,
+            stats,
+            scheduler,
+            proposer,
+            remembers,
+        )
+        self.target: Any = target  # only a `LiveTarget` reads prompts, as `add` needs
         self._num_layers = 0  # of the target's hidden states, once a prefill has returned them
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self._scheduler.waiting or self._scheduler.running)
+        return bool(self.scheduler.waiting or self.scheduler.prefilling or self.scheduler.running)
 
     def add(self, request: Request) -> None:
-        """Queue `request`. A later step prefills it, as soon as the plan lets it join and a slot is free."""
-        if request.finish_reason or request.output_ids or request in self._scheduler.waiting:
+        """Queue `request`. Later steps prefill it, as soon as the plan lets it join and a slot is free."""
+        if request.finish_reason or request.slot >= 0 or request in self.scheduler.waiting:
             raise ValueError("A request can be added only once, and not after it was aborted.")
-        self._scheduler.waiting.append(request)
+        self.scheduler.waiting.append(request)
 
     @torch.no_grad()
     def add_prefilled(self, requests: Sequence[Request], prefill: Prefill) -> None:
-        """Start the rows of `prefill` at once, and sample their first tokens."""
+        """Start the rows of `prefill`, which the target has in the requests' slots, and sample their first tokens."""
         for request in requests:
-            self._scheduler.start(request)
-        slots = [request.slot for request in requests]
-        if self._target is None:
-            self._target = self._make_target(slots, prefill)
-        else:
-            self._target.allocate(slots, prefill)
+            self.scheduler.start(request)
         self.stats.target_passes += 1
         for request in requests:
-            self._proposer.add(request, prefill, self._target)
+            self._proposer.add(request, prefill, self.target)
         last_states = prefill.hidden_states[-1] if prefill.hidden_states else ()
         self._num_layers = max(self._num_layers, len(last_states))
-        spans = {slot: slice(row, row + 1) for row, slot in enumerate(slots)}
+        spans = {request.slot: slice(row, row + 1) for row, request in enumerate(requests)}
         output = ForwardOutput(prefill.logits, spans, dict(enumerate(each[..., -1, :] for each in last_states)))
         trees = {request: Tree(-1) for request in requests}
-        self._verify(verification.Sequential(trees, output, self._scheduler.process_logits), requests, trees, output)
-        self._scheduler.end_round()
+        self._verify(verification.Sequential(trees, output, self.scheduler.process_logits), requests, trees, output)
+        self.scheduler.end_round()
         for request in requests:
             self._proposer.extend_ids(request, 0)
 
+    @torch.no_grad()
     def abort(self, request: Request) -> None:
-        """End `request` now, whether it waits or runs. It keeps the tokens that it has."""
+        """End `request` now, wherever it is. It keeps the tokens that it has."""
         request.finish_reason = request.finish_reason or "abort"
-        if request in self._scheduler.waiting:
-            self._scheduler.waiting.remove(request)
-        elif request in self._scheduler.running:
-            self._remove([request])
+        if request in self.scheduler.waiting:
+            self.scheduler.waiting.remove(request)
+        elif request in self.scheduler.prefilling:
+            self._drop_prompt(request)
+        elif request in self.scheduler.running:
+            self._remove([request], is_intact=True)
 
     @torch.no_grad()
     def step(self) -> list[Request]:
-        """Prefill the requests that can start, and run one round for all. Return the requests that have finished."""
-        scheduler = self._scheduler
-        while scheduler.waiting and len(scheduler.running) < self._capacity:
-            request = scheduler.waiting.popleft()
-            with timed(self.stats, "prompt"):
-                prefill = self._prefill(
-                    request.inputs, request.params.output_hidden_states or bool(self._proposer.layers)
-                )
-            self.add_prefilled([request], prefill)
-            request.inputs.model_kwargs.clear()  # or a finished request would hold its prompt's cache
-        finished = self._remove_finished()
-        if groups := scheduler.schedule():
+        """Read a chunk of the prompts, and run one round for the running requests. Return those that have finished."""
+        finished = self._read_prompts() + self._remove_finished()
+        if groups := self.scheduler.schedule():
             self._run_round(groups)
         return finished + self._remove_finished()
 
     def close(self) -> None:
         """Abort every request."""
-        requests = [*self._scheduler.waiting, *self._scheduler.running]
-        self._scheduler.waiting.clear()
-        for request in requests:
+        scheduler = self.scheduler
+        for request in [*scheduler.waiting, *scheduler.prefilling]:
+            self.abort(request)
+        for request in scheduler.running:
             request.finish_reason = request.finish_reason or "abort"
-        self._remove_finished()
+        if scheduler.running:
+            self._remove(scheduler.running, is_intact=False)
 
-    @property
-    def _capacity(self) -> int:
-        return self._scheduler.max_num_seqs if self.plan.allows(Feature.JOIN) else 1
+    def _read_prompts(self) -> list[Request]:
+        """Return the requests whose prompts have failed."""
+        scheduler, failed = self.scheduler, []
+        capacity = scheduler.max_num_seqs if self.plan.allows(Feature.JOIN) else 1
+        while scheduler.waiting and len(scheduler.running) + len(scheduler.prefilling) < capacity:
+            scheduler.admit(request := scheduler.waiting.popleft())
+            inputs, request.num_cached = request.inputs, request.inputs.ids.shape[1]  # less what will be read
+            self.target.add_prompt(request.slot, inputs.ids, dict(inputs.model_kwargs), inputs.generation_config)
+            inputs.model_kwargs.clear()  # or a finished request would hold its prompt's cache
+        budget = scheduler.prefill_budget
+        while scheduler.prefilling and budget > 0:
+            request = scheduler.next_to_prefill(self.target.num_unread)
+            try:
+                with timed(self.stats, "prompt"):
+                    count, prefill = self.target.read_prompt(request.slot, budget)
+            except Exception as error:
+                scheduler.fail([request], error)
+                self._drop_prompt(request)
+                failed.append(request)
+                continue
+            budget, request.num_cached = budget - count, request.num_cached - count
+            scheduler.num_prefilled += count
+            if prefill is not None:
+                self.stats.cached_tokens += request.num_cached
+                self.target.join(request.slot)
+                self.add_prefilled([request], prefill)
+                if scheduler.prefilling:  # they may start alike, as the choices of one request do
+                    self._remember(request)
+        return failed
+
+    def _drop_prompt(self, request: Request) -> None:
+        del self.scheduler.prefilling[request]
+        self.target.drop_prompt(request.slot)
 
     def _run_round(self, groups: Sequence[Sequence[Request]]) -> None:
-        scheduler, target, stats = self._scheduler, self._target, self.stats
-        assert target is not None
+        scheduler, target, stats = self.scheduler, self.target, self.stats
         with timed(stats, "draft"):
             deepest = target.max_query_len - 1
             depths = {each: max(0, min(deepest, scheduler.max_draft_len(each))) for group in groups for each in group}
@@ -145,25 +169,39 @@ class Engine:
         """Emit tokens from the root down, up to the first that a tree does not hold: a recovered or a bonus token."""
         for request in group:
             request.num_passes += request.forced_token is None
-        while True:
-            verification.emit(strategy, group, trees, output)
-            self._scheduler.update(group)
-            if not all(trees[request].current and self._scheduler.can_advance(request) for request in group):
-                return
+        try:
+            while True:
+                verification.emit(strategy, group, trees, output)
+                self.scheduler.update(group)
+                if not all(trees[request].current and self.scheduler.can_advance(request) for request in group):
+                    return
+        except Exception as error:
+            self.scheduler.fail(group, error)
+
+    def _remember(self, request: Request) -> None:
+        if self._remembers and request.error is None:
+            features = {layer: torch.cat(parts) for layer, parts in request.features.items()}
+            self.target.remember(request.slot, request.prompt_ids, features)
 
     def _remove_finished(self) -> list[Request]:
-        if finished := [request for request in self._scheduler.running if request.finish_reason]:
-            self._remove(finished)
+        if finished := [request for request in self.scheduler.running if request.finish_reason]:
+            self._remove(finished, is_intact=True)
         return finished
 
-    def _remove(self, requests: Sequence[Request]) -> None:
-        """Free all that `requests` hold, even if a drafter raises. The cache may be the caller's, so it goes first."""
-        scheduler, target = self._scheduler, self._target
+    def _remove(self, requests: Sequence[Request], is_intact: bool) -> None:
+        """Free all that `requests` hold, even if a drafter raises. The cache may be the caller's, so it goes first.
+
+        A round that was interrupted may have left the caches anyhow, and then nothing of them is kept.
+        """
+        for request in requests if is_intact else ():
+            self._remember(request)
+        for request in requests:
+            request.features = {}
+        scheduler = self.scheduler
         scheduler.running = [request for request in scheduler.running if request not in requests]
         with ExitStack() as stack:
-            stack.callback(self._proposer.remove, requests)
-            if target is not None and not scheduler.running:
-                self._target = None
-                target.close(scheduler.num_committed)
-            elif target is not None and self.plan.allows(Feature.LEAVE):
-                target.free([request.slot for request in requests])
+            stack.callback(self._proposer.remove, requests, is_intact)
+            if not scheduler.running:
+                self.target.close(scheduler.num_committed)
+            elif self.plan.allows(Feature.LEAVE):
+                self.target.free([request.slot for request in requests])

@@ -2,12 +2,14 @@
 
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from spec_plugins.request import Request
+
+IDLE_CHUNKS = 4
 
 
 class Scheduler:
@@ -15,20 +17,41 @@ class Scheduler:
 
     ends_together = False  # whether the client waits for the slowest request before it returns any
 
-    def __init__(self, max_num_seqs: int) -> None:
-        self.max_num_seqs = max_num_seqs
+    def __init__(self, max_num_seqs: int, prefill_chunk: int = sys.maxsize) -> None:
+        """While any request runs, a step reads at most `prefill_chunk` tokens of prompts."""
+        self.max_num_seqs, self._prefill_chunk = max_num_seqs, prefill_chunk
         self.waiting: deque[Request] = deque()
+        self.prefilling: dict[Request, int] = {}  # each with the `num_prefilled` at which it got its slot
         self.running: list[Request] = []
+        self.num_prefilled = 0  # prompt tokens, of all requests so far
 
     @property
     def num_committed(self) -> int:
         """How many of a request's cached new tokens are final. A subclass that drops tokens lowers it."""
         return sys.maxsize
 
-    def start(self, request: Request) -> None:
+    @property
+    def prefill_budget(self) -> int:
+        """The prompt tokens of this step. With nothing to stall, a limit only lets an abort be noticed."""
+        return self._prefill_chunk * (1 if self.running else IDLE_CHUNKS)
+
+    def admit(self, request: Request) -> None:
         """Give `request` the lowest free slot."""
-        request.slot = min(set(range(self.max_num_seqs)) - {each.slot for each in self.running})
+        request.slot = min(set(range(self.max_num_seqs)) - {each.slot for each in (*self.running, *self.prefilling)})
+        self.prefilling[request] = self.num_prefilled
+
+    def next_to_prefill(self, num_unread: Callable[[int], int]) -> Request:
+        """Take the shortest prompt first. One that has waited counts as shorter by what was read meanwhile."""
+        return min(self.prefilling, key=lambda request: num_unread(request.slot) + self.prefilling[request])
+
+    def start(self, request: Request) -> None:
+        del self.prefilling[request]
         self.running.append(request)
+
+    def fail(self, group: Sequence[Request], error: Exception) -> None:
+        """End the requests whose own prompt, processors or criteria have raised. The others go on."""
+        for request in group:
+            request.finish_reason, request.error = "error", error
 
     def schedule(self) -> list[list[Request]]:
         """Return the requests of the next round, in groups. A rejection in one request ends the round for its group."""
@@ -61,6 +84,8 @@ class Scheduler:
                 request.finish_reason = "stop" if request.output_ids[-1] in request.params.stop_tokens else "length"
             elif stops:
                 request.finish_reason = "stop"
+            if request.on_token:
+                request.on_token()
 
     def end_round(self) -> None:
         """Hear that every group has been verified. A subclass may end requests here, or drop their last tokens."""

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +18,9 @@ from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.plan import Feature
 from spec_plugins.plugins.resolve import resolve
+from spec_plugins.runner import prefix_reuse
 from spec_plugins.runner.parallel import ParallelRunner, Target, run_worker
+from spec_plugins.runner.prefix_reuse import PrefixReuse
 from spec_plugins.runner.ranks import Ranks
 from spec_plugins.runner.target import TargetRunner
 from spec_plugins.sampling.processors import is_stateless
@@ -107,6 +107,9 @@ class Decoding:
         returns_cache = self._cache_is_given or bool(call.generation_config.return_dict_in_generate)
         rows = call.requests(verifier)
         stats.origins += [row.origins for row in rows]
+        reuse = self._prefix_reuse(builder, call)
+        spared, features = reuse.restore(call) if reuse else ([], {})
+        stats.cached_tokens += sum(spared)
         plan, probe = builder.plan(
             call,
             returns_cache=returns_cache,
@@ -118,7 +121,8 @@ class Decoding:
         )
         report.note_paths(stats, plan, rows)
         prefill = probe.prefill
-        shard = TargetRunner(range(len(rows)), prefill, plan, builder.factory, returns_cache)
+        prefill.hidden_states[:0] = [features] if features else []
+        shard = TargetRunner(range(len(rows)), prefill, plan, builder.factory, returns_cache, reuse)
         with probe.noting_faults(), ExitStack() as stack:
             if self._ranks is not None and not self._ranks.is_driver:
                 run_worker(shard, self._ranks)
@@ -130,8 +134,12 @@ class Decoding:
             output = OutputProcessor(call, prefill, self._streamer, on_host=plan.allows(Feature.DEVICE_VERIFY))
             lockstep = len(rows) == 1 or not plan.allows(Feature.RAGGED)
             scheduler = ColumnScheduler(rows, call.processors, output, lockstep, returns_cache)
-            engine = builder.build(plan, scheduler, prefill.logits.shape[-1], params.max_new_tokens, lambda *_: target)
+            engine = builder.build(
+                plan, scheduler, prefill.logits.shape[-1], params.max_new_tokens, target, bool(reuse)
+            )
             with closing(engine):
+                for row in rows:
+                    scheduler.admit(row)
                 engine.add_prefilled(rows, prefill)
                 prefill.hidden_states.clear()  # a long prompt's are large
                 while engine.has_unfinished_requests:
@@ -141,12 +149,24 @@ class Decoding:
             report.note_unused(stats, plan, builder.team, self._warn_once)
         return prefill.model_kwargs, result
 
+    def _prefix_reuse(self, builder: EngineBuilder, call: PreparedCall) -> PrefixReuse | None:
+        """A cache that the caller passes takes the prefix cache's place, and then only the drafts use that."""
+        if not self._config.engine.prefix_cache or self._cache_is_given:
+            return None
+        traits = self._traits
+        reason = (
+            (traits.is_sharded and "the target is sharded")
+            or prefix_reuse.unsupported_model_reason(traits)
+            or prefix_reuse.unsupported_inputs_reason(traits, call, call.criteria.max_length)
+        )
+        if not reason:
+            return builder.prefix_reuse(builder.layers)
+        self.stats.reasons["prefix_cache"] = reason
+        self._warn_once(f"The target does not use the prefix cache: {reason}.")
+        return None
+
     def _new_builder(self) -> EngineBuilder:
-        """A sharded target's workers start no drafter."""
-        build = partial(EngineBuilder, self._traits, shape=self._shape, resources=self._resources, stats=self.stats)
-        if self._ranks is None:
-            return build(self._config)
-        return self._ranks.on_driver(partial(build, self._config)) or build(replace(self._config, draft_tokens=0))
+        return EngineBuilder.on_every_rank(self._traits, self._config, self._shape, self._resources, self.stats)
 
 
 def _call_shape(traits: ModelTraits, arguments: Mapping[str, Any], settings: Any) -> CallShape:

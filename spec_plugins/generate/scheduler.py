@@ -33,6 +33,9 @@ class ColumnScheduler(Scheduler):
     def num_committed(self) -> int:
         return max(0, self._output.num_emitted - 1)
 
+    def fail(self, group: Sequence[Request], error: Exception) -> None:
+        raise error
+
     def schedule(self) -> list[list[Request]]:
         groups = super().schedule()
         return [self.running] if self._lockstep and groups else groups

@@ -1,10 +1,14 @@
 """Values that change when a model does, for what is built from it and kept between calls."""
 
+import hashlib
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_SAMPLES = 256
 
 
 def layout(model: Any) -> list[Any]:
@@ -16,6 +20,32 @@ def layout(model: Any) -> list[Any]:
 def contents(model: Any) -> list[Any]:
     """What the model computes."""
     return [*map(_weight, model.parameters()), *map(_adapters, model.modules())]
+
+
+def exact(model: Any) -> str:
+    """What the model computes, from all of its values. Reading them takes as long as a step of decoding."""
+    values = checksum(part for tensor in chain(model.parameters(), model.buffers()) for part in _dense_parts(tensor))
+    return hashlib.sha256(repr((values, contents(model))).encode()).hexdigest()
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    """Hash each tensor's sum as integers, which is as quick as reading it, and a few values for their order."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        words = data.view(torch.int64) if len(data) % 8 == data.storage_offset() % 8 == 0 else data
+        sample = words[:: len(words) // _SAMPLES + 1].tolist()
+        digest.update(repr((tensor.shape, tensor.dtype, words.sum().item(), sample)).encode())
+    return digest.hexdigest()
+
+
+def _dense_parts(tensor: Any) -> Iterator[Tensor]:
+    """Yield the tensors that hold a shard's or a quantized weight's values. An offloaded weight has none here."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _dense_parts(part) if isinstance(part := getattr(tensor, name), Tensor) else ()
+    elif not tensor.is_meta:
+        yield tensor.data.to_dense()
 
 
 def of_layer(layer: nn.Module) -> list[Any]:

@@ -1,8 +1,10 @@
 """One attention layer's keys and values, in buffers that grow in place."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
@@ -20,6 +22,7 @@ class GrowingLayer(DynamicLayer):
         super().__init__()
         self.window, self.is_sliding = window, window is not None
         self.kv_buffers: tuple[Tensor, ...] = ()  # keys and values, [batch, heads, capacity, head_size]
+        self._with_spare_rows: tuple[Tensor, ...] = ()  # of which they are the first rows, once requests have joined
         self.start = start  # the position at index 0 of the buffers; a window has dropped those before it
         self.end = start  # the position at which the next block is written
         self.committed_len = 0  # no row will be truncated below it
@@ -66,7 +69,7 @@ class GrowingLayer(DynamicLayer):
         allocate = Tensor.new_zeros if len(like[0]) > 1 else Tensor.new_empty  # a mask does not hide a NaN in a gap
         buffers = tuple(allocate(each, (*each.shape[:-2], size, each.shape[-1])) for each in like)
         self.copy_into(buffers, start, self.end)
-        self.kv_buffers, self.start = buffers, start
+        self.kv_buffers, self._with_spare_rows, self.start = buffers, (), start
 
     def span(self, first: int, stop: int) -> list[Tensor]:
         return [buffer[..., first - self.start : stop - self.start, :] for buffer in self.kv_buffers]
@@ -94,15 +97,20 @@ class GrowingLayer(DynamicLayer):
         self.kv_buffers = tuple(buffer[: len(rows)] for buffer in self.kv_buffers)
 
     def add_rows(self, stop: int, other: "GrowingLayer", other_stop: int) -> None:
-        """Append the rows of `other`. Gaps are zeroed, since a mask does not hide a NaN."""
-        start, count, added = min(self.start, other.start), len(self.kv_buffers[0]), len(other.kv_buffers[0])
-        size = _capacity(max(stop, other_stop) - start)
-        buffers = tuple(
-            each.new_zeros((count + added, *each.shape[1:-2], size, each.shape[-1])) for each in self.kv_buffers
-        )
-        self.copy_into([buffer[:count] for buffer in buffers], start, stop)
-        other.copy_into([buffer[count:] for buffer in buffers], start, other_stop)
-        self.kv_buffers, self.start, self.committed_len = buffers, start, 0
+        """Append the rows of `other`. Spare rows are kept, so that most joins copy no other row."""
+        start, count, whole = min(self.start, other.start), len(self.kv_buffers[0]), self._with_spare_rows
+        rows, stop_of_both = count + len(other.kv_buffers[0]), max(stop, other_stop)
+        is_current = whole and whole[0].data_ptr() == self.kv_buffers[0].data_ptr() and start == self.start
+        if not (is_current and rows <= len(whole[0]) and stop_of_both - start <= whole[0].shape[-2]):
+            shape = 1 << (rows - 1).bit_length(), _capacity(stop_of_both - start)
+            whole = tuple(_zeros(each, *shape) for each in self.kv_buffers)  # a mask does not hide a NaN in a gap
+            self.copy_into([buffer[:count] for buffer in whole], start, stop)
+        else:
+            for buffer in whole:
+                buffer[count:rows] = 0  # of the request that has left
+        other.copy_into([buffer[count:rows] for buffer in whole], start, other_stop)
+        self.kv_buffers, self._with_spare_rows = tuple(buffer[:rows] for buffer in whole), whole
+        self.start, self.committed_len = start, 0
 
     def _first_visible(self) -> int:
         return 0 if self.window is None else max(0, self.end - self.window + 1)
@@ -119,3 +127,11 @@ class GrowingLayer(DynamicLayer):
 
 def _capacity(length: int) -> int:
     return length + max(_HEADROOM, length // 16)
+
+
+def _zeros(like: Tensor, rows: int, capacity: int) -> Tensor:
+    """On a CPU, numpy's zeros take no time and no memory until they are written, and PyTorch's do."""
+    shape = rows, *like.shape[1:-2], capacity, like.shape[-1]
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    return torch.from_numpy(np.zeros(math.prod(shape) * like.itemsize, np.uint8)).view(like.dtype).view(shape)

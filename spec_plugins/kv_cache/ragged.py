@@ -30,6 +30,7 @@ class RaggedKVCache:
 
     def __init__(self, hf_cache: Any, lengths: dict[int, int], original: Any = None) -> None:
         self.hf_cache, self.lengths, self._original = hf_cache, lengths, original
+        self._dropped: dict[int, int] = {}  # as `num_dropped` was when the buffers last came to start earlier
 
     @classmethod
     def empty(cls, slots: Iterable[int]) -> "RaggedKVCache":
@@ -53,6 +54,10 @@ class RaggedKVCache:
     @property
     def max_length(self) -> int:
         return max(self.lengths.values())
+
+    def num_dropped(self, slot: int) -> int:
+        """Return how many of the slot's first positions a sliding window has lost. The buffers may still span them."""
+        return max([self._dropped.get(slot, 0), *(layer.start for layer in self._layers())])
 
     @contextmanager
     def append(self, counts: Sequence[int], num_undoable: int, shifts: Tensor | None) -> Iterator[None]:
@@ -88,6 +93,7 @@ class RaggedKVCache:
             layer.committed_len = committed_len
 
     def allocate(self, other: "RaggedKVCache") -> None:
+        self._dropped = {slot: each.num_dropped(slot) for each in (self, other) for slot in each.lengths}
         for layer, added in zip(self.hf_cache.layers, other.hf_cache.layers, strict=True):
             if getattr(layer, "kv_buffers", ()):
                 layer.add_rows(self.max_length, added, other.max_length)
@@ -141,6 +147,7 @@ class RaggedKVCache:
 
     def move_to(self, kv_buffers: KVBuffers) -> None:
         """Hold the entries in `kv_buffers` from now on. Their index 0 is position 0."""
+        self._dropped = {slot: self.num_dropped(slot) for slot in self.lengths}
         for layer, pair in zip(self.hf_cache.layers, kv_buffers, strict=True):
             if pair:
                 layer.copy_into(pair, 0, self.max_length)

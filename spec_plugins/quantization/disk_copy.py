@@ -8,7 +8,7 @@ import hashlib
 import os
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import chain
@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from spec_plugins.hf import compat
+from spec_plugins.hf.fingerprints import checksum
 from spec_plugins.kernels import native
 from spec_plugins.utils import files
 
@@ -29,7 +30,6 @@ MIN_BYTES = 1 << 30  # of float weights; fewer are rounded in under a second
 _FORMAT = 1  # raise it with any change to the rounding or to the input scales
 _KEPT_VARIABLE, _KEPT = "SPEC_PLUGINS_DISK_COPIES", "2"
 _SPARE_DISK = 4  # times a file's size, that must be free
-_SAMPLES = 256
 
 Rounded = Mapping[str, Tensor]  # one layer's buffers, by name
 
@@ -45,7 +45,7 @@ class DiskCopy:
             type(model),
             compat.attention_backend(model),
         )
-        subject = makers, settings, sorted(config.items()), _checksum(chain(model.parameters(), model.buffers()))
+        subject = makers, settings, sorted(config.items()), checksum(chain(model.parameters(), model.buffers()))
         self._path = (
             files.cache_folder() / f"copy-{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.safetensors"
         )
@@ -65,7 +65,7 @@ class DiskCopy:
         try:
             with safe_open(self._path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
-                if file.metadata() != {"checksum": _checksum(tensors.values())}:
+                if file.metadata() != {"checksum": checksum(tensors.values())}:
                     return {}
         except (OSError, SafetensorError):
             return {}
@@ -93,7 +93,7 @@ class DiskCopy:
             with FileLock(folder / "copy.lock", timeout=0):
                 fresh = folder / "copy.part"  # other processes read with no lock
                 try:
-                    save_file(tensors, fresh, {"checksum": _checksum(map(tensors.__getitem__, sorted(tensors)))})
+                    save_file(tensors, fresh, {"checksum": checksum(map(tensors.__getitem__, sorted(tensors)))})
                     fresh.replace(self._path)
                 finally:
                     fresh.unlink(missing_ok=True)
@@ -107,14 +107,3 @@ def _files_to_keep() -> int:
         warnings.warn(f"Keeping no copy on disk: {_KEPT_VARIABLE} is {value!r}, and no whole number.", stacklevel=1)
         return 0
     return int(value)
-
-
-def _checksum(tensors: Iterable[Tensor]) -> str:
-    """Hash each tensor's sum as integers, which is as quick as reading it, and a few values for their order."""
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        words = data.view(torch.int64) if len(data) % 8 == data.storage_offset() % 8 == 0 else data
-        sample = words[:: len(words) // _SAMPLES + 1].tolist()
-        digest.update(repr((tensor.shape, tensor.dtype, words.sum().item(), sample)).encode())
-    return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Tensor parallelism, as a wrapper around the target.
+"""Tensor parallelism for `generate`, as a wrapper around the target.
 
 The driver alone drafts, samples, and runs processors, criteria and the streamer. Before each pass it sends the workers
 the batch, and the cache operations since the last pass, in one broadcast. So no seed or clock can make ranks disagree.
@@ -12,6 +12,8 @@ import torch
 
 from spec_plugins.config import MAX_DRAFT_TOKENS
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
+from spec_plugins.runner.live import LiveTarget
+from spec_plugins.runner.mirror import MirroredTarget
 from spec_plugins.runner.ranks import Ranks
 from spec_plugins.runner.target import TargetRunner
 from spec_plugins.utils.transfers import Token, pad_tokens
@@ -82,7 +84,7 @@ class ParallelRunner:
         self._ranks.broadcast(message[0])
 
 
-Target = TargetRunner | ParallelRunner
+Target = TargetRunner | ParallelRunner | LiveTarget | MirroredTarget
 
 
 def run_worker(target: TargetRunner, ranks: Ranks) -> None:

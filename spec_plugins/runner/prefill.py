@@ -39,7 +39,7 @@ class Prefill:
     model_kwargs: dict[str, Any]  # with the filled cache, which is what `generate` returns in the end
     length: int  # the positions that the cache holds for each row
     logits: Tensor  # [batch, vocab], after the prompt
-    hidden_states: list[tuple[Tensor, ...]]  # for each chunk of the prompt and each layer: [..., batch, chunk, width]
+    hidden_states: list[Any]  # for each chunk of the prompt, by layer: [..., batch, chunk, width]
     positions: Positions
     boundaries: Boundaries
 

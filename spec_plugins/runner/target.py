@@ -10,10 +10,12 @@ from spec_plugins.errors import UnsupportedError
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.routing import routed
+from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
 from spec_plugins.runner.prefill import Prefill
+from spec_plugins.runner.prefix_reuse import Features, PrefixReuse
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.utils.transfers import Token
 
@@ -22,8 +24,15 @@ class TargetRunner:
     """Lengths here count a slot's new tokens, without its prompt."""
 
     def __init__(
-        self, slots: Sequence[int], prefill: Prefill, plan: ExecutionPlan, factory: RunnerFactory, returns_cache: bool
+        self,
+        slots: Sequence[int],
+        prefill: Prefill,
+        plan: ExecutionPlan,
+        factory: RunnerFactory,
+        returns_cache: bool,
+        reuse: PrefixReuse | None = None,
     ) -> None:
+        self._reuse = reuse
         self._traits, self._ids, self._model_kwargs = prefill.positions.traits, prefill.ids, prefill.model_kwargs
         self._positions, self._boundaries = prefill.positions, prefill.boundaries
         self._plan, self._factory, self._returns_cache = plan, factory, returns_cache
@@ -79,6 +88,11 @@ class TargetRunner:
             prompts = self._prompt_lens
             committed = min(prompts[slot] + min(length, num_committed) for slot, length in lengths.items())
             self._state().cache.truncate({slot: prompts[slot] + length for slot, length in lengths.items()}, committed)
+
+    def remember(self, slot: int, prompt_ids: Sequence[int], features: Features) -> None:
+        """Put all that the slot has read into the prefix cache, if there is one."""
+        if self._reuse and self._runner and isinstance(cache := self._state().cache, RaggedKVCache):
+            self._reuse.remember([*prompt_ids, *map(int, self._new_tokens[slot])], cache, slot, features)
 
     def free(self, slots: Collection[int]) -> None:
         self._state().free(slots)

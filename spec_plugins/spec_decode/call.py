@@ -9,6 +9,7 @@ from spec_plugins.api.drafter import Call, DraftRunner
 from spec_plugins.errors import UnsupportedError
 from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kv_cache.prefix import PrefixCache
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.spec_decode.draft_runner import DraftRunners
 from spec_plugins.spec_decode.media import MediaPrompt
@@ -27,14 +28,18 @@ class CallShape:
     tokenizer: Any = None
     has_encoder_input: bool = True  # False if an encoder-decoder is given only its encoder's outputs
     media: MediaPrompt | None = None
+    expected_rows: int | None = None  # if the batch will seldom be full
 
 
 class DraftCall(Call):
-    def __init__(self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, store: Store) -> None:
+    def __init__(
+        self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, store: Store, prefixes: PrefixCache
+    ) -> None:
+        self.expected_rows = shape.expected_rows or shape.batch_size
         self.target, self.device, self.tokenizer = traits.model, traits.input_device, shape.tokenizer
         self.rows, self.prompt_length, self.max_new_tokens = shape.batch_size, shape.prompt_length, shape.max_new_tokens
         self._traits, self._shape, self._factory, self._store = traits, shape, factory, store
-        self.runners = DraftRunners(factory)  # for the core alone
+        self.runners = DraftRunners(factory, prefixes)  # for the core alone
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
         return self._store.get(key, build, version)
@@ -57,9 +62,9 @@ class DraftCall(Call):
         return self.runners.forked(self._factory.traits(model))
 
     def cost(self, model: Any, tokens: int = 1) -> float:
-        step = self._factory.cost(self._traits)(self.rows, 1, self.prompt_length)
+        step = self._factory.cost(self._traits)(self.expected_rows, 1, self.prompt_length)
         cost = self._factory.cost(self._factory.traits(model))
-        return cost(self.rows, tokens, max(0, self.prompt_length - tokens // 2)) / step
+        return cost(self.expected_rows, tokens, max(0, self.prompt_length - tokens // 2)) / step
 
     def _lends_encoder_to(self, draft: ModelTraits) -> bool:
         return draft.borrows_encoder and self._traits.is_encoder_decoder

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
@@ -11,7 +11,11 @@ from torch import Tensor
 
 from spec_plugins.api.drafter import DraftRequest
 from spec_plugins.errors import PluginError, UnsupportedError, describe
+from spec_plugins.hf import fingerprints
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kv_cache import prefix
+from spec_plugins.kv_cache.prefix import Prefix, PrefixCache
+from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.request import Request
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.parallel import Target
@@ -75,12 +79,25 @@ class OwnCacheRunner(BaseRunner):
         factory: RunnerFactory,
         sources: Mapping[int, Request] | None,
         media: MediaPrompt | None,
+        prefixes: PrefixCache,
     ) -> None:
         """`sources` are the requests by row, for a model that attends to an encoder: its own, or the target's."""
         super().__init__(traits, traits.first_boundary, [])
         self._factory, self._sources, self._unread_media = factory, sources, media
         self._keeps_rows = media is not None  # an image's positions cannot be taken apart by row
         self._is_ragged = traits.supports_ragged_rows and not traits.is_recurrent
+        is_plain = sources is None and media is None and not traits.is_recurrent
+        self._prefixes = prefixes if factory.engine.prefix_cache and is_plain else None
+        # A stale entry would only spoil a draft, so a few values of each weight will do.
+        self._version = self._prefixes and (id(traits.model), hash(repr(fingerprints.contents(traits.model))))
+
+    def remember(self, rows: Set[int]) -> None:
+        """Put what it has read of `rows` into the prefix cache."""
+        for batch in self._batches:
+            for row, tokens in batch.tokens.items():
+                if self._prefixes and row in rows and self._prefixes.match(self._version, tokens)[1] < len(tokens):
+                    entry = Prefix.of(self._version, tokens, cast(RaggedKVCache, batch.runner.state.cache), row)
+                    self._prefixes.add(entry, self._factory.engine.prefix_cache_bytes)
 
     def free(self, rows: Set[int]) -> None:
         """Drop finished rows. A lone row stays, since a state that serves one request may number it as it likes."""
@@ -102,7 +119,10 @@ class OwnCacheRunner(BaseRunner):
             self._unread_media = None
             self._read(media)
         if new := [row for row in sequences if not any(row in batch.tokens for batch in self._batches)]:
-            self._batches += map(self._start, [new] if self._is_ragged else [[row] for row in new])
+            if self._prefixes:
+                self._batches += (self._resume(self._prefixes, row, sequences[row][:-num_logits]) for row in new)
+            else:
+                self._batches += map(self._start, [new] if self._is_ragged else [[row] for row in new])
         logits: dict[int, Tensor] = {}
         asked = [index for index, batch in enumerate(self._batches) if not batch.tokens.keys().isdisjoint(sequences)]
         for index in asked:
@@ -132,6 +152,14 @@ class OwnCacheRunner(BaseRunner):
             warnings.warn(f"The draft {self._traits.name} sees only the text ({describe(error)}).", stacklevel=1)
         else:
             self._batches.append(DraftBatch(self._traits, self._factory.for_draft(self._traits, state), tokens))
+
+    def _resume(self, prefixes: PrefixCache, row: int, tokens: list[int]) -> DraftBatch:
+        """Start a row on the longest start of `tokens` that the prefix cache holds."""
+        state, (entry, length) = DecoderState.empty(self._traits, [row], {}), prefixes.match(self._version, tokens)
+        if entry:
+            prefix.fill(state.cache.hf_cache, [entry], [0], length)
+            state.cache.lengths = {row: length}
+        return DraftBatch(self._traits, self._factory.for_draft(self._traits, state), {row: tokens[:length]})
 
     def _start(self, rows: Sequence[int]) -> DraftBatch:
         state = DecoderState.empty(
@@ -186,15 +214,15 @@ class ForkedRunner(BaseRunner):
 class DraftRunners:
     """Makes the runners that drafters ask for, and drops a finished request's rows from all of them."""
 
-    def __init__(self, factory: RunnerFactory) -> None:
-        self._factory = factory
+    def __init__(self, factory: RunnerFactory, prefixes: PrefixCache) -> None:
+        self._factory, self._prefixes = factory, prefixes
         self._runners: WeakSet[OwnCacheRunner] = WeakSet()
         self._requests: dict[int, Request] = {}  # the running ones, by slot
         self._encoded: dict[int, Request] = {}  # each slot's latest request, if the target has an encoder
         self._target: Target | None = None
 
     def with_own_cache(self, traits: ModelTraits, has_encoder: bool, media: MediaPrompt | None) -> OwnCacheRunner:
-        runner = OwnCacheRunner(traits, self._factory, self._encoded if has_encoder else None, media)
+        runner = OwnCacheRunner(traits, self._factory, self._encoded if has_encoder else None, media, self._prefixes)
         self._runners.add(runner)
         return runner
 
@@ -207,6 +235,10 @@ class DraftRunners:
         self._requests[request.slot], self._target = request, target
         if request.encoder_output is not None:
             self._encoded[request.slot] = request
+
+    def remember(self, slots: Set[int]) -> None:
+        for runner in self._runners:
+            runner.remember(slots)
 
     def remove(self, slots: Set[int], free_rows: bool) -> None:
         self._requests = {slot: request for slot, request in self._requests.items() if slot not in slots}

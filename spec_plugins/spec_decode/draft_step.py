@@ -107,6 +107,7 @@ class DraftStep:
             row=request.slot,
             source=request.encoder_input.token_ids if request.encoder_input else [],
             ahead=len(ahead),
+            prediction=request.prediction,
         )
 
     def _ask(self, asked: Mapping[Request, DraftRequest]) -> dict[Request, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from spec_plugins.api.drafter import Feedback, Scored
+from spec_plugins.api.drafter import Features, Feedback, Scored
 from spec_plugins.config import MAX_DRAFT_TOKENS
 from spec_plugins.errors import PluginError
 from spec_plugins.plan import ExecutionPlan, Feature
@@ -42,17 +42,20 @@ class Proposer:
         runners: DraftRunners,
         isolation: AbstractContextManager[Any],
         stats: Speculation,
+        keeps_features: bool,
     ) -> None:
-        """The drafters' own code runs inside `isolation`."""
+        """The drafters' own code runs inside `isolation`. If it `keeps_features`, each request collects its own."""
         self._policy, self._plan, self._vocabulary, self._drafters = policy, plan, vocabulary, policy.drafters
         self._runners, self._isolation, self._stats = runners, isolation, stats
         self.layers = sorted({layer for each in self._drafters for layer in each.layers})
+        self._keeps_features = keeps_features
         for drafter in self._drafters:
             stats.by_drafter.setdefault(drafter.name, Tally())
 
     def add(self, request: Request, prefill: Prefill, target: Target) -> None:
         """Give a request that was just prefilled its drafter states."""
-        request.drafter_ids = features.prompt_ids(request, prefill)
+        request.prompt_ids = features.prompt_ids(request, prefill)
+        request.drafter_ids = list(request.prompt_ids)
         self._runners.add(request, target)
         for drafter in self._drafters:
             layers = drafter.layers
@@ -61,15 +64,21 @@ class Proposer:
                 raise PluginError(f"The drafter {drafter.name!r} has target_layers={layers}, and {found}.")
             with self._isolation:
                 drafter.states.assign(request).on_prefill(features.of_prompt(request, prefill, layers))
+        if self._keeps_features:
+            request.features = {layer: [] for layer in self.layers}
+            self._keep(request, features.of_prompt(request, prefill, self.layers))
 
     def extend_ids(self, request: Request, start: int) -> None:
         """Pass the output from `start` on to the drafters' copy."""
         request.drafter_ids += request.output_ids[start : len(request.origins)]
 
-    def remove(self, requests: Sequence[Request]) -> None:
+    def remove(self, requests: Sequence[Request], is_intact: bool) -> None:
+        """Unless the draft models' caches are known to be intact, none of them goes into the prefix cache."""
         with self._isolation, ExitStack() as stack:
             for request, drafter in product(requests, self._drafters):
                 stack.callback(drafter.states.release, request)
+            if is_intact:
+                self._runners.remember({request.slot for request in requests})
             keeps_shapes = self._plan.allows(Feature.STATIC) and not self._plan.allows(Feature.LEAVE)
             self._runners.remove({request.slot for request in requests}, free_rows=not keeps_shapes)
 
@@ -150,12 +159,22 @@ class Proposer:
             for state in readers:
                 state.learn(Scored(before=before, tokens=tokens, parents=tree.parents, logits=logits, row=slot))
         self.extend_ids(request, start)
+        count = len(request.origins) - start  # a client may have dropped the round's last tokens
+        if request.features and count > 0:
+            self._keep(request, features.of_accepted_path(request, tree, count, output, self.layers))
         for drafter, state in states:
-            if (count := len(request.origins) - start) > 0:  # a client may have dropped the round's last tokens
+            if count > 0:
                 state.on_accept(features.of_accepted_path(request, tree, count, output, drafter.layers))
+            drafted, accepted = (sum(map(drafter.has_proposed, nodes)) for nodes in (tree.nodes, tree.accepted))
+            tally = request.by_drafter.setdefault(drafter.name, Tally())
+            tally.drafted, tally.accepted = tally.drafted + drafted, tally.accepted + accepted
             if continues:
-                drafted, accepted = (sum(map(drafter.has_proposed, nodes)) for nodes in (tree.nodes, tree.accepted))
                 state.observe(Feedback(tokens=request.drafter_ids, drafted=drafted, accepted=accepted, row=slot))
+
+    @staticmethod
+    def _keep(request: Request, new: Features) -> None:
+        for layer, parts in request.features.items():
+            parts.append(new.hidden_states[layer])
 
 
 def _surest_drafter(node: Node) -> str:

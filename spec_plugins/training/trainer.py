@@ -1,10 +1,7 @@
 """Train a student until its time or its epochs are over, on every process that accelerate has launched."""
 
 import random
-import signal
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from itertools import count, islice
 from pathlib import Path
 from pickle import UnpicklingError
@@ -17,6 +14,7 @@ from spec_plugins.training.budget import Budget
 from spec_plugins.training.examples import Example
 from spec_plugins.training.folder import RunFolder, write_whole
 from spec_plugins.training.student import Student, has_bfloat16_units
+from spec_plugins.utils.signals import deferred_interrupt
 
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 768, 4096  # for each process, padding included
 WARMUP = 0.03  # of the schedule
@@ -46,7 +44,7 @@ class Trainer:
         stream = (batch for number in count(seed) for batch in epoch(lengths, step_tokens, number))
         own = islice(stream, self._batches + accelerator.process_index, None, accelerator.num_processes)
         saved_at = budget.spent
-        with _deferred_interrupt() as interrupted:
+        with deferred_interrupt(terminate=True) as interrupted:
             while self._progress < 1:
                 start, left = budget.spent, budget.left
                 loss = self._step(model, next(own), temperature)
@@ -109,23 +107,3 @@ def epoch(lengths: Mapping[Path, int], step_tokens: int, seed: int) -> list[list
         batches[-1].append(path)
         longest = max(longest, lengths[path])
     return generator.sample(batches, len(batches))
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Yield an event that the first Ctrl-C or SIGTERM sets. A second one acts at once."""
-    event, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def note(*_: object) -> None:
-        event.set()
-        restore()
-
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-    try:
-        yield event
-    finally:
-        restore()

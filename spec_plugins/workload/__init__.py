@@ -38,7 +38,7 @@ class Workload:
 
     def arguments(self, model: Any, tokenizer: Any, prompts: Sequence[Content]) -> dict[str, Any]:
         """The keywords of `generate` for a batch of `prompts`, with the length cut to what the context holds."""
-        rows = [self._encode(tokenizer, prompt) for prompt in prompts]
+        rows = [self.encode(tokenizer, prompt) for prompt in prompts]
         length, context = max(map(len, rows)), ModelTraits(model).context_length
         remaining = context - (1 if model.config.is_encoder_decoder else length)
         if length > context or remaining < 1:
@@ -64,7 +64,7 @@ class Workload:
                 raise ConfigError(f"Line {prompt.line}: {error} The prompt begins {excerpt(prompt.text)}.") from error
         return self.arguments(model, tokenizer, [prompt.content for prompt in batch])
 
-    def _encode(self, tokenizer: Any, prompt: Content) -> torch.Tensor:
+    def encode(self, tokenizer: Any, prompt: Content) -> torch.Tensor:
         text = joined(prompt)
         try:
             text.encode()

@@ -10,9 +10,9 @@ from families import decoder, seq2seq, served
 from helpers import VOCAB, Counting, fixed, priced, tiny, tokenizer
 from spec_drafters.model import ModelDrafter
 from spec_drafters.self_draft import SelfDrafter
-from standalone import standalone_engine
 
 from spec_plugins import ConfigError, Drafter, DraftState, UnsupportedError
+from spec_plugins.engine.standalone import standalone_engine
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.plan import Feature
 
@@ -45,7 +45,7 @@ def plain(model, prompt, seed, **settings):
     return output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
-def run_at_random(model, assistant, seed, count=10, **options):
+def run_at_random(model, assistant, seed, count=10, start=(), **options):
     """Return the engine, and how many requests took part in each round."""
     rng, cases, running = random.Random(seed), {}, []
     with standalone_engine(model, {"verifier": "coupled", **assistant}, 4, **options) as (engine, make_request):
@@ -53,6 +53,7 @@ def run_at_random(model, assistant, seed, count=10, **options):
         while len(cases) < count or engine.has_unfinished_requests:
             for _ in range(min(rng.choice([0, 1, 1, 3]) if cases else 3, count - len(cases))):
                 prompt, own = [rng.randrange(1, VOCAB) for _ in range(rng.randint(1, 20))], rng.randrange(10**6)
+                prompt = [*start, *prompt]
                 request = make_request(prompt, own, **settings_for(own))
                 cases[request] = prompt, own
                 engine.add(request)
@@ -100,6 +101,62 @@ def test_requests_join_and_leave(family, assistant, large, monkeypatch):
     assert engine.plan.allows(Feature.JOIN)
     assert max(running) > 1
     assert engine.stats.accepted
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
+@pytest.mark.parametrize("assistant", ["model", "static"])
+def test_prompts_are_read_in_chunks_from_their_cached_prefixes(family, assistant, monkeypatch):
+    monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 3)
+    chosen = assistants(lambda seed: decoder(family, seed))[assistant]
+    chosen["engine"] = chosen.get("engine", {}) | {"prefix_cache": True}
+    engine, running = run_at_random(decoder(family), chosen, 2, 14, start=[3, 1, 4, 1, 5], prefill_chunk=3)
+    assert max(running) > 1
+    assert engine.stats.cached_tokens > 8 or family == "gemma3"  # whose window has mostly lost the shared start
+    assert engine.stats.acceptance_rate > 0.9  # the twin's cached prefixes are right too
+
+
+def test_what_a_window_has_dropped_is_not_taken_for_cached_after_a_shorter_row_joins():
+    model, long = decoder("mistral"), list(range(1, 31))
+    with standalone_engine(model, fixed("ngram", engine={"prefix_cache": True}), 2) as (engine, make_request):
+        for prompts in ([long, [40]], [long[:12], [*long, 4]]):
+            requests = [make_request(prompt, max_new_tokens=20) for prompt in prompts]
+            for request in requests:
+                engine.add(request)
+                engine.step()
+            while engine.has_unfinished_requests:
+                engine.step()
+    assert [request.output_ids for request in requests] == [plain(model, prompt, 0) for prompt in prompts]
+    assert [request.num_cached for request in requests] == [0, 30]
+
+
+def test_a_long_prompt_stalls_neither_a_running_request_nor_a_short_prompt():
+    with standalone_engine(tiny(), fixed("ngram", 0), 3, prefill_chunk=10) as (engine, make_request):
+        running, long, short = (make_request([1] * length, max_new_tokens=40) for length in (2, 100, 4))
+        for request in (running, long, short):
+            engine.add(request)
+            engine.step()
+        assert (len(running.output_ids), len(long.output_ids), len(short.output_ids)) == (4, 0, 2)
+        for _ in range(8):
+            engine.step()
+        assert not long.output_ids
+        engine.step()
+        assert (len(running.output_ids), len(long.output_ids)) == (13, 2)
+
+
+@pytest.mark.parametrize("fails_at", ["prompt", 0, 3])
+def test_one_requests_failure_harms_no_other(fails_at):
+    model = tiny()
+    with standalone_engine(model, fixed("model", model=tiny()), 3) as (engine, make_request):
+        failing = [lambda ids, scores: 1 / 0 if ids.shape[1] - 2 == fails_at else scores]
+        first, bad, last = (make_request([5, row], logits_processor=failing * (row == 2)) for row in (1, 2, 3))
+        if fails_at == "prompt":
+            bad.inputs.ids[0, 0] = VOCAB
+        finished = [engine.add(request) for request in (first, bad, last)][:0]
+        while engine.has_unfinished_requests:
+            finished += engine.step()
+    assert finished == [bad, first, last] and bad.finish_reason == "error"
+    assert isinstance(bad.error, IndexError if fails_at == "prompt" else ZeroDivisionError)
+    assert [first.output_ids, last.output_ids] == [plain(model, [5, row], 0) for row in (1, 3)]
 
 
 @pytest.mark.parametrize("drafter", ["self", "model"])

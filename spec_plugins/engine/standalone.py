@@ -1,8 +1,9 @@
 """An engine for text requests that come and go, each with the settings of its own `generate` call."""
 
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -19,10 +20,15 @@ from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.request import Request
-from spec_plugins.runner.target import TargetRunner
+from spec_plugins.runner.live import LiveTarget
+from spec_plugins.runner.mirror import MirroredTarget
+from spec_plugins.runner.prefix_reuse import unsupported_model_reason
+from spec_plugins.runner.ranks import Ranks
 from spec_plugins.spec_decode.call import CallShape
 from spec_plugins.stats import Speculation
 from spec_plugins.utils.generators import OwnGenerators
+
+ONE_SEQUENCE = {"num_return_sequences": 1, "num_beams": 1, "use_cache": True}  # whatever a checkpoint asks for
 
 
 class MakeRequest(Protocol):
@@ -33,16 +39,27 @@ class MakeRequest(Protocol):
         """
 
 
+def default_num_seqs(traits: ModelTraits) -> int:
+    return 16 if traits.input_device.type == "cpu" else 64
+
+
 @contextmanager
 def standalone_engine(
-    model: Any, assistant: Any, max_num_seqs: int, max_model_len: int | None = None
+    model: Any,
+    assistant: Any,
+    max_num_seqs: int,
+    max_model_len: int | None = None,
+    resources: Resources | None = None,
+    prefill_chunk: int = sys.maxsize,
+    expected_rows: int | None = None,
 ) -> Iterator[tuple[Engine, MakeRequest]]:
-    """`max_model_len` bounds a request's prompt and output together. By default, no `Boundaries` lie within it."""
-    traits, config, resources = ModelTraits(model), AssistantConfig.parse(assistant), Resources()
-    max_length = max_model_len or min(traits.first_boundary, 1 << 20)
+    """`max_model_len` bounds a request's prompt and output together. By default, no `Boundaries` lie within it.
+
+    Every rank of a sharded target enters this. The workers then only `follow` their engine's target.
+    """
+    traits, config, resources = ModelTraits(model), AssistantConfig.parse(assistant), resources or Resources()
+    max_length, ranks = max_model_len or min(traits.first_boundary, 1 << 20), Ranks.of(model)
     vocab_size = model.get_input_embeddings().weight.shape[0]
-    if traits.is_sharded:
-        raise UnsupportedError("A sharded target runs only through generate.")
 
     def make_request(prompt_ids: Sequence[int], seed: int | None = None, **settings: Any) -> Request:
         if not prompt_ids or not all(0 <= token < vocab_size for token in prompt_ids):
@@ -53,15 +70,26 @@ def standalone_engine(
         verifier = resolve(config, call.params.do_sample, resources.plugins)[1]
         return call.requests(verifier, None if seed is None else OwnGenerators(seed))[0]
 
-    warm_up = _prepare(traits, [[1]] * max_num_seqs, {"max_new_tokens": max_length - 1, "num_return_sequences": 1})
-    with closing(EngineBuilder(traits, config, CallShape(max_num_seqs), resources, Speculation())) as builder:
+    warm_up = _prepare(traits, [[1]] * max_num_seqs, {"max_new_tokens": max_length - 1, **ONE_SEQUENCE})
+    shape = CallShape(max_num_seqs, expected_rows=expected_rows)
+    with closing(EngineBuilder.on_every_rank(traits, config, shape, resources, Speculation())) as builder:
         verifier = resolve(config, False, resources.plugins)[1]
         conditions = {"verifier": verifier, "shares_noise": verifier.shares_noise, "settings_by_request": True}
         plan, probe = builder.plan(warm_up, **conditions)
-        make_target = partial(TargetRunner, plan=plan, factory=builder.factory, returns_cache=False)
-        engine = builder.build(plan, Scheduler(max_num_seqs), probe.prefill.logits.shape[-1], max_length, make_target)
-        with closing(engine):
-            yield engine, make_request
+        layers, reuse = ranks.share(builder.layers) if ranks else builder.layers, None
+        if config.engine.prefix_cache and (reason := unsupported_model_reason(traits)):
+            warnings.warn(f"The target does not use the prefix cache: {reason}.", stacklevel=1)
+        elif config.engine.prefix_cache:
+            reuse = builder.prefix_reuse(layers)
+        live = LiveTarget(traits, builder.factory, plan, layers, reuse)
+        target = MirroredTarget(live, ranks) if ranks and ranks.is_driver else live
+        scheduler = Scheduler(max_num_seqs, prefill_chunk)
+        engine = builder.build(plan, scheduler, probe.prefill.logits.shape[-1], max_length, target, bool(reuse))
+        del probe, warm_up
+        with ExitStack() as stack:
+            if isinstance(target, MirroredTarget):
+                stack.callback(target.dismiss_workers)
+            yield stack.enter_context(closing(engine)), make_request
 
 
 def _prepare(traits: ModelTraits, prompts: Sequence[Sequence[int]], settings: dict[str, Any]) -> PreparedCall:

@@ -1,0 +1,107 @@
+"""`spec-plugins chat`."""
+
+import sys
+import time
+from argparse import Namespace
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from spec_plugins.cli import settings
+from spec_plugins.cli.streaming import Printer, summary
+from spec_plugins.config import AssistantConfig
+from spec_plugins.errors import ConfigError
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.hook import enable
+from spec_plugins.prompts import Message
+from spec_plugins.stats import record
+from spec_plugins.utils.signals import deferred_interrupt
+from spec_plugins.utils.terminal import printable
+from spec_plugins.workload import Workload
+from spec_plugins.workload.placement import processes
+
+_HELP = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D leaves. End a line with \\ to go on."
+
+
+def run(args: Namespace) -> None:
+    if processes() > 1:
+        raise ConfigError("chat runs in one process. For a sharded target, use serve.")
+    _assistant(args, saved=None)  # a wrong flag fails before the model loads
+    workload = settings.workload(args)
+    model, tokenizer = workload.load()
+    if not tokenizer.chat_template:
+        raise ConfigError(f"{args.model} has no chat template. Use generate.")
+    enable(model, _assistant(args, saved=getattr(model.generation_config, "assistant", None)))
+    torch.seed() if args.seed is None else torch.manual_seed(args.seed)
+    if sys.stdin.isatty():
+        with suppress(ImportError):  # Windows has its own line editing
+            import_module("readline")
+        _say(_HELP)
+    system, turns = [Message("system", args.system)] if args.system else [], list[Message]()
+    while (text := _read()) not in (None, "/exit"):
+        if text == "/clear":
+            turns.clear()
+        elif text:
+            try:
+                asked, arguments = _fitted(workload, model, tokenizer, system, [*turns, Message("user", text)])
+                turns = [*asked, Message("assistant", _answer(model, tokenizer, arguments, args.show_drafts))]
+            except ConfigError as error:
+                _say(f"spec-plugins: {error}")
+            except KeyboardInterrupt:  # a second one, while the prompt was being read
+                _say("\nThat turn is dropped.")
+
+
+def _read() -> str | None:
+    """Return the user's next turn, or None at the end of the input. Ctrl-C drops what was typed."""
+    lines: list[str] = []
+    try:
+        while (line := input(("... " if lines else "> ") if sys.stdin.isatty() else "")).endswith("\\"):
+            lines.append(line[:-1])
+    except EOFError:
+        return "\n".join(lines) or None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"The input is not valid {error.encoding}.") from error
+    except KeyboardInterrupt:
+        _say("")
+        return ""
+    return "\n".join([*lines, line]).removeprefix("\ufeff").strip()
+
+
+def _fitted(
+    workload: Workload, model: Any, tokenizer: Any, system: list[Message], turns: list[Message]
+) -> tuple[list[Message], dict[str, Any]]:
+    """Return the turns that leave room for an answer, and the keywords of `generate` for them."""
+    workload.arguments(model, tokenizer, [(*system, turns[-1])])  # raises if the new turn alone is too long
+    context = ModelTraits(model).context_length
+    most = context - min(workload.settings["max_new_tokens"], context // 4)
+    while turns[1:] and len(workload.encode(tokenizer, (*system, *turns))) > most:
+        turns = turns[max(2, len(turns) // 4 * 2) :]  # many at once, since the rest must then be read anew
+        _say("The context is full, so the earlier half of the conversation is dropped.")
+    return turns, workload.arguments(model, tokenizer, [(*system, *turns)])
+
+
+def _answer(model: Any, tokenizer: Any, arguments: dict[str, Any], show_drafts: bool) -> str:
+    """Ctrl-C ends the call as a criterion would, so what it has read stays in the prefix cache."""
+    start = time.perf_counter()
+    with deferred_interrupt(terminate=False) as interrupted, record() as runs:
+        criteria = [lambda ids, scores: torch.full((1,), interrupted.is_set(), device=ids.device)]
+        sequences = model.generate(
+            **arguments, stopping_criteria=criteria, streamer=Printer(tokenizer, runs, show_drafts)
+        )
+    new = sequences[0, 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1] :]
+    if show_drafts:
+        _say(summary(len(new), time.perf_counter() - start, runs[0] if runs else None))
+    return tokenizer.decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def _assistant(args: Namespace, saved: Any) -> AssistantConfig:
+    if args.assistant == "none":
+        return settings.with_prefix_cache(args, AssistantConfig(draft_tokens=0))
+    config = settings.assistant_config(args, args.assistant, settings.default_assistant(args, saved))
+    return settings.with_prefix_cache(args, config)
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)

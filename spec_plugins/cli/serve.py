@@ -1,0 +1,115 @@
+"""`spec-plugins serve`."""
+
+import os
+import signal
+import socket
+import sys
+from argparse import Namespace
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from spec_plugins.cli import settings
+from spec_plugins.cli.arguments import API_KEY_VARIABLE
+from spec_plugins.config import AssistantConfig
+from spec_plugins.engine.builder import Resources
+from spec_plugins.engine.standalone import default_num_seqs, standalone_engine
+from spec_plugins.errors import ConfigError, SpecPluginsError, require
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.runner.mirror import follow
+from spec_plugins.runner.ranks import Ranks
+from spec_plugins.utils.terminal import printable
+from spec_plugins.workload import Workload
+from spec_plugins.workload.placement import is_first_process
+
+MAX_DEFAULT_LENGTH = 32768
+GRACE_SECONDS = 600  # that running requests get after SIGTERM
+
+
+def run(args: Namespace) -> None:
+    require("serve", "fastapi", "uvicorn", "openai", "prometheus_client", "llguidance")
+    _assistant(args, saved=None)  # a wrong flag fails before the model loads, and so does a port that is taken
+    api_key = os.environ.get(API_KEY_VARIABLE) if args.api_key is None else args.api_key
+    if api_key is not None and not api_key.strip():
+        raise ConfigError(f"The API key is empty. Give one, or neither --api-key nor {API_KEY_VARIABLE}.")
+    listener = _bound(args.host, args.port) if is_first_process() else None
+    model, tokenizer = Workload(args.model, settings.placement(args), False, {}).load()
+    traits = ModelTraits(model)
+    if traits.is_encoder_decoder:
+        raise ConfigError(f"serve takes a decoder alone, and {args.model} has an encoder.")
+    length = args.max_model_len or min(traits.first_boundary, MAX_DEFAULT_LENGTH)
+    if length > traits.context_length:
+        raise ConfigError(
+            f"--max-model-len is {length}, and the context of {args.model} holds {traits.context_length}."
+        )
+    slots, chunk = args.max_num_seqs or default_num_seqs(traits), 64 if traits.input_device.type == "cpu" else 2048
+    assistant = _assistant(args, saved=getattr(model.generation_config, "assistant", None))
+    open_engine = partial(
+        standalone_engine, model, assistant, slots, length, Resources(), args.prefill_chunk or chunk, 1
+    )
+    if listener is not None:
+        with listener:
+            _serve(args, model, tokenizer, open_engine, slots + args.max_queue, length, listener, api_key)
+    elif ranks := Ranks.of(model):
+        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 ends its requests first, and then dismisses this one
+            signal.signal(number, signal.SIG_IGN)
+        with open_engine() as (engine, _):
+            follow(engine.target, ranks)
+
+
+def _serve(
+    args: Namespace,
+    model: Any,
+    tokenizer: Any,
+    open_engine: Any,
+    max_choices: int,
+    length: int,
+    listener: socket.socket,
+    api_key: str | None,
+) -> None:
+    import uvicorn
+
+    from spec_plugins.serve.app import build_app
+    from spec_plugins.serve.preparation import Preparer
+    from spec_plugins.serve.worker import EngineWorker
+
+    worker = EngineWorker(open_engine, max_choices)
+    try:
+        app = build_app(args.model, tokenizer, Preparer(model, tokenizer, worker.make_request, length), worker, api_key)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS))
+        worker.failure.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again at its end, which is a clean one
+        listener.listen()
+        host, port = listener.getsockname()[:2]
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        print(printable(f"Serving {args.model} at {url}"), file=sys.stderr, flush=True)
+        server.run([listener])
+    finally:
+        worker.close()
+    if worker.failure.done():
+        raise SpecPluginsError(f"The engine has stopped: {worker.failure.result()}")
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Return a socket that refuses connections until it listens."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}.") from error
+    return listener
+
+
+def _assistant(args: Namespace, saved: Any) -> AssistantConfig:
+    """Add a drafter for the requests' predictions. Only `coupled` makes a seed's sample independent of the load."""
+    if args.assistant == "none":
+        config = AssistantConfig(draft_tokens=0)
+    else:
+        config = settings.assistant_config(args, args.assistant, settings.default_assistant(args, saved))
+    if config.verifier not in (None, "coupled"):
+        raise ConfigError(f"serve verifies with 'coupled', and the setting names the verifier {config.verifier!r}.")
+    drafters = ["prediction", {"drafter": config.drafter, **config.drafter_options}]
+    team = replace(config, drafter="cascade", drafter_options={"drafters": drafters}, verifier="coupled")
+    return settings.with_prefix_cache(args, team)

@@ -1,0 +1,95 @@
+"""`generate_batch` as a client of the engine: each prompt is a request, which joins the batch when a slot is free."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+from spec_plugins.config import AssistantConfig
+from spec_plugins.engine.builder import Resources
+from spec_plugins.engine.standalone import default_num_seqs, standalone_engine
+from spec_plugins.errors import ConfigError, UnsupportedError, describe
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.request import Request
+from spec_plugins.stats import publish
+
+
+def generate_batch(
+    model: Any,
+    assistant: AssistantConfig,
+    resources: Resources,
+    inputs: Sequence[Sequence[int]],
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    record_timestamps: bool = False,
+    progress_bar: bool = False,
+    persistent_manager: bool = False,
+    warmup: bool = True,
+    max_new_tokens: int | None = None,
+    **others: Any,
+) -> dict[str, Any]:
+    """Take the arguments of transformers' method, and return what it does. Nothing here needs a `warmup`."""
+    traits, batching, config = (
+        ModelTraits(model),
+        continuous_batching_config,
+        generation_config or model.generation_config,
+    )
+    if cause := _unsupported_reason(traits, persistent_manager, others):
+        raise UnsupportedError(f"Speculative decoding does not serve generate_batch with {cause}.")
+    if not inputs:
+        return {}
+    copies, seed = config.num_return_sequences or 1, getattr(batching, "seed", None)
+    with_logprobs, limit = getattr(batching, "return_logprobs", False), max_new_tokens or config.max_new_tokens
+    eos = config.eos_token_id if config.eos_token_id is not None else traits.config.eos_token_id
+    settings = {"generation_config": config, "num_return_sequences": 1, "eos_token_id": None if eos == -1 else eos}
+    settings |= {"return_dict_in_generate": with_logprobs, "output_scores": with_logprobs, "use_cache": True}
+    max_length = min(traits.context_length, max(map(len, inputs)) + (limit or sys.maxsize))
+    slots = getattr(batching, "max_requests_per_batch", None) or default_num_seqs(traits)
+    results: dict[Request, Any] = {}
+    with standalone_engine(model, assistant, min(slots, copies * len(inputs)), max_length, resources) as (engine, make):
+        publish(engine.stats)
+        order = []
+        for index, ids in enumerate(inputs):
+            for name in (*(f"req_{index}__child#{copy}" for copy in range(copies - 1)), f"req_{index}"):
+                order.append(output := GenerationOutput(name, list(ids), timestamps=[] if record_timestamps else None))
+                try:
+                    length = min(limit or max_length, max(1, max_length - len(ids)))
+                    request = make(ids, None if seed is None else seed + len(order), max_new_tokens=length, **settings)
+                except ConfigError as error:
+                    output.status, output.error = RequestStatus.FAILED, str(error)
+                    continue
+                request.on_token, results[request] = _noting(request, output), output
+                engine.add(request)
+        with tqdm(total=len(results), disable=not progress_bar, unit="request") as bar:
+            while engine.has_unfinished_requests:
+                for request in engine.step():
+                    output = results[request]
+                    output.status = RequestStatus.FAILED if request.error else RequestStatus.FINISHED
+                    output.error = request.error and describe(request.error)
+                    bar.update()
+        engine.stats.origins += [request.origins for request in results]
+        engine.stats.row_passes += [request.num_passes for request in results]
+        engine.stats.new_tokens = sum(len(request.output_ids) for request in results)
+    return {output.request_id: output for output in order}
+
+
+def _unsupported_reason(traits: ModelTraits, persistent_manager: bool, others: dict[str, Any]) -> str | None:
+    if traits.is_sharded or traits.is_encoder_decoder:
+        return "a sharded target or an encoder-decoder"
+    return "persistent_manager=True" if persistent_manager else next((f"the argument {name}" for name in others), None)
+
+
+def _noting(request: Request, output: Any) -> Any:
+    def on_token() -> None:
+        now, token = time.perf_counter(), request.output_ids[-1]
+        output.lifespan = output.lifespan[0] if output.generated_tokens else now, now
+        output.generated_tokens.append(token)
+        if output.timestamps is not None:
+            output.timestamps.append(now)
+        if request.outputs:
+            output.logprobs.append(float(request.outputs.pop().scores.log_softmax(-1)[token]))
+
+    return on_token

@@ -1,0 +1,129 @@
+"""Keys and values that outlive their request, so that a later prompt which starts alike is not read again.
+
+An entry is one sequence's own copy. It is found by its tokens, and copied into the cache of whoever reuses it.
+"""
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spec_plugins.hf import compat
+from spec_plugins.kv_cache.layer import GrowingLayer
+from spec_plugins.kv_cache.ragged import RaggedKVCache
+
+
+class LayerSpan(NamedTuple):
+    keys: Tensor  # [1, heads, positions, head size]
+    values: Tensor
+    start: int  # the position at index 0; a window has dropped those before it
+    window: int | None
+
+    def first_needed(self, length: int) -> int:
+        """Return the first position that the token after `length` tokens attends to."""
+        return max(0, length - self.window + 1) if self.window else 0
+
+
+@dataclass(eq=False)
+class Prefix:
+    model: Hashable  # equal only for models that compute the same
+    tokens: np.ndarray
+    layers: Mapping[int, LayerSpan]  # those that hold keys of their own
+    features: Mapping[int, Tensor] = field(default_factory=dict)  # for heads, by layer: [positions, width]
+
+    @classmethod
+    def of(cls, model: Hashable, tokens: Sequence[int], cache: RaggedKVCache, slot: int, padding: int = 0) -> "Prefix":
+        """Copy a row of `cache`, which holds `tokens` after its left `padding`."""
+        row, layers = list(cache.lengths).index(slot), {}
+        for index, layer in enumerate(cache.hf_cache.layers):
+            if isinstance(layer, GrowingLayer) and layer.kv_buffers:
+                first = max(padding, cache.num_dropped(slot) if layer.window else 0)
+                keys, values = (
+                    each[row, None].clone() for each in layer.span(first, max(first, padding + len(tokens)))
+                )
+                layers[index] = LayerSpan(keys, values, first - padding, layer.window)
+        return cls(model, np.array(tokens), layers)
+
+    @cached_property
+    def nbytes(self) -> int:
+        tensors = (*self.features.values(), *(each for layer in self.layers.values() for each in layer[:2]))
+        return self.tokens.nbytes + sum(each.nbytes for each in tensors)
+
+    def can_supply(self, length: int) -> bool:
+        return length <= 0 or all(layer.start <= layer.first_needed(length) for layer in self.layers.values())
+
+    def shared_length(self, tokens: np.ndarray) -> int:
+        """Return for how many of `tokens` it has the keys, or 0 if a window has dropped some that are needed."""
+        count = min(len(tokens), len(self.tokens))
+        length = int(np.append(tokens[:count] != self.tokens[:count], True).argmax())
+        return length if self.can_supply(length) else 0
+
+
+class PrefixCache:
+    """Drops the entries that were used longest ago. Threads may share it, since an entry never changes."""
+
+    def __init__(self) -> None:
+        self._entries: list[Prefix] = []  # the most recently used comes last
+        self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._entries)
+
+    def match(self, model: Hashable, tokens: Sequence[int], touch: bool = True) -> tuple[Prefix | None, int]:
+        """Return the entry that has the longest start of `tokens`, and that length."""
+        wanted = np.array(tokens)
+        with self._lock:
+            found = ((each, each.shared_length(wanted)) for each in reversed(self._entries) if each.model == model)
+            best, length = max(found, key=lambda pair: pair[1], default=(None, 0))
+            if best is None or not length:
+                return None, 0
+            if touch:
+                self._entries.remove(best)
+                self._entries.append(best)
+        return best, length
+
+    def add(self, new: Prefix, max_bytes: int) -> None:
+        """Keep `new` in place of the entries that it covers, unless it alone is over the limit."""
+        if new.nbytes > max_bytes:
+            return
+        with self._lock:
+            others = [
+                each
+                for each in self._entries
+                if each.model != new.model or new.shared_length(each.tokens) < len(each.tokens)
+            ]
+            self._entries = [*others, new]
+            while self.nbytes > max_bytes:
+                del self._entries[0]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries = []
+
+
+def fill(hf_cache: Any, prefixes: Sequence[Prefix | None], paddings: Sequence[int], length: int) -> None:
+    """Give an empty transformers cache `length` positions: for each row its left padding, and then its prefix."""
+    some = next(filter(None, prefixes))
+    for index, layer in some.layers.items():
+        first, blocks = layer.first_needed(length), []
+        for part in range(2):
+            rows = []
+            for prefix, padding in zip(prefixes, paddings, strict=True):
+                span = (prefix or some).layers[index]
+                start, stop = (max(0, position - padding - span.start) for position in (first, length))
+                rows.append(left_padded((span.keys, span.values)[part][:, :, start:stop], length - first))
+            blocks.append(torch.cat(rows) if rows[1:] else rows[0])
+        hf_cache.update(*blocks, index)
+        compat.count_dropped_positions(hf_cache.layers[index], first)
+
+
+def left_padded(tensor: Tensor, length: int) -> Tensor:
+    """Return `tensor` [..., positions, width] with zeros before it, so that it has `length` positions."""
+    return tensor if tensor.shape[-2] == length else F.pad(tensor, (0, 0, length - tensor.shape[-2], 0))

@@ -1,0 +1,1 @@
+"""`spec-plugins serve`: OpenAI's API, as a client of the engine."""

@@ -1,0 +1,146 @@
+"""The request bodies, their limits, and OpenAI's shape of an error. A field that is not listed here is refused."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from openai.types.chat import (
+    ChatCompletionFunctionToolParam,
+    ChatCompletionMessageFunctionToolCall,
+    ChatCompletionNamedToolChoiceParam,
+)
+from openai.types.chat.completion_create_params import ResponseFormat
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+MAX_BODY_BYTES = 4 << 20
+MAX_CHOICES = 16  # `n`, times the number of prompts
+MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 20, 16, 256, 1024
+_MAX_MESSAGE = 500  # characters of an error, which may quote the request
+
+# These cannot change the answer.
+_IGNORED = {"user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key", "prompt_cache_retention"}
+
+Body = TypeVar("Body", bound="Sampling")
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+TokenId = Annotated[int, Field(strict=True)]
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message[:_MAX_MESSAGE])
+        self.param, self.status, self.code = param and param[:_MAX_MESSAGE], status, code
+
+    def body(self) -> dict[str, Any]:
+        kind = (
+            "server_error"
+            if self.status >= 500
+            else "rate_limit_error"
+            if self.status == 429
+            else "invalid_request_error"
+        )
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+Text = str | list[TextPart]
+
+
+class Message(BaseModel):
+    """Clients send an earlier reply back whole, so its other fields are dropped."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ChatCompletionMessageFunctionToolCall] | None = None
+    tool_call_id: str | None = None
+    audio: None = None
+    function_call: None = None
+
+
+class Prediction(_Strict):
+    type: Literal["content"]
+    content: Text
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class Sampling(_Strict):
+    """What both routes take. A setting that is not given is the model's own, or else OpenAI's default."""
+
+    model: str | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
+    response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {
+            key: value for key, value in body.items() if key == "assistant" or not (value is None or key in _IGNORED)
+        }
+
+
+class ChatRequest(Sampling):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[ChatCompletionFunctionToolParam] = []
+    tool_choice: Literal["none", "auto", "required"] | ChatCompletionNamedToolChoiceParam = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+    modalities: list[Literal["text"]] = []
+    store: Literal[False] = False
+
+
+class CompletionRequest(Sampling):
+    prompt: str | list[TokenId] | list[str] | list[list[TokenId]]
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    best_of: Literal[1] = 1
+    echo: Literal[False] = False
+    suffix: Literal[""] = ""
+
+
+def parse(kind: type[Body], body: bytes) -> Body:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as invalid:
+        errors = invalid.errors(include_input=False, include_url=False)
+        error = max(
+            (each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=lambda each: len(each["loc"])
+        )
+        # A member of a union is named in the location too, and is no part of the body.
+        path = [str(each) for each in error["loc"] if isinstance(each, int) or (each.islower() and "[" not in each)]
+        param = ".".join(path) or "".join(map(str, error["loc"][:1])) or None
+        cause = "this server does not take that field" if error["type"] == "extra_forbidden" else error["msg"]
+        raise ApiError(f"{param or 'The body'}: {cause}.", param) from invalid
+
+
+def text_of(content: Text | None) -> str:
+    return content if isinstance(content, str) else "".join(part.text for part in content or ())

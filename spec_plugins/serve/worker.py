@@ -1,0 +1,133 @@
+"""The engine's thread. The event loop sends it choices and aborts, and it never waits for a client."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from functools import partial
+
+from spec_plugins.engine.core import Engine
+from spec_plugins.engine.standalone import MakeRequest
+from spec_plugins.errors import describe
+from spec_plugins.request import Request
+from spec_plugins.runner.mirror import MirroredTarget
+from spec_plugins.serve.choice import Choice
+from spec_plugins.serve.metrics import Metrics
+from spec_plugins.serve.protocol import ApiError
+
+OpenEngine = Callable[[], AbstractContextManager[tuple[Engine, MakeRequest]]]
+
+_IDLE_SECONDS = 10.0  # between two signs of life to a sharded target's workers
+_logger = logging.getLogger("spec_plugins.serve")
+
+
+class EngineWorker:
+    def __init__(self, open_engine: OpenEngine, max_choices: int) -> None:
+        """`max_choices` may run and wait together. Raises what building the engine does."""
+        self.metrics, self.failure = Metrics(), Future[BaseException]()  # set if the engine ends for good
+        self._open_engine, self._max_choices = open_engine, max_choices
+        self._inbox: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
+        self._choices: dict[Request, Choice] = {}  # from their submission to their end
+        self._lock, ready = threading.Lock(), Future[MakeRequest]()
+        self._thread = threading.Thread(target=self._run, args=(ready,), name="engine", daemon=True)
+        self._thread.start()
+        self.make_request = ready.result()
+
+    def check_capacity(self, count: int) -> None:
+        if self.failure.done():
+            raise ApiError("The engine has stopped.", status=503)
+        if len(self._choices) + count > self._max_choices:
+            message = (
+                f"The server takes {self._max_choices} choices at a time, and has {len(self._choices)}. Try again."
+            )
+            raise ApiError(message, status=429, code="queue_full")
+
+    def submit(self, choices: Sequence[Choice]) -> None:
+        with self._lock:
+            self.check_capacity(len(choices))
+            self._choices |= {choice.request: choice for choice in choices}
+        self._inbox.put(partial(self._add, choices))
+
+    def abort(self, choices: Sequence[Choice]) -> None:
+        self._inbox.put(partial(self._abort, choices))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self, ready: Future[MakeRequest]) -> None:
+        try:
+            while self._serve(ready):
+                pass
+        except BaseException as error:
+            if not ready.done():
+                ready.set_exception(error)
+            with self._lock:
+                self.failure.set_result(error)
+        for request in list(self._choices):
+            self._end(request, ApiError("The engine has stopped.", status=503))
+
+    def _serve(self, ready: Future[MakeRequest]) -> bool:
+        """Run one engine. Return True if a round has failed, and a new engine is to take the waiting requests."""
+        with self._open_engine() as (engine, make_request):
+            self.metrics.stats = engine.stats
+            if not ready.done():
+                ready.set_result(make_request)
+            try:
+                while self._read_inbox(engine):
+                    for request in engine.step():
+                        self._end(request, request.error)
+                return False
+            except Exception as error:
+                if isinstance(engine.target, MirroredTarget):
+                    raise
+                waiting = [self._choices[request] for request in engine.scheduler.waiting]
+                engine.scheduler.waiting.clear()
+                self._inbox.put(partial(self._add, waiting))
+                for request in [each for each in list(self._choices) if each.slot >= 0]:
+                    self._end(request, error)
+                return True
+
+    def _read_inbox(self, engine: Engine) -> bool:
+        """Carry out what has come, and wait while there is no work. Return False once the worker is closed."""
+        while not (self._inbox.empty() and engine.has_unfinished_requests):
+            self._note_load(engine)
+            try:
+                if (command := self._inbox.get(timeout=_IDLE_SECONDS)) is None:
+                    return False
+                command(engine)
+            except queue.Empty:
+                if isinstance(engine.target, MirroredTarget):
+                    engine.target.flush()
+        self._note_load(engine)
+        return True
+
+    def _note_load(self, engine: Engine) -> None:
+        self.metrics.running.set(len(engine.scheduler.running) + len(engine.scheduler.prefilling))
+        self.metrics.waiting.set(len(engine.scheduler.waiting))
+
+    def _add(self, choices: Sequence[Choice], engine: Engine) -> None:
+        for choice in choices:
+            if choice.request in self._choices:
+                engine.add(choice.request)
+
+    def _abort(self, choices: Sequence[Choice], engine: Engine) -> None:
+        for choice in choices:
+            if choice.request in self._choices:
+                engine.abort(choice.request)
+                self._end(choice.request, None)
+
+    def _end(self, request: Request, error: Exception | None) -> None:
+        if error is not None:
+            request.finish_reason = "error"
+            _logger.error("A request failed.", exc_info=error)
+            error = (
+                error if isinstance(error, ApiError) else ApiError(f"Decoding failed ({describe(error)}).", status=500)
+            )
+        with self._lock:
+            choice = self._choices.pop(request)
+        request.on_token = None  # it refers back to the choice, and a cycle would wait for the garbage collector
+        self.metrics.note_end(choice)
+        choice.send(error)
