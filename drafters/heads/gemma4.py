@@ -64,10 +64,10 @@ class Gemma4Assistant:
 
     def _local(self, target: Any, module: Any) -> Any:
         """Return `module`, or a whole copy of one that is sharded, since one process alone runs the drafters."""
-        if not hasattr(weight := getattr(module, "weight", None), "device_mesh"):
+        if not hasattr(getattr(module, "weight", None), "device_mesh"):
             return module
         if module not in self._whole_copies:
-            whole = target_weight(target, module).to(weight.device, weight.dtype)
+            whole = target_weight(target, module).to(module.weight.device, module.weight.dtype)
             twin = nn.Linear(1, 1, False, "meta") if whole.dim() == 2 else type(module)(len(whole), module.eps)
             twin.weight, self._whole_copies[module] = nn.Parameter(whole, requires_grad=False), twin
         return self._whole_copies[module]

@@ -1,7 +1,7 @@
 """A whole pass of a decoder as one native program, with no Python between its layers.
 
-Activations are float32 whatever the model's dtype. Keys and values are read back from the cache, in its dtype, so a
-token sees the same ones whether they came in its own pass or in an earlier one.
+Activations are float32 whatever the model's dtype, though a product may round its inputs. Keys and values are read
+back from the cache, in its dtype, so a token sees the same ones whether they came in its own pass or in an earlier one.
 """
 
 from collections.abc import Iterator, Sequence

@@ -27,6 +27,15 @@ class Cpu:
         return self.dot == "sdot"
 
     @property
+    def has_bfloat16_dot(self) -> bool:
+        return "+avx512bf16" in self.features.split(",")
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """On AMD's cores that doubles the rate of products. It has not been timed on Intel's."""
+        return self.has_bfloat16_dot and self.name.startswith("znver")
+
+    @property
     def registers(self) -> int:
         return 16 if self.lanes == 8 else 32
 

@@ -38,7 +38,9 @@ class Weight:
         self._format, self._codes = fmt, codes.expect(*codes_layout)
         self._scales = scales.expect(*scales_layout) if scales and scales_layout else None
         self._input_scales = input_scales and input_scales.expect(torch.float32, K)
-        self._operators = native.compiled("integer_product" if input_scales else "float_product", fmt)
+        in_pairs = fmt == "bfloat16" and (machine := native.cpu()) and machine.multiplies_bfloat16
+        kernel = "integer_product" if input_scales else "bfloat16_product" if in_pairs else "float_product"
+        self._operators = native.compiled(kernel, fmt)
 
     @classmethod
     def of(cls, fmt: Format, *tensors: Tensor | None) -> "Weight":
@@ -49,6 +51,11 @@ class Weight:
     def packing(self) -> object:
         """How `pack` lays the input out. Weights that agree in it can share one packed input."""
         return self._operators["pack"], self._input_scales
+
+    def keep_float32_inputs(self) -> None:
+        """Never round the inputs to bfloat16, for a check that rounding must not blur."""
+        if self._format == "bfloat16":
+            self._operators = native.compiled("float_product", self._format)
 
     def rows(self, start: int, count: int) -> "Weight":
         """Return the weight of `count` of the outputs."""

@@ -45,6 +45,9 @@ def _both_logits(traits: ModelTraits) -> tuple[Tensor, Tensor]:
         model.config = model.model.config = copy.copy(model.config)
         model.config.sliding_window = _WINDOW
     decoder, positions = Decoder(ModelTraits(model)), torch.arange(_TOKENS, device="cpu")
+    layers = decoder.weights.layers
+    for linear in (decoder.weights.head, *(each for it in layers for each in (*it.qkv, it.out, *it.gate_up, it.down))):
+        linear.weight.keep_float32_inputs()
     embeddings = decoder.embed(torch.tensor(samples.tokens(model, 1, _TOKENS, 0)[0], device="cpu")).float()
     buffers = (embeddings.new_empty((2, 1, heads, _TOKENS, size)) for heads, size, _ in decoder.kv_shapes)
     caches = [LayerCache(keys, values, 0) for keys, values in buffers]

@@ -163,7 +163,7 @@ def _schema(body: Sampling) -> Schema | None:
 
 def _for_template(message: Message) -> dict[str, Any]:
     """Templates know no developer, and want a call's arguments as an object."""
-    plain = message.model_dump(exclude_none=True) | {"content": text_of(message.content)}
+    plain: Any = message.model_dump(exclude_none=True) | {"content": text_of(message.content)}
     for call in plain.get("tool_calls", ()):
         with suppress(RecursionError, ValueError):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])

@@ -140,7 +140,7 @@ class Distillation:
         budget.save()
 
     def _train(self, student: Student) -> None:
-        lengths = {}
+        lengths: dict[Path, int] = {}
         for path in self._saved():
             try:
                 length, labelled = examples.sizes(path)

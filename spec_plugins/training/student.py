@@ -37,4 +37,4 @@ def has_bfloat16_units(device: torch.device) -> bool:
     """Without them, bfloat16 products are many times slower than float32 ones."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and (machine := cpu()) is not None and "+avx512bf16" in machine.features
+    return device.type == "cpu" and (machine := cpu()) is not None and machine.has_bfloat16_dot

@@ -46,6 +46,20 @@ def test_the_float_product(isa, fmt):
         torch.testing.assert_close(whole, F.linear(x, exact, bias), atol=1e-4, rtol=0)
 
 
+def test_the_bfloat16_product(monkeypatch):
+    if not (native.cpu() and native.cpu().has_bfloat16_dot):
+        pytest.skip("this CPU has no vdpbf16ps")
+    monkeypatch.setattr(native.Cpu, "multiplies_bfloat16", True)
+    torch.manual_seed(0)
+    for N, K in ((12, 32), (13, 1056), (35, 96), (26, 8192)):
+        weight, x = (torch.randn(N, K) / K**0.5).bfloat16(), torch.randn(K, 201).T
+        layer = products.Weight.of("bfloat16", weight)
+        whole = assert_rows_are_independent(lambda rows: layer.linear(rows, None), x, "x86")  # noqa: B023
+        torch.testing.assert_close(whole, F.linear(x.bfloat16().float(), weight.float()), atol=1e-4, rtol=0)
+        layer.keep_float32_inputs()
+        torch.testing.assert_close(layer.linear(x, None), F.linear(x, weight.float()), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_the_integer_product(isa, bits):
     for N, K in ((12, 512), (35, 544), (26, 2016)):

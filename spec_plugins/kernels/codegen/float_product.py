@@ -42,11 +42,11 @@ class _Block(NamedTuple):
 
 
 def build(cpu: Cpu, fmt: Format) -> str:
-    emitter = _FloatProduct(cpu, fmt)
+    emitter = FloatProduct(cpu, fmt)
     return emitter.operators(emitter.pack, emitter.product)
 
 
-class _FloatProduct(Product):
+class FloatProduct(Product):
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu, fmt)
         most = 5 * cpu.registers // 32 if fmt == "int4" else cpu.registers // 4
@@ -54,6 +54,7 @@ class _FloatProduct(Product):
         self.staged = _Tiling(3 * cpu.registers // 16, range(3, 5), MAX_STRETCH // (1 + (cpu.lanes < 16)), True)
         # The columns of one turn of the inner loop.
         self.step = {"int4": GROUP, "float32": max(8, cpu.lanes)}.get(fmt, max(16, 2 * cpu.lanes))
+        self.packing_step, self.max_direct = 2 * cpu.lanes, MAX_DIRECT
 
     def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
         b, lanes = self.b, self.lanes
@@ -65,14 +66,17 @@ class _FloatProduct(Product):
                 with self.loop(0, K, tiling.stretch) as start:
                     length = self.min(I64(tiling.stretch), b.sub(K, start))
                     block = self.index(panel, K, self.index(start, height, b.mul(first, length)))
-                    with self.loop(0, length, 2 * lanes) as k:
-                        source = self.index(m, K, b.add(start, k))
-                        pair = [self.floats(x, self.index(half, lanes, source)) for half in range(2)]
-                        if self.fmt == "bfloat16":
-                            pair = [self.pick(pair[0], pair[1], range(odd, 2 * lanes, 2)) for odd in range(2)]
-                        for half, vector in enumerate(pair):
-                            within = self.index(self.index(half, lanes, k), rows, self.index(row, lanes))
+                    with self.loop(0, length, self.packing_step) as k:
+                        for part, vector in enumerate(self._inputs(x, self.index(m, K, b.add(start, k)))):
+                            within = self.index(self.index(part, lanes, k), rows, self.index(row, lanes))
                             self.store(vector, packed, b.add(block, within))
+
+    def _inputs(self, x: Value, source: Value) -> list[Value]:
+        """Return the vectors of `packing_step` columns."""
+        pair = [self.floats(x, self.index(half, self.lanes, source)) for half in range(2)]
+        if self.fmt == "bfloat16":
+            return [self.pick(pair[0], pair[1], range(odd, 2 * self.lanes, 2)) for odd in range(2)]
+        return pair
 
     def add_band(self, first: Value, height: Value) -> None:
         b, K = self.b, self.K
@@ -98,7 +102,7 @@ class _FloatProduct(Product):
 
     def _tilings(self, height: Value) -> Iterator[_Tiling]:
         """Yield each, inside the branch that a panel of this height takes to it."""
-        with self.b.if_else(self.b.icmp_signed("<=", height, I64(MAX_DIRECT))) as branches:
+        with self.b.if_else(self.b.icmp_signed("<=", height, I64(self.max_direct))) as branches:
             for tiling, branch in zip((self.direct, self.staged), branches, strict=True):
                 with branch:
                     yield tiling
