@@ -55,7 +55,7 @@ def test_the_python_runs(page, samples):
         if SHARDED not in sample:
             with spec_plugins.record() as runs:
                 exec(sample, names)
-            assert len(runs) >= sample.count(".generate(")
+            assert len(runs) >= sample.count(".generate")
 
 
 @pytest.mark.long
@@ -91,12 +91,14 @@ def test_the_config_file(tmp_path):
 def test_the_commands_parse():
     text = "\n".join(path.read_text() for path in PAGES.values())
     variables = dict(re.findall(r"^`?([A-Z0-9_]+)=[\"'](.*)[\"']", text, re.MULTILINE))
-    commands = re.findall(r"spec[-_]plugins ((?:generate|bench|list|check|calibrate|distill)\b[^`\n]*)", text)
+    commands = re.findall(
+        r"spec[-_]plugins ((?:generate|bench|list|check|calibrate|distill|serve|chat)\b[^`\n]*)", text
+    )
     assert len(commands) > 15
     for command in commands:
         while "$" in command:
             command = re.sub(r"\$([A-Z0-9_]+)", lambda found: variables[found[1]], command)
-        if command != "generate":
+        if command not in ("generate", "distill"):
             parser().parse_args(shlex.split(command))
 
 

@@ -176,6 +176,15 @@ def test_json_schemas_and_forced_tool_calls(chat):
         (call,) = choice.message.tool_calls
         assert call.function.name in names and json.loads(call.function.arguments)["day"] in ("mon", "tue")
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    loose = [
+        {
+            "type": "function",
+            "function": {"name": "sun", "description": None, "parameters": WEATHER | {"minContains": 1}},
+        }
+    ]
+    assert chat(tools=loose, tool_choice="required", max_tokens=80).choices[0].message.tool_calls
+    either = chat(tools=TOOLS, response_format=shape, temperature=2, seed=1, n=12, max_tokens=80).choices
+    assert {each.finish_reason for each in either} == {"stop", "tool_calls"}
     result = {"role": "tool", "tool_call_id": call.id, "content": "wet"}
     assert (
         chat(messages=[*HI, choice.message, result], tools=TOOLS, tool_choice="none").usage.prompt_tokens == 13 + 21 + 2
@@ -217,7 +226,8 @@ def test_a_prediction_is_counted_and_changes_nothing(chat):
             "response_format",
         ),
         ({"tool_choice": "required"}, 400, "tool_choice"),
-        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"messages": [1] * 500_000}, 400, "messages.0"),
+        ({"prediction": {"type": "content", "content": "a" * 5000}}, 400, "prediction"),
         ({"user": "a" * (4 << 20)}, 413, None),
     ],
 )
@@ -310,4 +320,4 @@ def test_sigterm_lets_running_requests_finish_also_on_a_sharded_target(name, pro
         live.process.send_signal(signal.SIGTERM)
         assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 98 + ["length"]
         assert live.process.wait(60) == 0 or processes > 1  # torchrun reports the signal as its own end
-    assert "engine has stopped" not in "".join(live.log)
+    assert "A request failed" not in "".join(live.log)

@@ -5,6 +5,8 @@ import signal
 import socket
 import sys
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +15,8 @@ from spec_plugins.cli import settings
 from spec_plugins.cli.arguments import API_KEY_VARIABLE
 from spec_plugins.config import AssistantConfig
 from spec_plugins.engine.builder import Resources
-from spec_plugins.engine.standalone import default_num_seqs, standalone_engine
-from spec_plugins.errors import ConfigError, SpecPluginsError, require
+from spec_plugins.engine.standalone import MakeRequest, default_num_seqs, standalone_engine
+from spec_plugins.errors import ConfigError, require
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner.mirror import follow
 from spec_plugins.runner.ranks import Ranks
@@ -73,21 +75,23 @@ def _serve(
     from spec_plugins.serve.preparation import Preparer
     from spec_plugins.serve.worker import EngineWorker
 
-    worker = EngineWorker(open_engine, max_choices)
-    try:
-        app = build_app(args.model, tokenizer, Preparer(model, tokenizer, worker.make_request, length), worker, api_key)
+    def start(make_request: MakeRequest) -> None:
+        app = build_app(args.model, tokenizer, Preparer(model, tokenizer, make_request, length), worker, api_key)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS))
-        worker.failure.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again at its end, which is a clean one
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
         listener.listen()
         host, port = listener.getsockname()[:2]
+        http = stack.enter_context(ThreadPoolExecutor(1, "http")).submit(server.run, [listener])
+        http.add_done_callback(lambda _: worker.stop())
+        stack.callback(http.result)
+        stack.callback(setattr, server, "should_exit", True)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(printable(f"Serving {args.model} at {url}"), file=sys.stderr, flush=True)
-        server.run([listener])
-    finally:
-        worker.close()
-    if worker.failure.done():
-        raise SpecPluginsError(f"The engine has stopped: {worker.failure.result()}")
+
+    worker = EngineWorker(open_engine, max_choices)
+    with ExitStack() as stack:
+        worker.run(start)
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from spec_plugins.engine.scheduler import Scheduler
+from spec_plugins.hf import compat
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
@@ -35,7 +36,7 @@ class Engine:
         remembers: bool,
     ) -> None:
         """If it `remembers`, a request that ends goes into the prefix cache."""
-        self.plan, self.stats, self.scheduler, self._proposer, self._remembers = (
+        self.plan, self.stats, self.scheduler, self.proposer, self._remembers = (
             plan,
             stats,
             scheduler,
@@ -62,7 +63,7 @@ class Engine:
             self.scheduler.start(request)
         self.stats.target_passes += 1
         for request in requests:
-            self._proposer.add(request, prefill, self.target)
+            self.proposer.add(request, prefill, self.target)
         last_states = prefill.hidden_states[-1] if prefill.hidden_states else ()
         self._num_layers = max(self._num_layers, len(last_states))
         spans = {request.slot: slice(row, row + 1) for row, request in enumerate(requests)}
@@ -71,7 +72,7 @@ class Engine:
         self._verify(verification.Sequential(trees, output, self.scheduler.process_logits), requests, trees, output)
         self.scheduler.end_round()
         for request in requests:
-            self._proposer.extend_ids(request, 0)
+            self.proposer.extend_ids(request, 0)
 
     @torch.no_grad()
     def abort(self, request: Request) -> None:
@@ -106,10 +107,11 @@ class Engine:
         """Return the requests whose prompts have failed."""
         scheduler, failed = self.scheduler, []
         capacity = scheduler.max_num_seqs if self.plan.allows(Feature.JOIN) else 1
-        while scheduler.waiting and len(scheduler.running) + len(scheduler.prefilling) < capacity:
+        while scheduler.can_admit(capacity):
             scheduler.admit(request := scheduler.waiting.popleft())
             inputs, request.num_cached = request.inputs, request.inputs.ids.shape[1]  # less what will be read
-            self.target.add_prompt(request.slot, inputs.ids, dict(inputs.model_kwargs), inputs.generation_config)
+            config = compat.without_tensors(inputs.generation_config)
+            self.target.add_prompt(request.slot, inputs.ids, dict(inputs.model_kwargs), config)
             inputs.model_kwargs.clear()  # or a finished request would hold its prompt's cache
         budget = scheduler.prefill_budget
         while scheduler.prefilling and budget > 0:
@@ -141,7 +143,7 @@ class Engine:
         with timed(stats, "draft"):
             deepest = target.max_query_len - 1
             depths = {each: max(0, min(deepest, scheduler.max_draft_len(each))) for group in groups for each in group}
-            drafts = self._proposer.propose(depths, target.batch_size, grouped=len(groups) < len(depths))
+            drafts = self.proposer.propose(depths, target.batch_size, grouped=len(groups) < len(depths))
             trees = drafts.trees
         with timed(stats, "score"):
             output = target.forward(self._forward_batch(trees))
@@ -155,10 +157,10 @@ class Engine:
             lengths = {request.slot: len(request.output_ids) - 1 for request in scheduler.running}
             target.truncate(lengths, scheduler.num_committed)
         with timed(stats, "draft"):
-            self._proposer.update(drafts, output)
+            self.proposer.update(drafts, output)
 
     def _forward_batch(self, trees: Trees) -> ForwardBatch:
-        layers = self._proposer.layers
+        layers = self.proposer.layers
         if any(request.params.output_hidden_states for request in trees):
             layers = sorted({*layers, *range(self._num_layers)})
         tokens = {request.slot: [node.input_token for node in tree.nodes] for request, tree in trees.items()}
@@ -200,7 +202,7 @@ class Engine:
         scheduler = self.scheduler
         scheduler.running = [request for request in scheduler.running if request not in requests]
         with ExitStack() as stack:
-            stack.callback(self._proposer.remove, requests, is_intact)
+            stack.callback(self.proposer.remove, requests, is_intact)
             if not scheduler.running:
                 self.target.close(scheduler.num_committed)
             elif self.plan.allows(Feature.LEAVE):

@@ -17,8 +17,12 @@ class Scheduler:
 
     ends_together = False  # whether the client waits for the slowest request before it returns any
 
-    def __init__(self, max_num_seqs: int, prefill_chunk: int = sys.maxsize) -> None:
-        """While any request runs, a step reads at most `prefill_chunk` tokens of prompts."""
+    def __init__(self, max_num_seqs: int, prefill_chunk: int = sys.maxsize, max_positions: int = sys.maxsize) -> None:
+        """While any request runs, a step reads at most `prefill_chunk` tokens of prompts.
+
+        The KV cache is a rectangle as long as its longest row. No request joins if that would exceed `max_positions`.
+        """
+        self._max_positions = max_positions
         self.max_num_seqs, self._prefill_chunk = max_num_seqs, prefill_chunk
         self.waiting: deque[Request] = deque()
         self.prefilling: dict[Request, int] = {}  # each with the `num_prefilled` at which it got its slot
@@ -34,6 +38,13 @@ class Scheduler:
     def prefill_budget(self) -> int:
         """The prompt tokens of this step. With nothing to stall, a limit only lets an abort be noticed."""
         return self._prefill_chunk * (1 if self.running else IDLE_CHUNKS)
+
+    def can_admit(self, capacity: int) -> bool:
+        """Return whether the first waiting request can have one of `capacity` slots. Alone it always can."""
+        if not self.waiting or len(requests := [*self.running, *self.prefilling, self.waiting[0]]) > capacity:
+            return False
+        longest = max(each.inputs.ids.shape[1] + len(each.output_ids) for each in requests)
+        return len(requests) == 1 or len(requests) * longest <= self._max_positions
 
     def admit(self, request: Request) -> None:
         """Give `request` the lowest free slot."""

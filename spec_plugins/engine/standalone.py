@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Protocol
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -16,18 +17,21 @@ from spec_plugins.engine.inputs import PreparedCall
 from spec_plugins.engine.scheduler import Scheduler
 from spec_plugins.engine.support import check_supported
 from spec_plugins.errors import ConfigError, UnsupportedError
-from spec_plugins.hf import compat
+from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.plan import Feature
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.request import Request
 from spec_plugins.runner.live import LiveTarget
 from spec_plugins.runner.mirror import MirroredTarget
+from spec_plugins.runner.prefill import Prefill
 from spec_plugins.runner.prefix_reuse import unsupported_model_reason
 from spec_plugins.runner.ranks import Ranks
 from spec_plugins.spec_decode.call import CallShape
 from spec_plugins.stats import Speculation
 from spec_plugins.utils.generators import OwnGenerators
 
+_KV_SHARE = 0.3  # of the memory that is free once the models are loaded
 ONE_SEQUENCE = {"num_return_sequences": 1, "num_beams": 1, "use_cache": True}  # whatever a checkpoint asks for
 
 
@@ -83,13 +87,26 @@ def standalone_engine(
             reuse = builder.prefix_reuse(layers)
         live = LiveTarget(traits, builder.factory, plan, layers, reuse)
         target = MirroredTarget(live, ranks) if ranks and ranks.is_driver else live
-        scheduler = Scheduler(max_num_seqs, prefill_chunk)
+        scheduler = Scheduler(max_num_seqs, prefill_chunk, _max_positions(traits, probe.prefill))
         engine = builder.build(plan, scheduler, probe.prefill.logits.shape[-1], max_length, target, bool(reuse))
         del probe, warm_up
+        if builder.team and (reason := plan.reasons.get(Feature.DRAFTS)):
+            warnings.warn(f"Speculative decoding does not serve this model: {reason}. Decoding plainly.", stacklevel=1)
+        if max_num_seqs > 1 and (reason := plan.reasons.get(Feature.JOIN)):
+            warnings.warn(f"Requests run one at a time: {reason}.", stacklevel=1)
         with ExitStack() as stack:
             if isinstance(target, MirroredTarget):
                 stack.callback(target.dismiss_workers)
             yield stack.enter_context(closing(engine)), make_request
+
+
+def _max_positions(traits: ModelTraits, sample: Prefill) -> int:
+    """Return how many positions the KV cache may have when a request joins. Spare rows may double them."""
+    layers = filter(compat.holds_keys, caches.self_attention(sample.model_kwargs[compat.CACHE_KEY]).layers)
+    size = sum(each[0, ..., 0, :].nbytes for layer in layers for each in (layer.keys, layer.values) if each.numel())
+    device = traits.input_device
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    return int(_KV_SHARE * free / max(1, size))
 
 
 def _prepare(traits: ModelTraits, prompts: Sequence[Sequence[int]], settings: dict[str, Any]) -> PreparedCall:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,17 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from spec_plugins.config import AssistantConfig
 from spec_plugins.engine.builder import Resources
-from spec_plugins.engine.standalone import default_num_seqs, standalone_engine
+from spec_plugins.engine.standalone import ONE_SEQUENCE, default_num_seqs, standalone_engine
 from spec_plugins.errors import ConfigError, UnsupportedError, describe
+from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.request import Request
 from spec_plugins.stats import publish
+
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p")
+# These are read by themselves, or mean nothing to continuous batching.
+_OTHER_KNOWN = {"max_new_tokens", "num_return_sequences", "eos_token_id"}
+_OTHER_KNOWN |= {"max_length", "use_cache", "bos_token_id", "pad_token_id", "cache_implementation"}
 
 
 def generate_batch(
@@ -43,10 +50,10 @@ def generate_batch(
         return {}
     copies, seed = config.num_return_sequences or 1, getattr(batching, "seed", None)
     with_logprobs, limit = getattr(batching, "return_logprobs", False), max_new_tokens or config.max_new_tokens
-    eos = config.eos_token_id if config.eos_token_id is not None else traits.config.eos_token_id
-    settings = {"generation_config": config, "num_return_sequences": 1, "eos_token_id": None if eos == -1 else eos}
-    settings |= {"return_dict_in_generate": with_logprobs, "output_scores": with_logprobs, "use_cache": True}
+    settings = _settings(model, config) | {"return_dict_in_generate": with_logprobs, "output_scores": with_logprobs}
     max_length = min(traits.context_length, max(map(len, inputs)) + (limit or sys.maxsize))
+    if limit and max_length < max(map(len, inputs)) + limit:
+        raise UnsupportedError("Speculative decoding does not serve generate_batch past the model's context.")
     slots = getattr(batching, "max_requests_per_batch", None) or default_num_seqs(traits)
     results: dict[Request, Any] = {}
     with standalone_engine(model, assistant, min(slots, copies * len(inputs)), max_length, resources) as (engine, make):
@@ -70,10 +77,30 @@ def generate_batch(
                     output.status = RequestStatus.FAILED if request.error else RequestStatus.FINISHED
                     output.error = request.error and describe(request.error)
                     bar.update()
+        for failure in engine.proposer.failures:
+            warnings.warn(failure, stacklevel=1)
         engine.stats.origins += [request.origins for request in results]
         engine.stats.row_passes += [request.num_passes for request in results]
         engine.stats.new_tokens = sum(len(request.output_ids) for request in results)
     return {output.request_id: output for output in order}
+
+
+def _settings(model: Any, config: Any) -> dict[str, Any]:
+    """Return the keywords with which `generate` does what continuous batching does with `config`.
+
+    That takes nothing from the model's own config, has no default top-k, and drops a repetition penalty.
+    """
+    neutral, given = compat.default_settings(), config.to_diff_dict()
+    changed = {name for name in given.keys() & neutral.keys() if given[name] != neutral[name]}
+    if others := changed - {*_SAMPLING, *_OTHER_KNOWN, "repetition_penalty"}:
+        raise UnsupportedError(f"Speculative decoding does not serve generate_batch with {min(others)}.")
+    if "repetition_penalty" in changed:
+        warnings.warn("generate_batch drops repetition_penalty, as transformers' own does.", stacklevel=1)
+    settings = {name: neutral[name] for name in model.generation_config.to_diff_dict().keys() & neutral.keys()}
+    settings |= {name: getattr(config, name) for name in _SAMPLING} if config.do_sample else {}
+    eos = None if config.eos_token_id == -1 else config.eos_token_id
+    settings.pop("max_new_tokens", None)
+    return settings | ONE_SEQUENCE | {"eos_token_id": eos, "pad_token_id": 0, "max_length": None}
 
 
 def _unsupported_reason(traits: ModelTraits, persistent_manager: bool, others: dict[str, Any]) -> str | None:

@@ -155,7 +155,10 @@ class Decoding:
             return None
         traits = self._traits
         reason = (
-            (traits.is_sharded and "the target is sharded")
+            (
+                (traits.is_sharded or traits.is_offloaded)
+                and "a change of its sharded or offloaded weights would not show"
+            )
             or prefix_reuse.unsupported_model_reason(traits)
             or prefix_reuse.unsupported_inputs_reason(traits, call, call.criteria.max_length)
         )

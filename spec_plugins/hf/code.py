@@ -33,16 +33,18 @@ def is_custom(modules: Sequence[nn.Module], model: Any) -> bool:
     return not all(is_from_a_library(each) for each in code if each is not None)
 
 
+def functions(modules: Sequence[nn.Module]) -> list[Any]:
+    """Return what can be called in the modules' classes and in the model's file."""
+    owners = {sys.modules[type(modules[0]).__module__], *map(type, modules)}
+    return [value for each in owners for value in vars(each).values() if callable(value) or hasattr(value, "func")]
+
+
 def is_patched(modules: Sequence[nn.Module]) -> bool:
     """Whether a module has a `forward` of its own, or a method or a function of the model's file is no library's.
 
     A wrapper may copy the name of what it wraps, so this goes by where each function was defined.
     """
-    classes = set(map(type, modules))
-    functions = [
-        value for each in {sys.modules[type(modules[0]).__module__], *classes} for value in vars(each).values()
-    ]
-    for function in functions:
+    for function in functions(modules):
         while isinstance(function := getattr(function, "func", function), FunctionType):
             if str(function.__globals__.get("__name__")).partition(".")[0] not in _WRAPPERS:
                 return True

@@ -30,6 +30,20 @@ def resolve_generation_config(model: Any, given: Any, kwargs: dict[str, Any]) ->
     return model._prepare_generation_config(given, **kwargs)
 
 
+def default_settings() -> dict[str, Any]:
+    """Return each setting of `generate` with the value that it has if no config gives one."""
+    blank = transformers.GenerationConfig()
+    names = (name for name in vars(blank) if not name.startswith("_") and name != "transformers_version")
+    return dict.fromkeys(names) | blank._get_default_generation_params()
+
+
+def without_tensors(generation_config: Any) -> Any:
+    """Return a copy that can go to another device's process. `prefill` needs none of the special tokens."""
+    config = copy.copy(generation_config)
+    vars(config).update({name: None for name, value in vars(config).items() if isinstance(value, Tensor)})
+    return config
+
+
 def stop_strings_as_criterion(settings: Any, named: dict[str, Any]) -> dict[str, Any]:
     """transformers withholds the tokenizer from a custom loop, and then fails on `stop_strings` for lack of one."""
     if settings.stop_strings is None:

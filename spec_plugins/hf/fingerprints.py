@@ -23,9 +23,17 @@ def contents(model: Any) -> list[Any]:
 
 
 def exact(model: Any) -> str:
-    """What the model computes, from all of its values. Reading them takes as long as a step of decoding."""
-    values = checksum(part for tensor in chain(model.parameters(), model.buffers()) for part in _dense_parts(tensor))
-    return hashlib.sha256(repr((values, contents(model))).encode()).hexdigest()
+    """What the model computes, from the integer sum of each row and each column of its tensors.
+
+    That reads them twice, and notices a changed value and a change of order.
+    """
+    digest = hashlib.sha256(repr(contents(model)).encode())
+    for tensor in chain(model.parameters(), model.buffers()):
+        for part in filter(torch.numel, _dense_parts(tensor)):
+            data = part.contiguous().view(-1).view(torch.uint8).view(len(part) if part.dim() > 1 else 1, -1)
+            words = data.view(torch.int64) if data.shape[1] % 8 == data.storage_offset() % 8 == 0 else data
+            digest.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy())
+    return digest.hexdigest()
 
 
 def checksum(tensors: Iterable[Tensor]) -> str:

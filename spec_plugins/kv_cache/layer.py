@@ -101,8 +101,9 @@ class GrowingLayer(DynamicLayer):
         start, count, whole = min(self.start, other.start), len(self.kv_buffers[0]), self._with_spare_rows
         rows, stop_of_both = count + len(other.kv_buffers[0]), max(stop, other_stop)
         is_current = whole and whole[0].data_ptr() == self.kv_buffers[0].data_ptr() and start == self.start
-        if not (is_current and rows <= len(whole[0]) and stop_of_both - start <= whole[0].shape[-2]):
-            shape = 1 << (rows - 1).bit_length(), _capacity(stop_of_both - start)
+        length = stop_of_both - start  # and buffers that a long row has left behind are given up
+        if not (is_current and rows <= len(whole[0]) and length <= whole[0].shape[-2] <= 2 * _capacity(length)):
+            shape = 1 << (rows - 1).bit_length(), _capacity(length)
             whole = tuple(_zeros(each, *shape) for each in self.kv_buffers)  # a mask does not hide a NaN in a gap
             self.copy_into([buffer[:count] for buffer in whole], start, stop)
         else:

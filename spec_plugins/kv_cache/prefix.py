@@ -4,9 +4,12 @@ An entry is one sequence's own copy. It is found by its tokens, and copied into 
 """
 
 import threading
+from bisect import bisect, insort
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +20,9 @@ from torch import Tensor
 from spec_plugins.hf import compat
 from spec_plugins.kv_cache.layer import GrowingLayer
 from spec_plugins.kv_cache.ragged import RaggedKVCache
+
+_KEY = attrgetter("key")
+_NEIGHBOURS = 4  # on each side. One would do, but a sliding window may have made it useless.
 
 
 class LayerSpan(NamedTuple):
@@ -48,12 +54,17 @@ class Prefix:
                     each[row, None].clone() for each in layer.span(first, max(first, padding + len(tokens)))
                 )
                 layers[index] = LayerSpan(keys, values, first - padding, layer.window)
-        return cls(model, np.array(tokens), layers)
+        return cls(model, np.array(tokens, np.int64), layers)
 
     @cached_property
     def nbytes(self) -> int:
         tensors = (*self.features.values(), *(each for layer in self.layers.values() for each in layer[:2]))
         return self.tokens.nbytes + sum(each.nbytes for each in tensors)
+
+    @cached_property
+    def key(self) -> bytes:
+        """Sorted by this, the entries that share the most with a sequence lie next to it."""
+        return self.tokens.tobytes()
 
     def can_supply(self, length: int) -> bool:
         return length <= 0 or all(layer.start <= layer.first_needed(length) for layer in self.layers.values())
@@ -69,24 +80,20 @@ class PrefixCache:
     """Drops the entries that were used longest ago. Threads may share it, since an entry never changes."""
 
     def __init__(self) -> None:
-        self._entries: list[Prefix] = []  # the most recently used comes last
-        self._lock = threading.Lock()
-
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in self._entries)
+        self.nbytes, self._lock = 0, threading.Lock()
+        self._by_age: OrderedDict[Prefix, None] = OrderedDict()  # the most recently used comes last
+        self._by_model: dict[Hashable, list[Prefix]] = {}  # in the order of their keys
 
     def match(self, model: Hashable, tokens: Sequence[int], touch: bool = True) -> tuple[Prefix | None, int]:
         """Return the entry that has the longest start of `tokens`, and that length."""
-        wanted = np.array(tokens)
+        wanted = np.array(tokens, np.int64)
         with self._lock:
-            found = ((each, each.shared_length(wanted)) for each in reversed(self._entries) if each.model == model)
+            found = ((each, each.shared_length(wanted)) for each in self._neighbours(model, wanted))
             best, length = max(found, key=lambda pair: pair[1], default=(None, 0))
             if best is None or not length:
                 return None, 0
             if touch:
-                self._entries.remove(best)
-                self._entries.append(best)
+                self._by_age.move_to_end(best)
         return best, length
 
     def add(self, new: Prefix, max_bytes: int) -> None:
@@ -94,18 +101,29 @@ class PrefixCache:
         if new.nbytes > max_bytes:
             return
         with self._lock:
-            others = [
-                each
-                for each in self._entries
-                if each.model != new.model or new.shared_length(each.tokens) < len(each.tokens)
-            ]
-            self._entries = [*others, new]
-            while self.nbytes > max_bytes:
-                del self._entries[0]
+            for each in self._neighbours(new.model, new.tokens):
+                if new.shared_length(each.tokens) == len(each.tokens):
+                    self._remove(each)
+            while self.nbytes + new.nbytes > max_bytes:
+                self._remove(next(iter(self._by_age)))
+            insort(self._by_model.setdefault(new.model, []), new, key=_KEY)
+            self._by_age[new], self.nbytes = None, self.nbytes + new.nbytes
 
     def clear(self) -> None:
         with self._lock:
-            self._entries = []
+            self.nbytes, self._by_age, self._by_model = 0, OrderedDict(), {}
+
+    def _neighbours(self, model: Hashable, tokens: np.ndarray) -> list[Prefix]:
+        entries = self._by_model.get(model, [])
+        place = bisect(entries, tokens.tobytes(), key=_KEY)
+        return entries[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
+
+    def _remove(self, entry: Prefix) -> None:
+        self._by_model[entry.model].remove(entry)
+        if not self._by_model[entry.model]:
+            del self._by_model[entry.model]
+        del self._by_age[entry]
+        self.nbytes -= entry.nbytes
 
 
 def fill(hf_cache: Any, prefixes: Sequence[Prefix | None], paddings: Sequence[int], length: int) -> None:

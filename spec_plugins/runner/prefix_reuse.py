@@ -26,7 +26,9 @@ class PrefixReuse:
 
     def __init__(self, traits: ModelTraits, engine: EngineConfig, cache: PrefixCache, layers: Sequence[int]) -> None:
         self._cache, self._layers, self._max_bytes = cache, layers, engine.prefix_cache_bytes
-        settings = frozenset(code.facts(traits)), replace(engine, prefix_cache=True), tuple(layers)
+        device, functions = traits.input_device, frozenset(map(id, code.functions(traits.modules)))
+        autocast = compat.is_autocast(device) and torch.get_autocast_dtype(device.type)
+        settings = frozenset(code.facts(traits)), functions, autocast, replace(engine, prefix_cache=True), tuple(layers)
         self._model = fingerprints.exact(traits.model), hash(settings)
 
     def cached_length(self, tokens: Sequence[int]) -> int:

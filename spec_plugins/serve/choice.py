@@ -9,6 +9,7 @@ from spec_plugins.request import Request
 from spec_plugins.serve.tool_calls import Parts, PlainText
 from spec_plugins.utils.detokenizer import Detokenizer
 
+_CONTEXT = 4  # tokens
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -45,6 +46,11 @@ class Choice:
         self.arrived_at, self.first_token_at = time.monotonic(), 0.0
         self.prompt_length, self.request.on_token = self.request.inputs.ids.shape[1], self._on_token
 
+    def continue_text(self, prompt_ids: Sequence[int]) -> None:
+        """Have the answer go on from the prompt. Some tokenizers drop the space before the first word of a text."""
+        for token in prompt_ids[-_CONTEXT:]:
+            self._detokenizer(token)
+
     def _on_token(self) -> None:
         request, token = self.request, self.request.output_ids[-1]
         self.first_token_at = self.first_token_at or time.monotonic()
@@ -71,7 +77,7 @@ class Choice:
 
     def _logprobs(self, token: int) -> list[Logprob]:
         """They are the model's own, before any temperature, penalty or constraint."""
-        if self.num_logprobs is None:
+        if self.num_logprobs is None or token in self.request.params.stop_tokens:
             return []
         logprobs = (
             self.request.outputs.pop().logits.log_softmax(-1).nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB)

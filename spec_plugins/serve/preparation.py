@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from spec_plugins.config import MIN_TEMPERATURE
 from spec_plugins.engine.standalone import ONE_SEQUENCE, MakeRequest
@@ -23,12 +23,16 @@ from spec_plugins.serve.protocol import (
     Sampling,
     text_of,
 )
-from spec_plugins.serve.tool_calls import ForcedCall, FreeCalls, PlainText
+from spec_plugins.serve.tool_calls import FreeCalls, JsonCall, PlainText
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _MAX_CHARACTERS_A_TOKEN = 64  # longer text is refused before it is tokenized
 
-Schema = tuple[str, dict[str, Any]]  # the field that it came from, and the JSON schema
+
+class Schema(NamedTuple):
+    param: str  # the field that it came from
+    schema: dict[str, Any]
+    is_strict: bool = True
 
 
 class Preparer:
@@ -46,18 +50,20 @@ class Preparer:
     def chat(self, body: ChatRequest) -> list[Choice]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        tools = [] if body.tool_choice == "none" else body.tools
+        tools = [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
         prompt, schema = self._rendered(body, tools), _schema(body)
         if tools and prompt == self._rendered(body, []):
             raise ApiError("tools: this model's chat template does not show it any.", "tools")
         parser: Callable[[], PlainText] = PlainText
-        if body.tool_choice not in ("none", "auto"):
+        is_forced = body.tool_choice not in ("none", "auto")
+        if is_forced or (tools and schema):
             name = body.tool_choice["function"]["name"] if isinstance(body.tool_choice, dict) else None
             if not (allowed := [tool for tool in tools if name in (None, tool["function"]["name"])]):
                 raise ApiError("tool_choice asks for a tool that is not among the tools.", "tool_choice")
-            parser, schema = ForcedCall, ("tools", tool_calls.call_schema(allowed))
-        elif tools and schema:
-            raise ApiError("response_format would forbid every tool call. Give tool_choice 'none'.", "response_format")
+            answer = None if is_forced or not schema else schema.schema
+            is_strict = answer is not None or any(tool["function"].get("strict") for tool in allowed)
+            parser = partial(JsonCall, {tool["function"]["name"] for tool in allowed})
+            schema = Schema("tools", tool_calls.call_schema(allowed, answer), is_strict)
         elif tools and self._response_template is None:
             raise ApiError("This model's tool calls cannot be parsed. Give tool_choice 'required'.", "tool_choice")
         elif tools:
@@ -72,7 +78,10 @@ class Preparer:
         if len(prompts) * body.n > MAX_CHOICES:
             raise ApiError(f"n times the number of prompts may be at most {MAX_CHOICES}.", "n")
         rows = [self._encoded(each, "prompt", special=True) if isinstance(each, str) else each for each in prompts]
-        return self._choices(body, rows, body.max_tokens or _COMPLETION_TOKENS, body.logprobs, _schema(body))
+        choices = self._choices(body, rows, body.max_tokens or _COMPLETION_TOKENS, body.logprobs, _schema(body))
+        for choice in choices:
+            choice.continue_text(rows[choice.index // body.n])
+        return choices
 
     def _choices(
         self,
@@ -87,10 +96,14 @@ class Preparer:
         settings, count = self._settings(body, with_logits=logprobs is not None), len(prompts) * body.n
         lengths = [self._new_tokens(len(ids), max_tokens) for ids in prompts]
         try:
-            constraints = self._schemas.constraints(schema[1], count) if schema else []
+            constraints = self._schemas.constraints(schema.schema, count, schema.is_strict) if schema else []
         except ValueError as error:
-            raise ApiError(f"The JSON schema cannot be enforced: {error}", schema and schema[0]) from error
+            raise ApiError(f"The JSON schema cannot be enforced: {error}", schema and schema.param) from error
         prediction = self._encoded(text_of(body.prediction.content), "prediction") if body.prediction else []
+        if len(prediction) > self._max_length:
+            raise ApiError(
+                f"prediction has {len(prediction)} tokens, past the context's {self._max_length}.", "prediction"
+            )
         stops, choices = [body.stop] if isinstance(body.stop, str) else body.stop, []
         for index in range(count):
             ids, length = prompts[index // body.n], lengths[index // body.n]
@@ -152,13 +165,15 @@ class Preparer:
         if len(text) > _MAX_CHARACTERS_A_TOKEN * self._max_length:
             needs = f"{param} has {len(text)} characters, and the context holds {self._max_length} tokens."
             raise ApiError(needs, param, code="context_length_exceeded")
+        if any("\ud800" <= each <= "\udfff" for each in set(text)):  # from an escape in a call's arguments
+            raise ApiError(f"{param} holds half of a surrogate pair.", param)
         return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
 
 def _schema(body: Sampling) -> Schema | None:
     wanted: Any = body.response_format or {"type": "text"}
     schema = wanted.get("json_schema", {}).get("schema", {"type": "object"})
-    return None if wanted["type"] == "text" else ("response_format", schema)
+    return None if wanted["type"] == "text" else Schema("response_format", schema)
 
 
 def _for_template(message: Message) -> dict[str, Any]:

@@ -64,11 +64,15 @@ class JsonSchemas:
         self._indexed: Any = None
         self._lock = threading.Lock()
 
-    def constraints(self, schema: Mapping[str, Any], count: int) -> list[JsonConstraint]:
-        """Raises ValueError for a schema that cannot be enforced. A `$ref` is never fetched."""
+    def constraints(self, schema: Mapping[str, Any], count: int, is_strict: bool) -> list[JsonConstraint]:
+        """Raises ValueError for a schema that cannot be enforced, or unless `is_strict` skips those of its keywords.
+
+        A `$ref` is never fetched.
+        """
         with self._lock:
             self._indexed = self._indexed or llguidance.hf.from_tokenizer(*self._arguments)
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), overrides=_JSON_STYLE)
+        options = _JSON_STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), overrides=options)
         matcher = llguidance.LLMatcher(self._indexed, grammar, log_level=0)
         if matcher.is_error():
             raise ValueError(matcher.get_error().splitlines()[0])

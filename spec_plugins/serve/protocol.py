@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 from openai.types.chat import (
-    ChatCompletionFunctionToolParam,
+    ChatCompletionFunctionTool,
     ChatCompletionMessageFunctionToolCall,
     ChatCompletionNamedToolChoiceParam,
 )
@@ -13,12 +13,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES = 16  # `n`, times the number of prompts
 MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 20, 16, 256, 1024
+_MAX_FAULTS = 1000
 _MAX_MESSAGE = 500  # characters of an error, which may quote the request
 
 # These cannot change the answer.
 _IGNORED = {"user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key", "prompt_cache_retention"}
 
 Body = TypeVar("Body", bound="Sampling")
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TokenId = Annotated[int, Field(strict=True)]
@@ -49,7 +52,7 @@ class TextPart(BaseModel):
     text: str
 
 
-Text = str | list[TextPart]
+Text = str | Items[TextPart]
 
 
 class Message(BaseModel):
@@ -59,7 +62,7 @@ class Message(BaseModel):
     content: Text | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ChatCompletionMessageFunctionToolCall] | None = None
+    tool_calls: Items[ChatCompletionMessageFunctionToolCall] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -82,7 +85,7 @@ class Sampling(_Strict):
     max_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     temperature: float | None = Field(None, ge=0, le=2)
@@ -107,20 +110,20 @@ class Sampling(_Strict):
 
 
 class ChatRequest(Sampling):
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[ChatCompletionFunctionToolParam] = []
+    tools: Items[ChatCompletionFunctionTool] = []
     tool_choice: Literal["none", "auto", "required"] | ChatCompletionNamedToolChoiceParam = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
     store: Literal[False] = False
 
 
 class CompletionRequest(Sampling):
-    prompt: str | list[TokenId] | list[str] | list[list[TokenId]]
+    prompt: str | Items[TokenId] | Items[str] | Items[Items[TokenId]]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     best_of: Literal[1] = 1
     echo: Literal[False] = False
@@ -131,6 +134,8 @@ def parse(kind: type[Body], body: bytes) -> Body:
     try:
         return kind.model_validate_json(body)
     except ValidationError as invalid:
+        if invalid.error_count() > _MAX_FAULTS:  # listing them would take seconds
+            raise ApiError(f"The body has {invalid.error_count()} unknown fields or wrong values.") from None
         errors = invalid.errors(include_input=False, include_url=False)
         error = max(
             (each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=lambda each: len(each["loc"])

@@ -2,6 +2,8 @@
 
 import json
 import uuid
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,18 +44,20 @@ class PlainText:
         return Parts(text)
 
 
-class ForcedCall(PlainText):
-    """The whole answer is one call, which a schema has shaped. One that was cut short stays text."""
+class JsonCall(PlainText):
+    """The whole answer is JSON that a schema has shaped. It stays text unless it calls one of the tools."""
 
-    def __init__(self) -> None:
-        self._text = ""
+    def __init__(self, names: Collection[str]) -> None:
+        self._names, self._text = names, ""
 
     def feed(self, text: str, is_last: bool) -> Parts:
         self._text += text
-        try:
-            return Parts(tool_calls=[_call(json.loads(self._text))]) if is_last else Parts()
-        except ValueError:
-            return Parts(self._text)
+        if not is_last:
+            return Parts()
+        with suppress(TypeError, ValueError):
+            if list(value := json.loads(self._text)) == ["name", "arguments"] and value["name"] in self._names:
+                return Parts(tool_calls=[_call(value)])
+        return Parts(self._text)
 
 
 class FreeCalls(PlainText):
@@ -64,7 +68,10 @@ class FreeCalls(PlainText):
     def __init__(self, template: Any, prompt: str, tools: list[Any]) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._parser = ResponseParser(template, prefix=prompt, tools=tools)
+        # The prompt may have opened a region, such as reasoning. Without its anchor the parser would read all of it.
+        anchors = template.get("start_anchor", ())
+        is_anchored = any(each in prompt for each in ([anchors] if isinstance(anchors, str) else anchors))
+        self._parser = ResponseParser(template, prefix=prompt if is_anchored or not anchors else "", tools=tools)
         self._held = ""  # the text since the last piece that was passed on
 
     def feed(self, text: str, is_last: bool) -> Parts:
@@ -91,16 +98,17 @@ class FreeCalls(PlainText):
                 parts.reasoning += event["text"]
 
 
-def call_schema(tools: list[Any]) -> dict[str, Any]:
-    """Return the JSON schema of a call of any of `tools`."""
+def call_schema(tools: list[Any], otherwise: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the JSON schema of a call of any of `tools`, or of an answer that fits `otherwise`."""
 
     def one(index: int, function: Any) -> dict[str, Any]:
         # Its own `$id` keeps a reference such as "#/$defs/Item" within the tool's schema.
-        parameters = {"type": "object", **(function.get("parameters") or {}), "$id": f"urn:tool:{index}"}
+        parameters = {"type": "object", **function.get("parameters", {}), "$id": f"urn:tool:{index}"}
         properties = {"name": {"const": function["name"]}, "arguments": parameters}
         return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
-    return {"anyOf": [one(index, tool["function"]) for index, tool in enumerate(tools)]}
+    answers = [] if otherwise is None else [otherwise | {"$id": "urn:answer"}]
+    return {"anyOf": [*(one(index, tool["function"]) for index, tool in enumerate(tools)), *answers]}
 
 
 def _call(value: Any) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""The engine's thread. The event loop sends it choices and aborts, and it never waits for a client."""
+"""The engine's loop. The HTTP thread sends it choices and aborts, and it never waits for a client."""
 
 import logging
 import queue
 import threading
+import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -25,19 +25,17 @@ _logger = logging.getLogger("spec_plugins.serve")
 
 class EngineWorker:
     def __init__(self, open_engine: OpenEngine, max_choices: int) -> None:
-        """`max_choices` may run and wait together. Raises what building the engine does."""
-        self.metrics, self.failure = Metrics(), Future[BaseException]()  # set if the engine ends for good
-        self._open_engine, self._max_choices = open_engine, max_choices
+        """`max_choices` may run and wait together."""
+        self.metrics, self._open_engine, self._max_choices = Metrics(), open_engine, max_choices
         self._inbox: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
         self._choices: dict[Request, Choice] = {}  # from their submission to their end
-        self._lock, ready = threading.Lock(), Future[MakeRequest]()
-        self._thread = threading.Thread(target=self._run, args=(ready,), name="engine", daemon=True)
-        self._thread.start()
-        self.make_request = ready.result()
+        self._lock, self._has_stopped = threading.Lock(), False
 
     def check_capacity(self, count: int) -> None:
-        if self.failure.done():
+        if self._has_stopped:
             raise ApiError("The engine has stopped.", status=503)
+        if count > self._max_choices:
+            raise ApiError(f"The server takes {self._max_choices} choices at a time, and this asks for {count}.", "n")
         if len(self._choices) + count > self._max_choices:
             message = (
                 f"The server takes {self._max_choices} choices at a time, and has {len(self._choices)}. Try again."
@@ -53,32 +51,34 @@ class EngineWorker:
     def abort(self, choices: Sequence[Choice]) -> None:
         self._inbox.put(partial(self._abort, choices))
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._inbox.put(None)
-        self._thread.join()
 
-    def _run(self, ready: Future[MakeRequest]) -> None:
+    def run(self, on_ready: Callable[[MakeRequest], None]) -> None:
+        """Serve until `stop`. Call it on the thread that loaded the model: another would get a second OpenMP pool."""
         try:
-            while self._serve(ready):
-                pass
-        except BaseException as error:
-            if not ready.done():
-                ready.set_exception(error)
+            goes_on = self._serve(on_ready)
+            while goes_on:
+                goes_on = self._serve(None)
+        finally:
             with self._lock:
-                self.failure.set_result(error)
-        for request in list(self._choices):
-            self._end(request, ApiError("The engine has stopped.", status=503))
+                self._has_stopped = True
+            for request in list(self._choices):
+                self._end(request, ApiError("The engine has stopped.", status=503))
 
-    def _serve(self, ready: Future[MakeRequest]) -> bool:
+    def _serve(self, on_ready: Callable[[MakeRequest], None] | None) -> bool:
         """Run one engine. Return True if a round has failed, and a new engine is to take the waiting requests."""
         with self._open_engine() as (engine, make_request):
-            self.metrics.stats = engine.stats
-            if not ready.done():
-                ready.set_result(make_request)
+            self.metrics.stats, reported = engine.stats, set[str]()
+            if on_ready:
+                on_ready(make_request)
             try:
                 while self._read_inbox(engine):
                     for request in engine.step():
                         self._end(request, request.error)
+                    for failure in set(engine.proposer.failures) - reported:
+                        _logger.warning(failure)
+                        reported.add(failure)
                 return False
             except Exception as error:
                 if isinstance(engine.target, MirroredTarget):
@@ -123,6 +123,7 @@ class EngineWorker:
         if error is not None:
             request.finish_reason = "error"
             _logger.error("A request failed.", exc_info=error)
+            traceback.clear_frames(error.__traceback__)  # they may hold a pass's tensors
             error = (
                 error if isinstance(error, ApiError) else ApiError(f"Decoding failed ({describe(error)}).", status=500)
             )

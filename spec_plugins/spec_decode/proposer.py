@@ -52,6 +52,12 @@ class Proposer:
         for drafter in self._drafters:
             stats.by_drafter.setdefault(drafter.name, Tally())
 
+    @property
+    def failures(self) -> list[str]:
+        return [
+            f"The drafter {each.name!r} stopped drafting: {each.failure}" for each in self._drafters if each.failure
+        ]
+
     def add(self, request: Request, prefill: Prefill, target: Target) -> None:
         """Give a request that was just prefilled its drafter states."""
         request.prompt_ids = features.prompt_ids(request, prefill)

@@ -49,7 +49,9 @@ def test_text_ids_and_tensors_draft_alike_and_rebuild_nothing(model, large):
         assert ours.sequences[0, 9:].tolist() == answer
         assert ours.speculation.by_drafter["prediction"].accepted > 25
     assert not store._items
-    assert "model" in generate(model, {"prediction": answer, "model": tiny(1), "draft_tokens": 2}).speculation.by_drafter
+    assert (
+        "model" in generate(model, {"prediction": answer, "model": tiny(1), "draft_tokens": 2}).speculation.by_drafter
+    )
 
 
 def test_each_row_has_its_own(model):

@@ -129,6 +129,15 @@ def test_what_a_window_has_dropped_is_not_taken_for_cached_after_a_shorter_row_j
     assert [request.num_cached for request in requests] == [0, 30]
 
 
+def test_a_long_row_keeps_out_the_requests_that_would_outgrow_the_memory(monkeypatch):
+    monkeypatch.setattr("spec_plugins.engine.standalone._max_positions", lambda *_: 250)
+    with standalone_engine(tiny(), fixed("ngram", 0), 8) as (engine, make_request):
+        for length, new_tokens in ((100, 4), *[(2, 9)] * 5):
+            engine.add(make_request([1] * length, max_new_tokens=new_tokens))
+        sizes = [(engine.step(), len(engine.scheduler.running))[1] for _ in range(4)]
+    assert sizes == [2, 2, 1, 5]
+
+
 def test_a_long_prompt_stalls_neither_a_running_request_nor_a_short_prompt():
     with standalone_engine(tiny(), fixed("ngram", 0), 3, prefill_chunk=10) as (engine, make_request):
         running, long, short = (make_request([1] * length, max_new_tokens=40) for length in (2, 100, 4))

@@ -61,3 +61,22 @@ def test_what_it_cannot_serve_is_refused_or_decoded_plainly_with_one_warning(mod
         warnings.filterwarnings("error", "Speculative")
         run(enable(tiny(), False)), run(disable(enable(tiny())))
     assert not runs
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"repetition_penalty": 2.0}, {"no_repeat_ngram_size": 2}, {"do_sample": True, "top_k": 1}]
+)
+@pytest.mark.filterwarnings("ignore")
+def test_it_takes_from_the_models_own_config_no_more_than_transformers_does(given):
+    def tokens_of(model):
+        model.config.eos_token_id = 30
+        model.generation_config.update(
+            do_sample=True, top_p=0.5, repetition_penalty=3.0, suppress_tokens=[40], eos_token_id=30
+        )
+        memory = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
+        results = model.generate_batch(PROMPTS, GenerationConfig(max_new_tokens=12, **given), memory)
+        return [each.generated_tokens for each in results.values()]
+
+    with record() as runs:
+        assert tokens_of(enable(tiny())) == tokens_of(tiny())
+    assert len(runs) == ("no_repeat_ngram_size" not in given)

@@ -59,6 +59,14 @@ def test_it_never_crosses_changed_weights_or_adapters(model):
     assert (cached(model), cached(model)) == (0, 8)
     model.model.layers[0].self_attn.k_proj.weight.data[3, 7] += 1  # no version counts this, and no sample sees it
     assert (cached(model), cached(model)) == (0, 8)
+    for weight in (model.model.embed_tokens.weight.data, model.model.layers[0].mlp.up_proj.weight.data.T):
+        weight[[5, 9]] = weight[[9, 5]]
+        assert cached(model) == 0
+    with patch("transformers.models.llama.modeling_llama.apply_rotary_pos_emb", lambda q, k, *_: (q, k)):
+        assert warm(model).speculation.cached_tokens == 0
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert warm(model).speculation.cached_tokens == 0
     tuned = get_peft_model(model, LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
     assert (cached(tuned), cached(tuned)) == (0, 8)
     with tuned.disable_adapter():

@@ -1,18 +1,18 @@
 """The parts that a tiny model cannot be made to reach through HTTP."""
 
-import queue
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from helpers import Scripted, fixed, tiny, tokenizer
 from serving import byte_tokenizer
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from spec_plugins.engine.standalone import standalone_engine
-from spec_plugins.errors import ConfigError
 from spec_plugins.serve.choice import Choice
 from spec_plugins.serve.protocol import ApiError
-from spec_plugins.serve.tool_calls import ForcedCall, FreeCalls, PlainText, response_template
+from spec_plugins.serve.tool_calls import FreeCalls, JsonCall, PlainText, response_template
 from spec_plugins.serve.worker import EngineWorker
 
 CALL = '<tool_call>\n{"name": "sun", "arguments": {"day": "mön"}}\n</tool_call>'
@@ -33,7 +33,7 @@ def test_tool_calls_are_found_however_the_text_is_cut(family, size):
         pytest.skip("needs a later transformers")
 
     def parse(text):
-        content, reasoning, calls = parsed(FreeCalls(template, "a:", []), text, size)
+        content, reasoning, calls = parsed(FreeCalls(template, "Write <tool_call></tool_call>. a:", []), text, size)
         return content.strip(), reasoning, calls
 
     assert parse(f"Let me see. {CALL}\n{CALL}") == ("Let me see.", "", [FUNCTION] * 2)
@@ -45,24 +45,41 @@ def test_tool_calls_are_found_however_the_text_is_cut(family, size):
 
 
 def test_a_forced_call_that_is_cut_short_stays_text():
-    assert parsed(ForcedCall(), '{"name": "su', 3) == ('{"name": "su', "", [])
+    assert parsed(JsonCall({"sun"}), '{"name": "su', 3) == ('{"name": "su', "", [])
     assert response_template(tokenizer(), SimpleNamespace(model_type="llama")) is None
 
 
 def test_after_a_round_has_failed_a_new_engine_takes_the_waiting_requests():
     drafter = Scripted(lambda request: 1 / 0 if request.tokens[0] == 13 else [])
-    worker, ends = EngineWorker(partial(standalone_engine, tiny(), fixed(drafter), 1), 8), queue.Queue()
-    requests = [worker.make_request([first], max_new_tokens=5) for first in (13, 14)]
-    choices = [Choice(0, request, [], PlainText(), None, False, tokenizer()) for request in requests]
-    for choice in choices:
-        choice.send = lambda item: ends.put(item) if isinstance(item, ApiError | None) else None
-    worker.submit(choices)
-    failed, finished = ends.get(timeout=60), ends.get(timeout=60)
-    worker.close()
+    worker, ends, requests = EngineWorker(partial(standalone_engine, tiny(), fixed(drafter), 1), 8), [], []
+
+    def send(item):
+        if isinstance(item, ApiError | None):
+            ends.append(item)
+        if len(ends) == 2:
+            worker.stop()
+
+    def submit(make_request):
+        requests.extend(make_request([first], max_new_tokens=5) for first in (13, 14))
+        choices = [Choice(0, request, [], PlainText(), None, False, tokenizer()) for request in requests]
+        for choice in choices:
+            choice.send = send
+        worker.submit(choices)
+
+    worker.run(submit)
+    failed, finished = ends
     assert (failed.status, finished) == (500, None) and "ZeroDivisionError" in str(failed)
     assert [request.finish_reason for request in requests] == ["error", "length"]
 
 
-def test_an_engine_that_cannot_start_raises_at_once():
-    with pytest.raises(ConfigError, match="no such folder"):
-        EngineWorker(partial(standalone_engine, tiny(), "./nowhere", 1), 8)
+def test_a_completion_keeps_the_space_before_its_first_word():
+    core = Tokenizer(models.WordLevel({f"▁w{index}": index for index in range(48)}, "▁w0"))
+    core.decoder, pieces = decoders.Metaspace(), []
+    with standalone_engine(tiny(), "ngram", 1) as (engine, make_request):
+        request = make_request([5, 9], max_new_tokens=2)
+        choice = Choice(0, request, [], PlainText(), None, False, PreTrainedTokenizerFast(tokenizer_object=core))
+        choice.send = lambda delta: pieces.append(delta.parts.content)
+        choice.continue_text([5, 9])
+        engine.add(request)
+        engine.step()
+    assert pieces == [f" w{token}" for token in request.output_ids]
