@@ -152,6 +152,8 @@ class Preparer:
         if not self._tokenizer.chat_template:
             raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
         messages, options = list(map(_for_template, body.messages)), dict[str, Any](body.chat_template_kwargs.items())
+        if "tool_calls" not in str(self._tokenizer.chat_template):
+            messages = list(map(tool_calls.with_calls_as_text, messages))
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **options

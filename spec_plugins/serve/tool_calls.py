@@ -98,6 +98,15 @@ class FreeCalls(PlainText):
                 parts.reasoning += event["text"]
 
 
+def with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """For a chat template that would drop them, as SmolLM3's does. The model would then call its tool again."""
+    calls = (
+        json.dumps({key: each["function"][key] for key in ("name", "arguments")}, ensure_ascii=False)
+        for each in message.get("tool_calls", ())
+    )
+    return message | {"content": message["content"] + "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)}
+
+
 def call_schema(tools: list[Any], otherwise: dict[str, Any] | None) -> dict[str, Any]:
     """Return the JSON schema of a call of any of `tools`, or of an answer that fits `otherwise`."""
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from spec_plugins.engine.standalone import standalone_engine
 from spec_plugins.serve.choice import Choice
 from spec_plugins.serve.protocol import ApiError
-from spec_plugins.serve.tool_calls import FreeCalls, JsonCall, PlainText, response_template
+from spec_plugins.serve.tool_calls import FreeCalls, JsonCall, PlainText, response_template, with_calls_as_text
 from spec_plugins.serve.worker import EngineWorker
 
 CALL = '<tool_call>\n{"name": "sun", "arguments": {"day": "mön"}}\n</tool_call>'
@@ -42,6 +42,12 @@ def test_tool_calls_are_found_however_the_text_is_cut(family, size):
         assert parse(f"Hm:{broken}") == (f"Hm:{broken}", "", [])
     if family == "qwen3":
         assert parse(f"<think>why</think>{CALL}") == ("", "why", [FUNCTION])
+
+
+def test_a_call_is_written_back_as_the_model_wrote_it():
+    message = {"content": "So: ", "tool_calls": [{"function": {"arguments": {"day": "mön"}, "name": "sun"}}]}
+    assert with_calls_as_text(message)["content"] == f"So: {CALL}"
+    assert with_calls_as_text({"content": "no"}) == {"content": "no"}
 
 
 def test_a_forced_call_that_is_cut_short_stays_text():
