@@ -27,6 +27,7 @@ from spec_plugins.runner.static.workspaces import WorkspacePool
 from spec_plugins.spec_decode.call import CallShape, DraftCall
 from spec_plugins.spec_decode.policy import DraftPolicy, FixedPolicy
 from spec_plugins.spec_decode.policy.adaptive import AdaptivePolicy
+from spec_plugins.spec_decode.policy.serving import ServingPolicy
 from spec_plugins.spec_decode.proposer import Proposer
 from spec_plugins.spec_decode.sampler import Vocabulary
 from spec_plugins.spec_decode.team import start_team
@@ -61,7 +62,7 @@ class EngineBuilder:
         self._prefixes = PrefixCache() if traits.is_sharded else resources.prefixes
         self._call = DraftCall(traits, shape, self.factory, resources.drafter_cache, resources.prefixes)
         # A drafter's own random draws must not move the generator whose noise the verifier shares.
-        shares_noise = resolve(config, False, self._plugins)[1].shares_noise
+        shares_noise = resolve(config, False, self._plugins)[1].shares_noise and not shape.has_own_generators
         self._isolation: AbstractContextManager[Any] = OwnGenerators() if shares_noise else nullcontext()
         with timed(stats, "setup"), torch.no_grad(), self._isolation:
             find = partial(find_drafter, store=self._plugins)
@@ -124,7 +125,10 @@ class EngineBuilder:
                 costs = RoundCosts(self.factory.cost(traits), mean_rows, call.prompt_length)
             # With the prefix cache, a draft's pass over a prompt serves the later calls too.
             horizon = sys.maxsize if self.factory.engine.prefix_cache else max_new_tokens
-            policy = AdaptivePolicy(self.team, costs, vocab_size, horizon, scheduler.ends_together)
+            if scheduler.ends_together or not plan.allows(Feature.JOIN):
+                policy = AdaptivePolicy(self.team, costs, vocab_size, horizon, scheduler.ends_together)
+            else:
+                policy = ServingPolicy(self.team, costs, vocab_size, horizon, scheduler.load)
         else:
             policy = FixedPolicy(self.team, int(draft_tokens))
         vocabulary = Vocabulary(vocab_size, traits.placeholders)

@@ -39,6 +39,10 @@ class Scheduler:
         """The prompt tokens of this step. With nothing to stall, a limit only lets an abort be noticed."""
         return self._prefill_chunk * (1 if self.running else IDLE_CHUNKS)
 
+    def load(self) -> int:
+        """Return how many requests will run once the prompts are read."""
+        return min(self.max_num_seqs, len(self.running) + len(self.prefilling) + len(self.waiting))
+
     def can_admit(self, capacity: int) -> bool:
         """Return whether the first waiting request can have one of `capacity` slots. Alone it always can."""
         if not self.waiting or len(requests := [*self.running, *self.prefilling, self.waiting[0]]) > capacity:

@@ -72,10 +72,12 @@ def standalone_engine(
         if call.criteria.max_length > max_length:
             raise ConfigError(f"The request may reach {call.criteria.max_length} tokens, past {max_length}.")
         verifier = resolve(config, call.params.do_sample, resources.plugins)[1]
+        if seed is None and verifier.shares_noise:
+            seed = int(torch.randint(1 << 31, (), device="cpu"))
         return call.requests(verifier, None if seed is None else OwnGenerators(seed))[0]
 
     warm_up = _prepare(traits, [[1]] * max_num_seqs, {"max_new_tokens": max_length - 1, **ONE_SEQUENCE})
-    shape = CallShape(max_num_seqs, expected_rows=expected_rows)
+    shape = CallShape(max_num_seqs, expected_rows=expected_rows, has_own_generators=True)
     with closing(EngineBuilder.on_every_rank(traits, config, shape, resources, Speculation())) as builder:
         verifier = resolve(config, False, resources.plugins)[1]
         conditions = {"verifier": verifier, "shares_noise": verifier.shares_noise, "settings_by_request": True}

@@ -29,6 +29,7 @@ class CallShape:
     has_encoder_input: bool = True  # False if an encoder-decoder is given only its encoder's outputs
     media: MediaPrompt | None = None
     expected_rows: int | None = None  # if the batch will seldom be full
+    has_own_generators: bool = False  # each request that shares noise draws it from a generator of its own
 
 
 class DraftCall(Call):

@@ -138,6 +138,23 @@ def test_a_long_row_keeps_out_the_requests_that_would_outgrow_the_memory(monkeyp
     assert sizes == [2, 2, 1, 5]
 
 
+@pytest.mark.parametrize(("requests", "drafts"), [(1, True), (2, True), (12, False)])
+def test_under_load_a_draft_model_reads_nothing(requests, drafts, large, monkeypatch):
+    """A pass costs the same up to 8 tokens, and from there on in proportion."""
+    monkeypatch.setattr(
+        "spec_plugins.runner.costs.ModelCost.__call__", lambda _, rows, width, context: max(8, rows * width)
+    )
+    with standalone_engine(tiny(), priced(ModelDrafter(tiny()), 0.05), 12, prefill_chunk=8, expected_rows=1) as (
+        engine,
+        make,
+    ):
+        for _ in range(requests):
+            engine.add(make([1, 2, 3, 4] * 3, max_new_tokens=40))
+        for _ in range(30):
+            engine.step()
+    assert bool(engine.stats.drafted) == drafts
+
+
 def test_a_long_prompt_stalls_neither_a_running_request_nor_a_short_prompt():
     with standalone_engine(tiny(), fixed("ngram", 0), 3, prefill_chunk=10) as (engine, make_request):
         running, long, short = (make_request([1] * length, max_new_tokens=40) for length in (2, 100, 4))

@@ -130,12 +130,12 @@ class AdaptivePolicy(DraftPolicy):
         worth = tuning.BATCH_WORTH ** (1 - 1 / len(self._weights)) if self._ends_together else 1.0
         return worth * sum(map(float.__mul__, weights, probabilities.values())) / sum(weights)
 
-    def _prior_throughput(self, drafter: DrafterSlot) -> float:
-        """Return the throughput of `drafter` alone, at its best fixed length and its expected acceptance."""
+    def _prior_throughput(self, drafter: DrafterSlot, acceptance: float | None = None) -> float:
+        """Return the throughput of `drafter` alone at its best fixed length, by default at its recent acceptance."""
         if drafter.is_free:
             return 1.0
-        declared = drafter.declared
-        gains = accumulate(drafter.acceptance.value**size for size in range(MAX_DRAFT_LEN))
+        declared, acceptance = drafter.declared, acceptance or drafter.acceptance.value
+        gains = accumulate(acceptance**size for size in range(MAX_DRAFT_LEN))
         times = (
             self._costs(1 + size) + size * declared.cost + (size > 0) * declared.round_cost
             for size in range(MAX_DRAFT_LEN)
