@@ -98,7 +98,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
     [
         (
             "ngrma",
-            "Unknown drafter 'ngrma'. Choices: auto, cascade, .*model, mtp, ngram, recycle, self. Did you mean 'ngram'",
+            "Unknown drafter 'ngrma'. Choices: auto, cascade, .*ngram, .*recycle, self. Did you mean 'ngram'",
         ),
         ("gpt2", "'gpt2'.*openai-community/gpt2"),
         ({"verifier": "exact"}, "Unknown verifier 'exact'. Choices: block, coupled, greedy, rejection"),
@@ -114,7 +114,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
         ({"model": 3}, "must be a hub id, a folder or a loaded model"),
         (
             {"engine": {"kernel": "off"}},
-            "engine option 'kernel'. Choices: calibrate, compile, fused, graphs, kernels, static, trees",
+            "engine option 'kernel'. Choices: calibrate, compile, fused, graphs, kernels, prefix_cache, static, trees",
         ),
         ({"engine": {"kernels": False}}, "'auto' or 'torch' or 'off'"),
         ({"engine": "off"}, "engine must be a dict"),

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from spec_plugins.kernels import formats
+from spec_plugins.kernels.native import cpu
 from spec_plugins.kernels.products import Weight
 
 ROWS = (1, 4, 8, 16, 32, 128)
@@ -27,6 +28,11 @@ def main() -> None:
         "bfloat16, F.linear": [lambda x, weight=weight: F.linear(x.bfloat16(), weight) for weight in half],
         "bfloat16": [native("bfloat16", weight) for weight in half],
     }
+    if (machine := cpu()) and machine.multiplies_bfloat16:
+        weights = [Weight.of("bfloat16", weight) for weight in half]
+        for weight in weights:
+            weight.keep_float32_inputs()
+        cases["bfloat16, float inputs"] = [partial(weight.linear, bias=None) for weight in weights]
     for fmt in ("int8", "int4"):
         stored = [formats.quantize(weight, formats.WEIGHT_BITS[fmt]) for weight in single]
         cases[f"{fmt}, float inputs"] = [native(fmt, *each) for each in stored]

@@ -91,7 +91,7 @@ def _settings(model: Any, config: Any) -> dict[str, Any]:
     That takes nothing from the model's own config, has no default top-k, and drops a repetition penalty.
     """
     neutral, given = compat.default_settings(), config.to_diff_dict()
-    changed = {name for name in given.keys() & neutral.keys() if given[name] != neutral[name]}
+    changed = {name for name in given.keys() & neutral.keys() if given[name] != (neutral[name] or False)}
     if others := changed - {*_SAMPLING, *_OTHER_KNOWN, "repetition_penalty"}:
         raise UnsupportedError(f"Speculative decoding does not serve generate_batch with {min(others)}.")
     if "repetition_penalty" in changed:

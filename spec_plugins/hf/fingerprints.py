@@ -32,7 +32,7 @@ def exact(model: Any) -> str:
         for part in filter(torch.numel, _dense_parts(tensor)):
             data = part.contiguous().view(-1).view(torch.uint8).view(len(part) if part.dim() > 1 else 1, -1)
             words = data.view(torch.int64) if data.shape[1] % 8 == data.storage_offset() % 8 == 0 else data
-            digest.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy())
+            digest.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

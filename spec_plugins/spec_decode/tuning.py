@@ -17,6 +17,6 @@ RETRY_SHARE = 0.015  # of the time, that may go into retrying what is not profit
 MAX_IDLE_ROUNDS = 16  # after which it is retried, unless that would take more than the share above
 MAX_LONE_COST = 0.5  # the most that a token of the only drafter is taken to cost, since the user asked for it
 
-# For a server. These are set by hand, from integration/benchmarks/servers.py.
+# For a server. These are not fitted.
 MIN_GAIN_UNDER_LOAD = 1.25  # that a costly drafter must promise, to pay for reading all that the target does
 LIKELY_LENGTH = 128  # tokens that an answer is taken to go on for, at most

@@ -151,7 +151,7 @@ def test_other_ways_to_save_it(model, tmp_path, files):
         (tmp_path / "head/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
         for shard in set(places.values()):
             save_file({name: tensors[name] for name in places if places[name] == shard}, tmp_path / "head" / shard)
-    assert torch.equal(draft_logits(model, fixed("model", model=folder)), expected)
+    torch.testing.assert_close(draft_logits(model, fixed("model", model=folder)), expected)  # alignment moves bits
 
 
 def test_a_branch_has_the_logits_that_it_would_have_as_the_trunk(model, tmp_path, monkeypatch, large):

@@ -64,7 +64,13 @@ def test_what_it_cannot_serve_is_refused_or_decoded_plainly_with_one_warning(mod
 
 
 @pytest.mark.parametrize(
-    "given", [{}, {"repetition_penalty": 2.0}, {"no_repeat_ngram_size": 2}, {"do_sample": True, "top_k": 1}]
+    "given",
+    [
+        {"output_attentions": False},
+        {"repetition_penalty": 2.0},
+        {"no_repeat_ngram_size": 2},
+        {"do_sample": True, "top_k": 1},
+    ],
 )
 @pytest.mark.filterwarnings("ignore")
 def test_it_takes_from_the_models_own_config_no_more_than_transformers_does(given):

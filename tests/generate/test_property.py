@@ -6,12 +6,13 @@ from functools import partial
 
 import pytest
 import torch
-from families import DECODERS, RECURRENT, seq2seq, served
+from families import COMPRESSED, DECODERS, RECURRENT, seq2seq, served
 from helpers import VOCAB, Counting, assert_same, batch, batch_oracle, branching, priced, tiny, tokenizer
 from spec_drafters.model import ModelDrafter
 from spec_drafters.self_draft import SelfDrafter
 
 from spec_plugins import enable
+from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native
 
 CASES = int(os.environ.get("SPEC_PLUGINS_CASES", "80"))
@@ -58,11 +59,13 @@ def test_equals_plain_generate(seed, large):
     inputs = batch(*lengths, seed=seed) | {"max_new_tokens": rng.randint(3, 30)}
     coupled = rng.random() < 0.25
     inputs |= {"do_sample": True, "temperature": 0.7} if coupled else {}
-    static = family not in (*RECURRENT, "phi3", "bloom")
+    static = family not in (*RECURRENT, *COMPRESSED, "phi3", "bloom")
 
     def run(assistant, **more):
         model = enable(build(family, seed))  # dynamic RoPE remembers its last call
         settings = inputs | options(random.Random(seed), len(lengths), static) | more
+        if ModelTraits(model).has_residual_streams:  # whose hidden states are refused
+            settings.pop("output_hidden_states", None)
         torch.manual_seed(seed)
         return model.generate(settings.pop("prompt"), assistant=assistant, **settings)
 
