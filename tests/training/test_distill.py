@@ -113,9 +113,10 @@ def test_a_run_that_is_stopped_at_every_stage_ends_as_one_that_was_not(distill, 
     answering = raising(monkeypatch, examples, "answer", 3, kill)
     with pytest.raises(KilledError):
         distill(*kind)
+    handler = signal.getsignal(signal.SIGINT)
     steps = raising(monkeypatch, Trainer, "_step", 4, lambda: signal.raise_signal(signal.SIGINT))
     assert "The same command goes on" in distill(*kind, status=130).err
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     with monkeypatch.context() as patch, pytest.raises(KilledError):
         patch.setattr("spec_plugins.training.trainer.SAVE_SECONDS", 0)
         raising(patch, Trainer, "_step", 3, kill)
