@@ -85,6 +85,8 @@ def unsupported_inputs_reason(traits: ModelTraits, inputs: ModelInputs, max_leng
         return f"the call passes {min(others)} to the model"
     if type(given.get(compat.CACHE_KEY)) is not DynamicCache or inputs.num_cached:
         return "the call has a static cache, or one of its own"
+    if inputs.generation_config.prefill_chunk_size:  # some versions of transformers then read the prefix again
+        return "the call sets prefill_chunk_size"
     if max_length > traits.first_boundary:
         return "the call may reach a change of RoPE frequencies"
     mask = given.get("attention_mask", torch.ones_like(inputs.ids)).long()

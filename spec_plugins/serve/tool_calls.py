@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 # What the chat templates of SmolLM3, Hermes and many others teach, for those that bring no response template.
@@ -32,7 +33,8 @@ def response_template(tokenizer: Any, config: Any) -> Any:
         from transformers.cli.serving.utils import get_response_template
     except ImportError:  # an older transformers
         return None
-    return get_response_template(tokenizer, config) or (
+    model = SimpleNamespace(config=config, model_type=config.model_type)  # some versions take a model, some its config
+    return get_response_template(tokenizer, model) or (
         _TAGGED_JSON if "<tool_call>" in str(tokenizer.chat_template) else None
     )
 

@@ -103,6 +103,7 @@ def test_requests_join_and_leave(family, assistant, large, monkeypatch):
     assert engine.stats.accepted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
 @pytest.mark.parametrize("assistant", ["model", "static"])
 def test_prompts_are_read_in_chunks_from_their_cached_prefixes(family, assistant, monkeypatch):

@@ -51,7 +51,7 @@ def test_the_next_turn_reads_only_what_is_new(model):
     first = warm(model)
     assert first.speculation.cached_tokens == 0
     assert cached(model, prompt=torch.cat([first.sequences, PROMPT], 1)) == first.sequences.shape[1] - 1
-    assert cached(model) == cached(model, prefill_chunk_size=2) == PROMPT.shape[1] - 1
+    assert cached(model) == PROMPT.shape[1] - 1
     assert cached(enable(disable(model))) == 0
 
 
@@ -127,6 +127,7 @@ def test_an_interrupted_call_leaves_nothing(model):
         ("more than left padding", {"attention_mask": torch.tensor([[1, 0, 1, 1, 1, 1, 1, 1, 1]])}),
         ("own tokens", {"position_ids": torch.arange(5, 14)[None]}),
         ("output_hidden_states", {"output_hidden_states": True}),
+        ("prefill_chunk_size", {"prefill_chunk_size": 2}),
         ("static cache", {"cache_implementation": "static"}),
     ],
 )

@@ -20,7 +20,7 @@ from spec_plugins.cli import main
 from spec_plugins.training import examples
 from spec_plugins.training.trainer import Trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 DRAFT, HEAD = ("--draft", "draft"), ("--head", "eagle3")
 
@@ -182,7 +182,6 @@ def test_what_cannot_be_trained_is_refused_with_its_cause(distill):
     assert "one distinct prompt" in distill(*HEAD, status=2).err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [DRAFT, HEAD])
 @pytest.mark.parametrize("target", ["adapter", "int8", "bnb-8bit", "offloaded", "gpt2", "sampled", "bfloat16"])
 def test_targets(distill, kind, target, monkeypatch):
@@ -212,7 +211,6 @@ def test_an_adapter_for_an_encoder_decoder_on_conversations(distill):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("draft", ["mixtral", "llava"])
 def test_a_draft_with_experts_or_a_vision_tower_loads_with_its_adapter(distill, draft):
     save_with_tokenizer(vision_language(47) if draft == "llava" else decoder(draft), "other")
