@@ -1,6 +1,5 @@
 """`spec-plugins bench`."""
 
-import sys
 import warnings
 from argparse import Namespace
 from pathlib import Path
@@ -11,7 +10,7 @@ from spec_plugins.bench.runs import Bench
 from spec_plugins.cli import planning
 from spec_plugins.errors import ConfigError, require
 from spec_plugins.utils.files import write
-from spec_plugins.utils.terminal import printable
+from spec_plugins.utils.terminal import printable, say
 from spec_plugins.workload.placement import is_first_process
 
 
@@ -28,18 +27,18 @@ def run(args: Namespace) -> None:
     results = plan.blank() if args.restart else plan.start(path)
     if results.finished:
         _show(results, page)
-        _say(f"Nothing was measured: {path} holds this whole run. Pass --restart to measure again.")
+        say(f"Nothing was measured: {path} holds this whole run. Pass --restart to measure again.")
         return
     if results.begun:
-        _say(f"Going on with the unfinished run in {path}.")
+        say(f"Going on with the unfinished run in {path}.")
     try:
         Bench(plan, results, path).run()
     except KeyboardInterrupt:  # it still shows the prompts that it finished
         if results.begun:
-            _say(f"Saved to {path}. The same command{' without --restart' * args.restart} goes on from here.")
+            say(f"Saved to {path}. The same command{' without --restart' * args.restart} goes on from here.")
             _show(results, page)
         raise
-    _say(f"Saved to {path}.")
+    say(f"Saved to {path}.")
     _show(results, page)
 
 
@@ -83,9 +82,5 @@ def _show(results: Results, path: Path | None) -> None:
         from spec_plugins.bench import page
 
         write(path, page.render(results))
-        _say(f"The report is in {path}.")
+        say(f"The report is in {path}.")
     print(printable(report.render(results)), flush=True)
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)

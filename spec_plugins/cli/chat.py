@@ -11,14 +11,13 @@ import torch
 
 from spec_plugins.cli import settings
 from spec_plugins.cli.streaming import Printer, summary
-from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import ConfigError
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.hook import enable
 from spec_plugins.prompts import Message
 from spec_plugins.stats import record
 from spec_plugins.utils.signals import deferred_interrupt
-from spec_plugins.utils.terminal import printable
+from spec_plugins.utils.terminal import say
 from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import processes
 
@@ -28,17 +27,17 @@ _HELP = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D leaves.
 def run(args: Namespace) -> None:
     if processes() > 1:
         raise ConfigError("chat runs in one process. For a sharded target, use serve.")
-    _assistant(args, saved=None)  # a wrong flag fails before the model loads
+    settings.lasting_assistant(args, saved=None)  # a wrong flag fails before the model loads
     workload = settings.workload(args)
     model, tokenizer = workload.load()
     if not tokenizer.chat_template:
         raise ConfigError(f"{args.model} has no chat template. Use generate.")
-    enable(model, _assistant(args, saved=getattr(model.generation_config, "assistant", None)))
+    enable(model, settings.lasting_assistant(args, saved=getattr(model.generation_config, "assistant", None)))
     torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     if sys.stdin.isatty():
         with suppress(ImportError):  # Windows has its own line editing
             import_module("readline")
-        _say(_HELP)
+        say(_HELP)
     system, turns = [Message("system", args.system)] if args.system else [], list[Message]()
     while (text := _read()) not in (None, "/exit"):
         if text == "/clear":
@@ -48,9 +47,9 @@ def run(args: Namespace) -> None:
                 asked, arguments = _fitted(workload, model, tokenizer, system, [*turns, Message("user", text)])
                 turns = [*asked, Message("assistant", _answer(model, tokenizer, arguments, args.show_drafts))]
             except ConfigError as error:
-                _say(f"spec-plugins: {error}")
+                say(f"spec-plugins: {error}")
             except KeyboardInterrupt:  # a second one, while the prompt was being read
-                _say("\nThat turn is dropped.")
+                say("\nThat turn is dropped.")
 
 
 def _read() -> str | None:
@@ -64,7 +63,7 @@ def _read() -> str | None:
     except UnicodeDecodeError as error:
         raise ConfigError(f"The input is not valid {error.encoding}.") from error
     except KeyboardInterrupt:
-        _say("")
+        say("")
         return ""
     return "\n".join([*lines, line]).removeprefix("\ufeff").strip()
 
@@ -78,7 +77,7 @@ def _fitted(
     most = context - min(workload.settings["max_new_tokens"], context // 4)
     while turns[1:] and len(workload.encode(tokenizer, (*system, *turns))) > most:
         turns = turns[max(2, len(turns) // 4 * 2) :]  # many at once, since the rest must then be read anew
-        _say("The context is full, so the earlier half of the conversation is dropped.")
+        say("The context is full, so the earlier half of the conversation is dropped.")
     return turns, workload.arguments(model, tokenizer, [(*system, *turns)])
 
 
@@ -92,16 +91,5 @@ def _answer(model: Any, tokenizer: Any, arguments: dict[str, Any], show_drafts: 
         )
     new = sequences[0, 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1] :]
     if show_drafts:
-        _say(summary(len(new), time.perf_counter() - start, runs[0] if runs else None))
+        say(summary(len(new), time.perf_counter() - start, runs[0] if runs else None))
     return tokenizer.decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def _assistant(args: Namespace, saved: Any) -> AssistantConfig:
-    if args.assistant == "none":
-        return settings.with_prefix_cache(args, AssistantConfig(draft_tokens=0))
-    config = settings.assistant_config(args, args.assistant, settings.default_assistant(args, saved))
-    return settings.with_prefix_cache(args, config)
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)

@@ -1,7 +1,6 @@
 """`spec-plugins distill`."""
 
 import shlex
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from spec_plugins import prompts
 from spec_plugins.cli import settings
 from spec_plugins.errors import ConfigError, require
 from spec_plugins.training.folder import Job, RunFolder
-from spec_plugins.utils.terminal import printable
+from spec_plugins.utils.terminal import printable, say
 from spec_plugins.workload.placement import is_first_process, processes
 
 
@@ -63,4 +62,4 @@ def _report(args: Namespace, folder: RunFolder) -> str:
 
 def _say(text: str) -> None:
     if is_first_process():
-        print(printable(text), file=sys.stderr)
+        say(text)

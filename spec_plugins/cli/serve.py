@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -20,7 +19,7 @@ from spec_plugins.errors import ConfigError, require
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner.mirror import follow
 from spec_plugins.runner.ranks import Ranks
-from spec_plugins.utils.terminal import printable
+from spec_plugins.utils.terminal import say
 from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import is_first_process
 
@@ -87,7 +86,7 @@ def _serve(
         stack.callback(http.result)
         stack.callback(setattr, server, "should_exit", True)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        print(printable(f"Serving {args.model} at {url}"), file=sys.stderr, flush=True)
+        say(f"Serving {args.model} at {url}")
 
     worker = EngineWorker(open_engine, max_choices)
     with ExitStack() as stack:
@@ -108,12 +107,8 @@ def _bound(host: str, port: int) -> socket.socket:
 
 def _assistant(args: Namespace, saved: Any) -> AssistantConfig:
     """Add a drafter for the requests' predictions. Only `coupled` makes a seed's sample independent of the load."""
-    if args.assistant == "none":
-        config = AssistantConfig(draft_tokens=0)
-    else:
-        config = settings.assistant_config(args, args.assistant, settings.default_assistant(args, saved))
+    config = settings.lasting_assistant(args, saved)
     if config.verifier not in (None, "coupled"):
         raise ConfigError(f"serve verifies with 'coupled', and the setting names the verifier {config.verifier!r}.")
     drafters = ["prediction", {"drafter": config.drafter, **config.drafter_options}]
-    team = replace(config, drafter="cascade", drafter_options={"drafters": drafters}, verifier="coupled")
-    return settings.with_prefix_cache(args, team)
+    return replace(config, drafter="cascade", drafter_options={"drafters": drafters}, verifier="coupled")

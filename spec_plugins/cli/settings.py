@@ -55,8 +55,12 @@ def assistant_config(args: Namespace, chosen: str | None, default: Any) -> Assis
     return config
 
 
-def with_prefix_cache(args: Namespace, config: AssistantConfig) -> AssistantConfig:
-    """Turn it on: with the size in the flag, else that in `config`, else the default."""
+def lasting_assistant(args: Namespace, saved: Any) -> AssistantConfig:
+    """For a command that answers many prompts. The prefix cache's size is the flag's, the setting's or the default."""
+    if args.assistant == "none":
+        config = AssistantConfig(draft_tokens=0)
+    else:
+        config = assistant_config(args, args.assistant, default_assistant(args, saved))
     size = config.engine.prefix_cache or True if args.prefix_cache_gb is None else round(args.prefix_cache_gb * 2**30)
     return replace(config, engine=replace(config.engine, prefix_cache=size))
 

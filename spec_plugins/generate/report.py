@@ -38,7 +38,7 @@ def note_unused(
     for drafter in team:
         if drafter.failure:
             stats.reasons[drafter.name] = drafter.failure
-            warn(f"The drafter {drafter.name!r} stopped drafting: {drafter.failure}")
+            warn(drafter.failure_warning)
         elif not (drafter.is_free or drafter.was_asked):
             reason = "it was not expected to save as much time as it costs (a number in draft_tokens forces it)"
             stats.reasons[drafter.name] = reason if plan.allows(Feature.DRAFTS) else "the target decodes plainly"

@@ -40,6 +40,10 @@ class DrafterSlot:
         self.tokens_per_step = MovingAverage(1, tuning.COST_PRIOR_WEIGHT)
 
     @property
+    def failure_warning(self) -> str:
+        return f"The drafter {self.name!r} stopped drafting: {self.failure}"
+
+    @property
     def costly_helper(self) -> "DrafterSlot | None":
         return next((each for each in reversed(self.helpers) if not each.is_free), None)
 

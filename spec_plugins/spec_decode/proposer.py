@@ -54,9 +54,7 @@ class Proposer:
 
     @property
     def failures(self) -> list[str]:
-        return [
-            f"The drafter {each.name!r} stopped drafting: {each.failure}" for each in self._drafters if each.failure
-        ]
+        return [each.failure_warning for each in self._drafters if each.failure]
 
     def add(self, request: Request, prefill: Prefill, target: Target) -> None:
         """Give a request that was just prefilled its drafter states."""
