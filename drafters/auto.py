@@ -1,12 +1,9 @@
 """The drafter behind `assistant=True`: a team, of which the draft policy takes what is profitable in each round."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from spec_plugins import Call, ConfigError, Drafter, Team, UnsupportedError
@@ -24,7 +21,6 @@ _MEMORY_FOR_A_COPY = 2.5  # times the target's weights
 _COPY_BITS = {torch.float32: 8, torch.bfloat16: 4, torch.float16: 4}  # by the target's dtype
 _MIN_TOKENS_FOR_4_BITS = 64  # in which it saves the time that it takes to build
 _MAX_HIDDEN_STATES = 0.1  # values, for each of the target's parameters
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -89,19 +85,10 @@ def _bits_of_a_copy(call: Call, has_draft: bool) -> int | None:
         return None
     if bits == 4 and (has_draft or call.max_new_tokens < _MIN_TOKENS_FOR_4_BITS):  # beside a draft it gains nothing
         return None
-    if _MEMORY_FOR_A_COPY * target.dtype.itemsize * count > _total_memory():
+    if _MEMORY_FOR_A_COPY * target.dtype.itemsize * count > call.total_memory:
         return None
     try:
         cached_copy(call, target, bits, "native")
     except (ConfigError, UnsupportedError):
         return None
     return bits
-
-
-def _total_memory() -> int:
-    """Not what is free now, or one call could draft in two ways."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)

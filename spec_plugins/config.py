@@ -11,6 +11,7 @@ from spec_plugins.api.drafter import Drafter
 from spec_plugins.api.verifier import Verifier
 from spec_plugins.errors import ConfigError
 from spec_plugins.utils.files import read_text
+from spec_plugins.utils.memory import total_memory
 from spec_plugins.utils.options import construct
 
 if sys.version_info >= (3, 11):
@@ -50,7 +51,9 @@ class Engine:
 
     @property
     def prefix_cache_bytes(self) -> int:
-        return PREFIX_CACHE_BYTES if self.prefix_cache is True else int(self.prefix_cache)
+        if self.prefix_cache is True:
+            return min(PREFIX_CACHE_BYTES, total_memory() // 8)
+        return int(self.prefix_cache)
 
     @property
     def is_static(self) -> bool:

@@ -25,6 +25,7 @@ class Call(Protocol):
     max_new_tokens: int  # the most that a row may gain
     device: torch.device  # where the target runs, even if its weights are offloaded
     on_device: bool  # whether its rounds stay on the device, as on an accelerator: reading a value then costs a wait
+    total_memory: int  # the bytes of host memory that the process may use; unlike what is free, the same in each call
     tokenizer: Any  # the one that `generate` was given, or None
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
@@ -135,6 +136,7 @@ class DraftRequest:
     source: Sequence[int] = ()  # the encoder's input, where that is text
     ahead: int = 0  # how many of `tokens`, at their end, are another drafter's; only for a state that `looks_ahead`
     prediction: Sequence[int] = ()  # what a server's client expects the answer to resemble
+    scope: Hashable = None  # in a server, who asks: draft from no text of a request that had another
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,7 @@ class Feedback:
     drafted: int
     accepted: int
     row: int = 0
+    scope: Hashable = None  # as in `DraftRequest`
 
 
 @dataclass(frozen=True, kw_only=True)

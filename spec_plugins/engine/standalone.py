@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Protocol
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -30,6 +29,7 @@ from spec_plugins.runner.ranks import Ranks
 from spec_plugins.spec_decode.call import CallShape
 from spec_plugins.stats import Speculation
 from spec_plugins.utils.generators import OwnGenerators
+from spec_plugins.utils.memory import available_memory
 
 _KV_SHARE = 0.3  # of the memory that is free once the models are loaded
 ONE_SEQUENCE = {"num_return_sequences": 1, "num_beams": 1, "use_cache": True}  # whatever a checkpoint asks for
@@ -107,7 +107,7 @@ def _max_positions(traits: ModelTraits, sample: Prefill) -> int:
     layers = filter(compat.holds_keys, caches.self_attention(sample.model_kwargs[compat.CACHE_KEY]).layers)
     size = sum(each[0, ..., 0, :].nbytes for layer in layers for each in (layer.keys, layer.values) if each.numel())
     device = traits.input_device
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
     return int(_KV_SHARE * free / max(1, size))
 
 

@@ -18,6 +18,7 @@ from spec_plugins.runner.static.drafter_workspace import DrafterWorkspace
 from spec_plugins.spec_decode.batch_sampler import batch_sampler
 from spec_plugins.spec_decode.draft_runner import DraftRunners
 from spec_plugins.spec_decode.media import MediaPrompt
+from spec_plugins.utils.memory import total_memory
 from spec_plugins.utils.store import Store
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class DraftCall(Call):
         self._traits, self._shape, self._factory, self._store = traits, shape, factory, store
         self.runners = DraftRunners(factory, prefixes)  # for the core alone, as `close` is
         self.on_device = factory.engine.stays_on(self.device)
+        self.total_memory = total_memory()
         self._workspaces: WeakSet[DrafterWorkspace] = WeakSet()
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:

@@ -151,7 +151,7 @@ def test_auto_builds_a_copy_only_where_it_pays_and_fits(model, monkeypatch):
     assert has_a_copy(adapted)
     assert has_a_copy(prompt=PROMPT.repeat(2, 1))
     assert not has_a_copy(adapted, prompt=PROMPT.repeat(2, 1))
-    monkeypatch.setattr(auto, "_total_memory", lambda: 8 * model.num_parameters())
+    monkeypatch.setattr("spec_plugins.spec_decode.call.total_memory", lambda: 8 * model.num_parameters())
     assert not has_a_copy()
 
 
