@@ -1,7 +1,10 @@
-"""Remember the texts of a target's latest calls, for `ngram` to look in."""
+"""Remember the texts of a target's latest calls, for `ngram` to look in.
+
+All scopes share one index and its size. Each has its own range of token ids there, so no text matches another scope's.
+"""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ._suffixes import BREAK, LOOKBACK, SuffixIndex, lookup
@@ -9,9 +12,9 @@ from ._suffixes import BREAK, LOOKBACK, SuffixIndex, lookup
 
 @dataclass(eq=False)
 class CallTexts:
-    """One call's texts by row. The call lets them grow until it sets `finished`."""
+    """One call's texts by row, each with its scope. The call lets them grow until it sets `finished`."""
 
-    texts: dict[int, Sequence[int]] = field(default_factory=dict)
+    texts: dict[int, tuple[Sequence[int], Hashable]] = field(default_factory=dict)
     num_indexed: dict[int, int] = field(default_factory=dict)
     finished: bool = False
 
@@ -34,16 +37,21 @@ class Memory:
             self._calls = [*running, CallTexts()]
             return self._calls[-1]
 
-    def lookup(self, tokens: Sequence[int], count: int) -> list[tuple[int, list[int]]]:
+    def lookup(self, tokens: Sequence[int], count: int, scope: Hashable) -> list[tuple[int, list[int]]]:
+        first_id = _first_id(scope)
+        end = [first_id + token for token in tokens[-LOOKBACK:]]
         with self._lock:
-            return [lookup(half, tokens, count) for half in self._halves]
+            found = [lookup(half, end, count) for half in self._halves]
+        return [(length, [token - first_id for token in after]) for length, after in found if length]
 
     def _index_new_tokens(self, call: CallTexts) -> None:
         """Add what each text has gained, after enough of its indexed tokens for a match to span the join."""
-        for row, text in call.texts.copy().items():  # the call's thread may be adding rows and tokens
+        for row, (text, scope) in call.texts.copy().items():  # the call's thread may be adding rows and tokens
             start, stop = call.num_indexed.get(row, 0), len(text)
             if stop > start:
-                self._add(list(text[max(0, start - LOOKBACK, stop - self._half + 1) : stop]))
+                first_id = _first_id(scope)
+                new = text[max(0, start - LOOKBACK, stop - self._half + 1) : stop]
+                self._add([first_id + token for token in new] if first_id else list(new))
                 call.num_indexed[row] = stop
 
     def _add(self, text: list[int]) -> None:
@@ -56,3 +64,7 @@ class Memory:
         except BaseException:  # Ctrl-C can leave the index's columns with different lengths
             self._halves[0] = SuffixIndex()
             raise
+
+
+def _first_id(scope: Hashable) -> int:
+    return 0 if scope is None else (hash(scope) % 2**64 + 1) << 32

@@ -45,10 +45,10 @@ class NgramState(DraftState):
     def propose(self, request: DraftRequest) -> Draft:
         tokens, count = request.tokens, request.max_tokens
         if not request.ahead:
-            self._call.texts[request.row] = tokens
+            self._call.texts[request.row] = tokens, request.scope
         found = [self._own(request)]
         if self._memory:
-            found += self._memory.lookup(tokens, count)
+            found += self._memory.lookup(tokens, count, request.scope)
         if self._documents:
             found.append(lookup(self._documents, tokens, count))
         length, after = max(found, key=lambda each: each[0] if each[1] else 0)
@@ -57,7 +57,7 @@ class NgramState(DraftState):
         return Draft(after, [(length + step) / (length + step + _EVEN_ODDS_MATCH) for step in range(len(after))])
 
     def observe(self, feedback: Feedback) -> None:
-        self._call.texts[feedback.row] = feedback.tokens  # the engine keeps this list up to date
+        self._call.texts[feedback.row] = feedback.tokens, feedback.scope  # the engine keeps the list up to date
 
     def on_finish(self) -> None:
         self._call.finished = True

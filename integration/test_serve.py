@@ -111,7 +111,7 @@ def test_a_reply_whole_and_streamed_is_generates(chat, reference):
     assert "".join(each.choices[0].delta.content for each in chunks) == expected.text
     assert [each.choices[0].finish_reason for each in chunks] == [None] * 23 + ["length"]
     assert [each.choices[0].delta.role for each in chunks[:2]] == ["assistant", None]
-    assert (last.choices, last.usage.completion_tokens, last.usage.prompt_tokens_details.cached_tokens) == ([], 24, 12)
+    assert (last.choices, last.usage.completion_tokens, last.usage.prompt_tokens_details.cached_tokens) == ([], 24, 0)
 
 
 def test_completions_take_text_ids_and_several_prompts(live, name, reference):
@@ -206,13 +206,15 @@ def test_a_prediction_is_counted_and_changes_nothing(chat):
         ({"assistant": "ngram"}, 400, "assistant"),
         ({"assistant": None}, 400, "assistant"),
         ({"generation_config": "{}"}, 400, "generation_config"),
-        ({"reasoning_effort": "low"}, 400, "reasoning_effort"),
+        ({"reasoning_effort": "a lot"}, 400, "reasoning_effort"),
         ({"chat_template_kwargs": {"chat_template": True}}, 400, "chat_template_kwargs.chat_template"),
         ({"model": "./other"}, 404, "model"),
         ({"n": 17}, 400, "n"),
         ({"temperature": -1}, 400, "temperature"),
         ({"temperature": float("nan")}, 400, "temperature"),
-        ({"max_tokens": 4090}, 400, None),
+        ({"messages": [{"role": "user", "content": "a" * 4096}]}, 400, None),
+        ({"messages": HI * 4097}, 400, "messages"),
+        ({"tools": [{"type": "function", "function": {}}]}, 400, "tools.0.function.name"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"logit_bias": {"257": 1}}, 400, "logit_bias"),
         ({"messages": []}, 400, "messages"),
@@ -248,6 +250,36 @@ def test_other_refusals(live):
     assert fetch(live, {"messages": HI}, key="")[0] == 401
     assert "error" in json.loads(fetch(live, path="/docs")[1])
     assert fetch(live, {"messages": HI, "max_tokens": 1, "user": "me", "tools": None, "store": False})[0] == 200
+
+
+def test_a_deep_schema_is_refused_and_the_server_lives_on(chat):
+    kinds = {f"d{index}": {"properties": {"a": {"$ref": f"#/$defs/d{index + 1}"}}} for index in range(3000)}
+    deep = {"$defs": kinds | {"d3000": {}}, "$ref": "#/$defs/d0"}
+    with pytest.raises(openai.BadRequestError, match="nested too deeply"):
+        chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": deep}})
+    with pytest.raises(openai.BadRequestError, match="nested too deeply"):
+        chat(tools=[{"type": "function", "function": {"name": "a", "parameters": deep}}], tool_choice="required")
+    assert chat().choices[0].finish_reason == "length"
+
+
+def test_keys_and_origins_on_the_command_line(name):
+    def cached(key):
+        reply = fetch(live, {"prompt": "a" * 40, "max_tokens": 1}, "/v1/completions", key)
+        return json.loads(reply[1])["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with server("--model", name, "--api-key", "one", "two", "--allow-origin", "http://localhost:3000/") as live:
+        assert [cached(key) for key in ("one", "two", "one")] == [0, 0, 32]
+        assert fetch(live, path="/v1/models", key="one", Origin="http://other.example")[0] == 403
+        with closing(send(live, path="/v1/models", key="two", Origin="http://localhost:3000")) as connection:
+            assert connection.getresponse().getheader("Access-Control-Allow-Origin") == "http://localhost:3000"
+
+
+def test_with_no_key_only_the_servers_own_names_reach_it(name):
+    with server("--model", name, "--allow-host", "proxy.example") as live:
+        for path in ("/v1/models", "/metrics", "/health"):
+            hosts = ("localhost", "proxy.example", "other.example")
+            assert [fetch(live, path=path, Host=host)[0] for host in hosts] == [200, 200, 403]
+        assert fetch(live, {"messages": HI}, Origin="null")[0] == 403
 
 
 def test_a_reply_does_not_depend_on_its_neighbours_or_on_the_prefix_cache(chat, reference):

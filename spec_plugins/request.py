@@ -63,6 +63,7 @@ class Request:
     encoder_input: EncoderInput | None = None
     encoder_output: Tensor | None = None  # of the target's encoder: [1, positions, width]
     prediction: Sequence[int] = ()
+    scope: Hashable = None  # in a server, whose text it may reuse: only that of requests with an equal one
     on_token: Callable[[], None] | None = None  # hears of each new token, and may set `finish_reason`
 
     slot: int = -1  # its number in the KV cache, and `row` to its drafters; fixed from its prefill to its end

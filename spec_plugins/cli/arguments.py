@@ -52,7 +52,15 @@ def parser() -> argparse.ArgumentParser:
     add = serve.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_number(int, 0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
-    add("--api-key", metavar="KEY", help=f"require this bearer token (default: ${API_KEY_VARIABLE}, else none)")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    add(
+        "--api-key",
+        **several,
+        metavar="KEY",
+        help=f"require one of these bearer tokens; each has its own cache (default: ${API_KEY_VARIABLE}, else none)",
+    )
+    add("--allow-origin", **several, metavar="URL", help="let web pages from these origins call the server, or '*'")
+    add("--allow-host", **several, metavar="NAME", help="further names that clients reach it by, with no API key")
     count: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
     add("--max-num-seqs", **count, help="choices that run at once (default: 16 on a CPU, else 64)")
     add("--max-queue", **count, default=128, help="further ones that may wait (default: %(default)s)")

@@ -40,7 +40,9 @@ def run(args: Namespace) -> None:
     torch.manual_seed(ranks.share(seed) if ranks else seed)  # plain decoding samples on every rank
     start = time.perf_counter()
     with record() as runs:
-        streamer = Printer(tokenizer, runs, args.show_drafts) if is_first_process() else None
+        continues = (args.raw or not tokenizer.chat_template) and not model.config.is_encoder_decoder
+        continued_ids = arguments["input_ids"][0].tolist() if continues else []
+        streamer = Printer(tokenizer, runs, args.show_drafts, continued_ids) if is_first_process() else None
         sequences = model.generate(**arguments, assistant=asked, streamer=streamer)
     new_tokens = sequences.shape[1] - (1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1])
     if is_first_process():

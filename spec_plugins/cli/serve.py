@@ -1,5 +1,6 @@
 """`spec-plugins serve`."""
 
+import ipaddress
 import os
 import signal
 import socket
@@ -30,9 +31,7 @@ GRACE_SECONDS = 600  # that running requests get after SIGTERM
 def run(args: Namespace) -> None:
     require("serve", "fastapi", "uvicorn", "openai", "prometheus_client", "llguidance")
     _assistant(args, saved=None)  # a wrong flag fails before the model loads, and so does a port that is taken
-    api_key = os.environ.get(API_KEY_VARIABLE) if args.api_key is None else args.api_key
-    if api_key is not None and not api_key.strip():
-        raise ConfigError(f"The API key is empty. Give one, or neither --api-key nor {API_KEY_VARIABLE}.")
+    api_keys = _api_keys(args)
     listener = _bound(args.host, args.port) if is_first_process() else None
     model, tokenizer = Workload(args.model, settings.placement(args), False, {}).load()
     traits = ModelTraits(model)
@@ -50,7 +49,7 @@ def run(args: Namespace) -> None:
     )
     if listener is not None:
         with listener:
-            _serve(args, model, tokenizer, open_engine, slots + args.max_queue, length, listener, api_key)
+            _serve(args, model, tokenizer, open_engine, slots + args.max_queue, length, listener, api_keys)
     elif ranks := Ranks.of(model):
         for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 ends its requests first, and then dismisses this one
             signal.signal(number, signal.SIG_IGN)
@@ -66,21 +65,25 @@ def _serve(
     max_choices: int,
     length: int,
     listener: socket.socket,
-    api_key: str | None,
+    api_keys: list[str],
 ) -> None:
-    import uvicorn
-
+    from spec_plugins.serve.access import Access
     from spec_plugins.serve.app import build_app
+    from spec_plugins.serve.connections import HttpServer
+    from spec_plugins.serve.exchange import Backend, Quota
     from spec_plugins.serve.preparation import Preparer
     from spec_plugins.serve.worker import EngineWorker
 
     def start(make_request: MakeRequest) -> None:
-        app = build_app(args.model, tokenizer, Preparer(model, tokenizer, make_request, length), worker, api_key)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS))
+        host, port = listener.getsockname()[:2]
+        origins = [origin.lower().rstrip("/") for origin in args.allow_origin]
+        access = Access(args.host, ipaddress.ip_address(host).is_loopback, api_keys, origins, args.allow_host)
+        preparer = Preparer(model, tokenizer, make_request, length)
+        backend = Backend(args.model, tokenizer, preparer, worker, Quota(max_choices, "choices"))
+        server = HttpServer(build_app(backend, access), GRACE_SECONDS)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         listener.listen()
-        host, port = listener.getsockname()[:2]
         http = stack.enter_context(ThreadPoolExecutor(1, "http")).submit(server.run, [listener])
         http.add_done_callback(lambda _: worker.stop())
         stack.callback(http.result)
@@ -88,9 +91,17 @@ def _serve(
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         say(f"Serving {args.model} at {url}")
 
-    worker = EngineWorker(open_engine, max_choices)
+    worker = EngineWorker(open_engine)
     with ExitStack() as stack:
         worker.run(start)
+
+
+def _api_keys(args: Namespace) -> list[str]:
+    from_variable = [os.environ[API_KEY_VARIABLE]] if API_KEY_VARIABLE in os.environ else []
+    keys = args.api_key or from_variable
+    if not all(key.strip() for key in keys):
+        raise ConfigError(f"The API key is empty. Give one, or neither --api-key nor {API_KEY_VARIABLE}.")
+    return keys
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -16,9 +16,16 @@ _COLOURS = {"accepted": "32", "recovered": "4;31", "bonus": "1;4;34"}
 class Printer:
     """A streamer for one row. A pipe gets the bare answer, and then the marked one goes to standard error."""
 
-    def __init__(self, tokenizer: Any, runs: Sequence[Speculation], show_drafts: bool) -> None:
-        """`runs` gains the call's figures when it starts, unless it decodes plainly."""
-        self._detokenizer, self._runs, self._show_drafts = Detokenizer(tokenizer), runs, show_drafts
+    def __init__(
+        self, tokenizer: Any, runs: Sequence[Speculation], show_drafts: bool, continued_ids: Sequence[int] = ()
+    ) -> None:
+        """`runs` gains the call's figures when it starts, unless it decodes plainly.
+
+        `continued_ids` is the prompt, where the answer goes on with its text.
+        """
+        self._detokenizer = Detokenizer(tokenizer, prompt_ids=continued_ids)
+        self._runs = runs
+        self._show_drafts = show_drafts
         self._live = show_drafts and sys.stdout.isatty()
         self._seen: list[tuple[str, Origin]] = []
         self._past_prompt = False
@@ -40,7 +47,13 @@ class Printer:
 
     def _add(self, text: str, origin: Origin) -> None:
         self._seen.append((text, origin))
-        print(_marked(text, origin, sys.stdout) if self._live else printable(text), end="", flush=True)
+        if self._live:
+            text = _marked(text, origin, sys.stdout)
+        elif sys.stdout.isatty():
+            text = printable(text)
+        else:  # a file keeps its line ends
+            text = "\r".join(map(printable, text.split("\r")))
+        print(text, end="", flush=True)
 
 
 def _marked(text: str, origin: Origin, stream: TextIO) -> str:

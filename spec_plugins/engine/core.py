@@ -115,7 +115,7 @@ class Engine:
             scheduler.admit(request := scheduler.waiting.popleft())
             inputs, request.num_cached = request.inputs, request.inputs.ids.shape[1]  # less what will be read
             config = compat.without_tensors(inputs.generation_config)
-            self.target.add_prompt(request.slot, inputs.ids, dict(inputs.model_kwargs), config)
+            self.target.add_prompt(request.slot, inputs.ids, dict(inputs.model_kwargs), config, request.scope)
             inputs.model_kwargs.clear()  # or a finished request would hold its prompt's cache
         budget = scheduler.prefill_budget
         while scheduler.prefilling and budget > 0:

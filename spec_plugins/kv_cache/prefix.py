@@ -21,8 +21,17 @@ from spec_plugins.hf import compat
 from spec_plugins.kv_cache.layer import GrowingLayer
 from spec_plugins.kv_cache.ragged import RaggedKVCache
 
+BLOCK = 16  # tokens; within a scope, a match is cut to whole blocks, so that no one can guess a text a token at a time
+
 _KEY = attrgetter("key")
 _NEIGHBOURS = 4  # on each side. One would do, but a sliding window may have made it useless.
+
+
+class Owner(NamedTuple):
+    """An entry serves only an equal owner."""
+
+    model: Hashable  # equal only for models that compute the same
+    scope: Hashable = None  # a server's client; None in the library, which has one caller
 
 
 class LayerSpan(NamedTuple):
@@ -38,13 +47,13 @@ class LayerSpan(NamedTuple):
 
 @dataclass(eq=False)
 class Prefix:
-    model: Hashable  # equal only for models that compute the same
+    owner: Owner
     tokens: np.ndarray
     layers: Mapping[int, LayerSpan]  # those that hold keys of their own
     features: Mapping[int, Tensor] = field(default_factory=dict)  # for heads, by layer: [positions, width]
 
     @classmethod
-    def of(cls, model: Hashable, tokens: Sequence[int], cache: RaggedKVCache, slot: int, padding: int = 0) -> "Prefix":
+    def of(cls, owner: Owner, tokens: Sequence[int], cache: RaggedKVCache, slot: int, padding: int = 0) -> "Prefix":
         """Copy a row of `cache`, which holds `tokens` after its left `padding`."""
         row, layers = list(cache.lengths).index(slot), {}
         for index, layer in enumerate(cache.hf_cache.layers):
@@ -54,7 +63,7 @@ class Prefix:
                     each[row, None].clone() for each in layer.span(first, max(first, padding + len(tokens)))
                 )
                 layers[index] = LayerSpan(keys, values, first - padding, layer.window)
-        return cls(model, np.array(tokens, np.int64), layers)
+        return cls(owner, np.array(tokens, np.int64), layers)
 
     @cached_property
     def nbytes(self) -> int:
@@ -69,10 +78,10 @@ class Prefix:
     def can_supply(self, length: int) -> bool:
         return length <= 0 or all(layer.start <= layer.first_needed(length) for layer in self.layers.values())
 
-    def shared_length(self, tokens: np.ndarray) -> int:
+    def shared_length(self, tokens: np.ndarray, block: int = 1) -> int:
         """Return for how many of `tokens` it has the keys, or 0 if a window has dropped some that are needed."""
         count = min(len(tokens), len(self.tokens))
-        length = int(np.append(tokens[:count] != self.tokens[:count], True).argmax())
+        length = int(np.append(tokens[:count] != self.tokens[:count], True).argmax()) // block * block
         return length if self.can_supply(length) else 0
 
 
@@ -82,13 +91,20 @@ class PrefixCache:
     def __init__(self) -> None:
         self.nbytes, self._lock = 0, threading.Lock()
         self._by_age: OrderedDict[Prefix, None] = OrderedDict()  # the most recently used comes last
-        self._by_model: dict[Hashable, list[Prefix]] = {}  # in the order of their keys
+        self._by_owner: dict[Owner, list[Prefix]] = {}  # in the order of their keys
 
-    def match(self, model: Hashable, tokens: Sequence[int], touch: bool = True) -> tuple[Prefix | None, int]:
-        """Return the entry that has the longest start of `tokens`, and that length."""
+    def has_all(self, owner: Owner, tokens: Sequence[int]) -> bool:
+        """Return whether an entry covers `tokens`. That counts as a use of it."""
+        return self._best(owner, tokens, 1, touch=True)[1] == len(tokens)
+
+    def match(self, owner: Owner, tokens: Sequence[int], touch: bool = True) -> tuple[Prefix | None, int]:
+        """Return the entry that can supply the longest start of `tokens`, and that length."""
+        return self._best(owner, tokens, 1 if owner.scope is None else BLOCK, touch)
+
+    def _best(self, owner: Owner, tokens: Sequence[int], block: int, touch: bool) -> tuple[Prefix | None, int]:
         wanted = np.array(tokens, np.int64)
         with self._lock:
-            found = ((each, each.shared_length(wanted)) for each in self._neighbours(model, wanted))
+            found = ((entry, entry.shared_length(wanted, block)) for entry in self._neighbours(owner, wanted))
             best, length = max(found, key=lambda pair: pair[1], default=(None, 0))
             if best is None or not length:
                 return None, 0
@@ -101,27 +117,27 @@ class PrefixCache:
         if new.nbytes > max_bytes:
             return
         with self._lock:
-            for each in self._neighbours(new.model, new.tokens):
+            for each in self._neighbours(new.owner, new.tokens):
                 if new.shared_length(each.tokens) == len(each.tokens):
                     self._remove(each)
             while self.nbytes + new.nbytes > max_bytes:
                 self._remove(next(iter(self._by_age)))
-            insort(self._by_model.setdefault(new.model, []), new, key=_KEY)
+            insort(self._by_owner.setdefault(new.owner, []), new, key=_KEY)
             self._by_age[new], self.nbytes = None, self.nbytes + new.nbytes
 
     def clear(self) -> None:
         with self._lock:
-            self.nbytes, self._by_age, self._by_model = 0, OrderedDict(), {}
+            self.nbytes, self._by_age, self._by_owner = 0, OrderedDict(), {}
 
-    def _neighbours(self, model: Hashable, tokens: np.ndarray) -> list[Prefix]:
-        entries = self._by_model.get(model, [])
+    def _neighbours(self, owner: Owner, tokens: np.ndarray) -> list[Prefix]:
+        entries = self._by_owner.get(owner, [])
         place = bisect(entries, tokens.tobytes(), key=_KEY)
         return entries[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
 
     def _remove(self, entry: Prefix) -> None:
-        self._by_model[entry.model].remove(entry)
-        if not self._by_model[entry.model]:
-            del self._by_model[entry.model]
+        self._by_owner[entry.owner].remove(entry)
+        if not self._by_owner[entry.owner]:
+            del self._by_owner[entry.owner]
         del self._by_age[entry]
         self.nbytes -= entry.nbytes
 

@@ -1,6 +1,6 @@
 """Start the target's prefill from the prefix cache, and put finished rows into it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from spec_plugins.config import EngineConfig
 from spec_plugins.hf import code, compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kv_cache import prefix
-from spec_plugins.kv_cache.prefix import Prefix, PrefixCache
+from spec_plugins.kv_cache.prefix import Owner, Prefix, PrefixCache
 from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.runner.prefill import ModelInputs
 
@@ -31,10 +31,10 @@ class PrefixReuse:
         settings = frozenset(code.facts(traits)), functions, autocast, replace(engine, prefix_cache=True), tuple(layers)
         self._model = fingerprints.exact(traits.model), hash(settings)
 
-    def cached_length(self, tokens: Sequence[int]) -> int:
-        return self._cache.match(self._model, tokens[:-1], touch=False)[1]
+    def cached_length(self, tokens: Sequence[int], scope: Hashable) -> int:
+        return self._cache.match(Owner(self._model, scope), tokens[:-1], touch=False)[1]
 
-    def restore(self, inputs: ModelInputs) -> tuple[list[int], Features]:
+    def restore(self, inputs: ModelInputs, scope: Hashable = None) -> tuple[list[int], Features]:
         """Fill the empty cache in `inputs` as far as every row can go.
 
         Return how many tokens of each row that has spared, and their features as [batch, positions, width].
@@ -43,7 +43,8 @@ class PrefixReuse:
         paddings = [0] * len(inputs.ids) if mask is None else (width - mask.sum(1)).tolist()
         rows = zip(inputs.ids.tolist(), paddings, strict=True)
         # The last token is always read, for its logits.
-        entries, lengths = zip(*(self._cache.match(self._model, ids[pad:-1]) for ids, pad in rows), strict=True)
+        owner = Owner(self._model, scope)
+        entries, lengths = zip(*(self._cache.match(owner, ids[pad:-1]) for ids, pad in rows), strict=True)
         length = min(map(sum, zip(paddings, lengths, strict=True)))
         spared = [max(0, length - padding) for padding in paddings]
         pairs = list(zip(entries, spared, strict=True))
@@ -56,11 +57,14 @@ class PrefixReuse:
             for layer in self._layers
         }
 
-    def remember(self, tokens: Sequence[int], cache: RaggedKVCache, slot: int, features: Features) -> None:
+    def remember(
+        self, tokens: Sequence[int], cache: RaggedKVCache, slot: int, features: Features, scope: Hashable
+    ) -> None:
         """`tokens` are all that the slot holds after its padding. `features` may end sooner."""
         padding, count = cache.lengths[slot] - len(tokens), min([len(tokens), *map(len, features.values())])
-        if self._cache.match(self._model, tokens[:count])[1] < count:
-            entry = Prefix.of(self._model, tokens[:count], cache, slot, padding)
+        owner = Owner(self._model, scope)
+        if not self._cache.has_all(owner, tokens[:count]):
+            entry = Prefix.of(owner, tokens[:count], cache, slot, padding)
             entry.features = {layer: each[:count] for layer, each in features.items()}
             self._cache.add(entry, self._max_bytes)
 

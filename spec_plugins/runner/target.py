@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import torch
 
@@ -89,10 +89,10 @@ class TargetRunner:
             committed = min(prompts[slot] + min(length, num_committed) for slot, length in lengths.items())
             self._state().cache.truncate({slot: prompts[slot] + length for slot, length in lengths.items()}, committed)
 
-    def remember(self, slot: int, prompt_ids: Sequence[int], features: Features) -> None:
+    def remember(self, slot: int, prompt_ids: Sequence[int], features: Features, scope: Hashable = None) -> None:
         """Put all that the slot has read into the prefix cache, if there is one."""
         if self._reuse and self._runner and isinstance(cache := self._state().cache, RaggedKVCache):
-            self._reuse.remember([*prompt_ids, *map(int, self._new_tokens[slot])], cache, slot, features)
+            self._reuse.remember([*prompt_ids, *map(int, self._new_tokens[slot])], cache, slot, features, scope)
 
     def free(self, slots: Collection[int]) -> None:
         self._state().free(slots)

@@ -1,67 +1,63 @@
 """The HTTP routes."""
 
-import asyncio
 import json
-import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from spec_plugins.serve import protocol
-from spec_plugins.serve.choice import Choice, Delta
-from spec_plugins.serve.preparation import Preparer
+from spec_plugins.serve.access import Access, scope_of
+from spec_plugins.serve.exchange import Backend, Exchange, Quota
 from spec_plugins.serve.protocol import MAX_BODY_BYTES, ApiError, ChatRequest, CompletionRequest
-from spec_plugins.serve.replies import ChatReply, CompletionReply, Reply
-from spec_plugins.serve.worker import EngineWorker
 
 _CLIENT_LEFT = 499
+_MAX_UNPARSED_BYTES = 64 * MAX_BODY_BYTES  # of all the bodies that are arriving
 
 
-def build_app(name: str, tokenizer: Any, preparer: Preparer, worker: EngineWorker, api_key: str | None) -> FastAPI:
-    """`name` is the model's. Every route but /health needs the `api_key`, if there is one."""
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "spec-plugins"}
+def build_app(backend: Backend, access: Access) -> FastAPI:
+    """Every route but /health needs an API key, if there are any."""
+    card = {"id": backend.name, "object": "model", "created": int(time.time()), "owned_by": "spec-plugins"}
+    unparsed_bytes = Quota(_MAX_UNPARSED_BYTES, "bytes of requests")
 
-    async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), api_key.encode())
-        ):
-            raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
+    async def check_client(request: Request) -> None:
+        access.check_browser(request.headers)
+        request.state.key_number = access.key_number(request.headers)
 
     def check_model(model: str | None) -> None:
-        if model not in (None, name):
-            raise ApiError(f"This server has only the model {name!r}.", "model", 404, "model_not_found")
+        if model not in (None, backend.name):
+            raise ApiError(f"This server has only the model {backend.name!r}.", "model", 404, "model_not_found")
 
-    async def answer(
-        request: Request, kind: Any, prepare: Callable[[Any], list[Choice]], form: type[Reply]
-    ) -> Response:
-        body = await run_in_threadpool(protocol.parse, kind, await _body(request))
+    async def answer(request: Request, kind: Any) -> Response:
+        too_large = ApiError(f"The body may have at most {MAX_BODY_BYTES} bytes.", status=413, code="request_too_large")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        text = bytearray()
+        with ExitStack() as stack:
+            async for part in request.stream():
+                stack.enter_context(unparsed_bytes.held(max(len(part), 1024)))  # the count itself takes memory
+                text += part
+                if len(text) > MAX_BODY_BYTES:
+                    raise too_large
+            body = await backend.in_thread(protocol.parse, kind, text)
         check_model(body.model)
-        worker.check_capacity(body.n)  # before the work of preparing it
-        choices = await run_in_threadpool(prepare, body)
-        reply, exchange = form(name, tokenizer, choices, body.n), _Exchange(request, worker, choices)
-        if body.stream:
-            events = _events(exchange.deltas(), reply, bool(body.stream_options.include_usage))
-            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        return _json(await run_in_threadpool(reply.whole, [delta async for delta in exchange.deltas()]))
+        return Exchange(backend, body, scope_of(request.state.key_number, body))
 
-    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(check_key)])
+    app = FastAPI(openapi_url=None)
+    guarded = APIRouter(dependencies=[Depends(check_client)])
 
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(request, ChatRequest, preparer.chat, ChatReply)
+        return await answer(request, ChatRequest)
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await answer(request, CompletionRequest, preparer.completion, CompletionReply)
+        return await answer(request, CompletionRequest)
 
     @guarded.get("/v1/models")
     async def models() -> Response:
@@ -74,76 +70,20 @@ def build_app(name: str, tokenizer: Any, preparer: Preparer, worker: EngineWorke
 
     @guarded.get("/metrics")
     async def metrics() -> Response:
-        return Response(worker.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(backend.worker.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
-    async def health() -> Response:
-        worker.check_capacity(0)
+    async def health(request: Request) -> Response:
+        access.check_browser(request.headers)
+        backend.worker.check_is_running()
         return _json({"status": "ok"})
 
     app.include_router(guarded)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
+    if access.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     return app
-
-
-class _Exchange:
-    """Runs a request's choices, and aborts them as soon as its client leaves."""
-
-    def __init__(self, request: Request, worker: EngineWorker, choices: Sequence[Choice]) -> None:
-        self._worker, self._choices = worker, choices
-        # It has no bound but the answer's length, so a slow reader never holds the engine up. None ends a choice.
-        self._queue = queue = asyncio.Queue[Delta | Exception | None]()
-        loop = asyncio.get_running_loop()
-
-        def send(item: Delta | Exception | None) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(queue.put_nowait, item)
-
-        for choice in choices:
-            choice.send = send
-        worker.submit(choices)
-        self._watcher = asyncio.create_task(self._watch(request))
-
-    async def deltas(self) -> AsyncIterator[Delta]:
-        try:
-            for _ in self._choices:
-                while (item := await self._queue.get()) is not None:
-                    if isinstance(item, Exception):
-                        raise item
-                    yield item
-        finally:
-            self._watcher.cancel()
-            self._worker.abort(self._choices)
-
-    async def _watch(self, request: Request) -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        self._queue.put_nowait(ApiError("The client has left.", status=_CLIENT_LEFT))
-        self._worker.abort(self._choices)
-
-
-async def _events(deltas: AsyncIterator[Delta], reply: Reply, with_usage: bool) -> AsyncIterator[str]:
-    try:
-        async for delta in deltas:
-            yield _event(reply.chunk(delta))
-        if with_usage:
-            yield _event(reply.usage_chunk())
-    except ApiError as error:
-        yield _event(error.body())
-    yield "data: [DONE]\n\n"
-
-
-async def _body(request: Request) -> bytes:
-    too_large = ApiError(f"The body may have at most {MAX_BODY_BYTES} bytes.", status=413, code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -152,10 +92,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed.", status=_CLIENT_LEFT if isinstance(error, ClientDisconnect) else 500)
     return _json(error.body(), error.status)
-
-
-def _event(value: Any) -> str:
-    return f"data: {json.dumps(value)}\n\n"
 
 
 def _json(value: Any, status: int = 200) -> Response:

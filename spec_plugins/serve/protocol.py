@@ -8,16 +8,20 @@ from openai.types.chat import (
     ChatCompletionNamedToolChoiceParam,
 )
 from openai.types.chat.completion_create_params import ResponseFormat
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES = 16  # `n`, times the number of prompts
-MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 20, 16, 256, 1024
+MAX_LOGPROBS = 20
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_BIASES = 1024
+MAX_MESSAGES = 4096  # some templates take a time that grows with the square of their number
 _MAX_FAULTS = 1000
 _MAX_MESSAGE = 500  # characters of an error, which may quote the request
 
 # These cannot change the answer.
-_IGNORED = {"user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key", "prompt_cache_retention"}
+_IGNORED = {"metadata", "store", "service_tier", "prompt_cache_retention", "prompt_cache_options"}
 
 Body = TypeVar("Body", bound="Sampling")
 T = TypeVar("T")
@@ -52,7 +56,14 @@ class TextPart(BaseModel):
     text: str
 
 
+def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Keep the client's own object, since the model sees the order of its keys."""
+    ChatCompletionFunctionTool.model_validate(tool)
+    return tool
+
+
 Text = str | Items[TextPart]
+Tool = Annotated[dict[str, Any], AfterValidator(_checked_tool)]
 
 
 class Message(BaseModel):
@@ -62,6 +73,7 @@ class Message(BaseModel):
     content: Text | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # the same, as vLLM and OpenRouter name it
     tool_calls: Items[ChatCompletionMessageFunctionToolCall] | None = None
     tool_call_id: str | None = None
     audio: None = None
@@ -75,7 +87,7 @@ class Prediction(_Strict):
 
 class StreamOptions(_Strict):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None  # padding, which cannot change the answer
 
 
 class Sampling(_Strict):
@@ -98,6 +110,15 @@ class Sampling(_Strict):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
+    # Requests share the prefix cache only if they agree in these four.
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    user: str | int | None = None
+    safety_identifier: str | None = None
+
+    @property
+    def num_choices(self) -> int:
+        return self.n
 
     @model_validator(mode="before")
     @classmethod
@@ -110,16 +131,34 @@ class Sampling(_Strict):
 
 
 class ChatRequest(Sampling):
-    messages: Items[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: Items[ChatCompletionFunctionTool] = []
+    tools: Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | ChatCompletionNamedToolChoiceParam = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+    chat_template_kwargs: dict[Literal["enable_thinking", "thinking"], bool] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
     modalities: Items[Literal["text"]] = []
-    store: Literal[False] = False
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        """Return the variables for the chat template, which ignores those that it does not know."""
+        hints = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
+        options: dict[str, Any] = {name: value for name, value in hints.items() if value is not None}
+        if self.reasoning_effort == "none":
+            options["enable_thinking"] = False
+        return options | dict[str, Any](self.chat_template_kwargs.items())
 
 
 class CompletionRequest(Sampling):
@@ -129,8 +168,19 @@ class CompletionRequest(Sampling):
     echo: Literal[False] = False
     suffix: Literal[""] = ""
 
+    @property
+    def prompts(self) -> list[Any]:
+        given: Any = self.prompt
+        return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
 
-def parse(kind: type[Body], body: bytes) -> Body:
+    @property
+    def num_choices(self) -> int:
+        if (count := self.n * len(self.prompts)) > MAX_CHOICES:
+            raise ApiError(f"n times the number of prompts may be at most {MAX_CHOICES}.", "n")
+        return count
+
+
+def parse(kind: type[Body], body: bytes | bytearray) -> Body:
     try:
         return kind.model_validate_json(body)
     except ValidationError as invalid:

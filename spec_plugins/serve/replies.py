@@ -3,13 +3,14 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 from spec_plugins.serve.choice import Choice, Delta
-from spec_plugins.serve.tool_calls import Parts
+from spec_plugins.serve.parsing.turn import CallPart, Parts
 from spec_plugins.stats import Tally
+from spec_plugins.utils.detokenizer import token_bytes
 
 Json = dict[str, Any]
 
@@ -19,9 +20,11 @@ class Reply(ABC):
     objects: tuple[str, str]  # the names of a whole reply and of a chunk
 
     def __init__(self, model: str, tokenizer: Any, choices: Sequence[Choice], n: int) -> None:
-        self._tokenizer, self._choices, self._n = tokenizer, choices, n
+        self._choices = choices
+        self._n = n
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._sent: Counter[Any] = Counter()  # what a stream's earlier chunks have had
+        self._bytes_of = cache(partial(token_bytes, tokenizer))
+        self._begun: set[int] = set()  # the choices that have had a chunk
 
     @abstractmethod
     def _fields(self, delta: Delta, is_chunk: bool) -> Json:
@@ -58,56 +61,62 @@ class Reply(ABC):
         }
 
     def _text(self, token: int) -> str:
-        """Decoders drop the space before a text's first word, so the token is decoded after a copy of itself."""
-        once, twice = (self._tokenizer.decode([token] * count, clean_up_tokenization_spaces=False) for count in (1, 2))
-        return twice[len(once) :] or once
+        """A token that holds a part of a character is named by its bytes, as OpenAI does."""
+        try:
+            return self._bytes_of(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes_of(token))
 
 
 class ChatReply(Reply):
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def _fields(self, delta: Delta, is_chunk: bool) -> Json:
-        parts, calls, sent = delta.parts, delta.parts.tool_calls, self._sent
-        message: Json = {} if sent[delta.index] else {"role": "assistant"}
-        message["content"] = None if calls and not parts.content.strip() else parts.content
+        parts = delta.parts
+        # A stream cannot take back the start of a call that turned out to be malformed.
+        calls = [part for part in parts.calls if is_chunk or part.index not in parts.malformed]
+        message: Json = {} if delta.index in self._begun else {"role": "assistant"}
+        self._begun.add(delta.index)
+        message["content"] = None if calls and not parts.content else parts.content
         if parts.reasoning:
             message["reasoning_content"] = parts.reasoning
         if calls:
-            numbered = [call | {"index": index} for index, call in enumerate(calls, sent["calls", delta.index])]
-            message["tool_calls"] = numbered if is_chunk else calls
-        sent.update({delta.index: 1, ("calls", delta.index): len(calls)})
+            message["tool_calls"] = [_call(part, is_chunk) for part in calls]
         entries = [
-            self._entry(each.token, each.logprob) | {"top_logprobs": [self._entry(*pair) for pair in each.top]}
-            for each in delta.logprobs
+            self._entry(chosen.token, chosen.logprob) | {"top_logprobs": [self._entry(*pair) for pair in chosen.top]}
+            for chosen in delta.logprobs
         ]
         return {"delta" if is_chunk else "message": message, "logprobs": {"content": entries} if entries else None}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        text = self._text(token)
-        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+        return {"token": self._text(token), "logprob": logprob, "bytes": list(self._bytes_of(token))}
 
 
 class CompletionReply(Reply):
     id_prefix, objects = "cmpl", ("text_completion", "text_completion")
 
     def _fields(self, delta: Delta, is_chunk: bool) -> Json:
-        tokens, offsets = [self._text(each.token) for each in delta.logprobs], []
-        for token in tokens:
-            offsets.append(self._sent[delta.index])
-            self._sent[delta.index] += len(token)
+        entries = delta.logprobs
         logprobs = {
-            "tokens": tokens,
-            "text_offset": offsets,
-            "token_logprobs": [each.logprob for each in delta.logprobs],
-            "top_logprobs": [{self._text(token): value for token, value in each.top[::-1]} for each in delta.logprobs],
+            "tokens": [self._text(entry.token) for entry in entries],
+            "text_offset": [entry.text_offset for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{self._text(token): value for token, value in entry.top[::-1]} for entry in entries],
         }
-        return {"text": delta.parts.content, "logprobs": logprobs if tokens else None}
+        return {"text": delta.parts.content, "logprobs": logprobs if entries else None}
+
+
+def _call(part: CallPart, is_chunk: bool) -> Json:
+    call: Json = {"index": part.index} if is_chunk else {}
+    if part.name is None:
+        return call | {"function": {"arguments": part.arguments}}
+    function = {"name": part.name, "arguments": part.arguments}
+    return call | {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
 
 
 def _joined(deltas: Sequence[Delta]) -> Delta:
-    parts = [each.parts for each in deltas]
-    content, reasoning = "".join(each.content for each in parts), "".join(each.reasoning for each in parts)
-    whole = Parts(content, reasoning, [call for each in parts for call in each.tool_calls])
-    return Delta(
-        deltas[0].index, whole, [entry for each in deltas for entry in each.logprobs], deltas[-1].finish_reason
-    )
+    whole = Delta(deltas[0].index, Parts(), finish_reason=deltas[-1].finish_reason)
+    for delta in deltas:
+        whole.parts.extend(delta.parts)
+        whole.logprobs += delta.logprobs
+    return whole

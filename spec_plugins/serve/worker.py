@@ -24,27 +24,20 @@ _logger = logging.getLogger("spec_plugins.serve")
 
 
 class EngineWorker:
-    def __init__(self, open_engine: OpenEngine, max_choices: int) -> None:
-        """`max_choices` may run and wait together."""
-        self.metrics, self._open_engine, self._max_choices = Metrics(), open_engine, max_choices
+    def __init__(self, open_engine: OpenEngine) -> None:
+        self.metrics = Metrics()
+        self._open_engine = open_engine
         self._inbox: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
         self._choices: dict[Request, Choice] = {}  # from their submission to their end
         self._lock, self._has_stopped = threading.Lock(), False
 
-    def check_capacity(self, count: int) -> None:
+    def check_is_running(self) -> None:
         if self._has_stopped:
             raise ApiError("The engine has stopped.", status=503)
-        if count > self._max_choices:
-            raise ApiError(f"The server takes {self._max_choices} choices at a time, and this asks for {count}.", "n")
-        if len(self._choices) + count > self._max_choices:
-            message = (
-                f"The server takes {self._max_choices} choices at a time, and has {len(self._choices)}. Try again."
-            )
-            raise ApiError(message, status=429, code="queue_full")
 
     def submit(self, choices: Sequence[Choice]) -> None:
         with self._lock:
-            self.check_capacity(len(choices))
+            self.check_is_running()
             self._choices |= {choice.request: choice for choice in choices}
         self._inbox.put(partial(self._add, choices))
 

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -14,7 +14,7 @@ from spec_plugins.errors import PluginError, UnsupportedError, describe
 from spec_plugins.hf import fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kv_cache import prefix
-from spec_plugins.kv_cache.prefix import Prefix, PrefixCache
+from spec_plugins.kv_cache.prefix import Owner, Prefix, PrefixCache
 from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.request import Request
 from spec_plugins.runner.factory import RunnerFactory
@@ -88,9 +88,15 @@ class OwnCacheRunner(BaseRunner):
         sources: Mapping[int, Request] | None,
         media: MediaPrompt | None,
         prefixes: PrefixCache,
+        scopes: Mapping[int, Hashable],
     ) -> None:
-        """`sources` are the requests by row, for a model that attends to an encoder: its own, or the target's."""
+        """`sources` are the requests by row, for a model that attends to an encoder: its own, or the target's.
+
+        `scopes` has that of each row's latest request. What a row has read serves no request of another scope.
+        """
         super().__init__(traits, traits.first_boundary, [])
+        self._scopes = scopes
+        self._owners: dict[int, Owner] = {}  # of each row that has been read, as it was then
         self._factory, self._sources, self._unread_media = factory, sources, media
         self._keeps_rows = media is not None  # an image's positions cannot be taken apart by row
         self._is_ragged = traits.supports_ragged_rows and not traits.is_recurrent
@@ -103,20 +109,16 @@ class OwnCacheRunner(BaseRunner):
         """Put what it has read of `rows` into the prefix cache."""
         for batch in self._batches:
             for row, tokens in batch.tokens.items():
-                if self._prefixes and row in rows and self._prefixes.match(self._version, tokens)[1] < len(tokens):
-                    entry = Prefix.of(self._version, tokens, cast(RaggedKVCache, batch.runner.state.cache), row)
+                owner = self._owners.get(row)
+                if self._prefixes and row in rows and owner and not self._prefixes.has_all(owner, tokens):
+                    entry = Prefix.of(owner, tokens, cast(RaggedKVCache, batch.runner.state.cache), row)
                     self._prefixes.add(entry, self._factory.engine.prefix_cache_bytes)
 
     def free(self, rows: Set[int]) -> None:
         """Drop finished rows. A lone row stays, since a state that serves one request may number it as it likes."""
         self._guessed = None
         if sum(len(batch.tokens) for batch in self._batches) > 1 or self._sources is not None:
-            for batch in list(self._batches):
-                if batch.tokens.keys() <= rows:
-                    self._batches.remove(batch)
-                    batch.runner.close()
-                elif not (rows.isdisjoint(batch.tokens) or self._keeps_rows):
-                    batch.free(rows)
+            self._drop(rows)
 
     def close(self) -> None:
         while self._batches:
@@ -126,6 +128,9 @@ class OwnCacheRunner(BaseRunner):
         if (media := self._unread_media) is not None:
             self._unread_media = None
             self._read(media)
+        owners = {row: Owner(self._version, self._scopes.get(row)) for row in sequences}
+        self._drop({row for row, owner in owners.items() if self._owners.get(row, owner) != owner})
+        self._owners |= owners
         if new := [row for row in sequences if not any(row in batch.tokens for batch in self._batches)]:
             if self._prefixes:
                 self._batches += (self._resume(self._prefixes, row, sequences[row][:-num_logits]) for row in new)
@@ -148,6 +153,14 @@ class OwnCacheRunner(BaseRunner):
                 self._batches[asked[0]].merge(self._batches.pop(index))
         return logits
 
+    def _drop(self, rows: Set[int]) -> None:
+        for batch in list(self._batches):
+            if batch.tokens.keys() <= rows:
+                self._batches.remove(batch)
+                batch.runner.close()
+            elif not (rows.isdisjoint(batch.tokens) or self._keeps_rows):
+                batch.free(rows)
+
     def _read(self, media: MediaPrompt) -> None:
         """Start all rows on the prompts with their media. A draft that cannot read them goes on from the text."""
         try:
@@ -163,7 +176,8 @@ class OwnCacheRunner(BaseRunner):
 
     def _resume(self, prefixes: PrefixCache, row: int, tokens: list[int]) -> DraftBatch:
         """Start a row on the longest start of `tokens` that the prefix cache holds."""
-        state, (entry, length) = DecoderState.empty(self._traits, [row], {}), prefixes.match(self._version, tokens)
+        state = DecoderState.empty(self._traits, [row], {})
+        entry, length = prefixes.match(self._owners[row], tokens)
         if entry:
             prefix.fill(state.cache.hf_cache, [entry], [0], length)
             state.cache.lengths = {row: length}
@@ -228,10 +242,12 @@ class DraftRunners:
         self._runners: WeakSet[OwnCacheRunner] = WeakSet()
         self._requests: dict[int, Request] = {}  # the running ones, by slot
         self._encoded: dict[int, Request] = {}  # each slot's latest request, if the target has an encoder
+        self._scopes: dict[int, Hashable] = {}  # of each slot's latest request
         self._target: Target | None = None
 
     def with_own_cache(self, traits: ModelTraits, has_encoder: bool, media: MediaPrompt | None) -> OwnCacheRunner:
-        runner = OwnCacheRunner(traits, self._factory, self._encoded if has_encoder else None, media, self._prefixes)
+        sources = self._encoded if has_encoder else None
+        runner = OwnCacheRunner(traits, self._factory, sources, media, self._prefixes, self._scopes)
         self._runners.add(runner)
         return runner
 
@@ -242,6 +258,7 @@ class DraftRunners:
 
     def add(self, request: Request, target: Target) -> None:
         self._requests[request.slot], self._target = request, target
+        self._scopes[request.slot] = request.scope
         if request.encoder_output is not None:
             self._encoded[request.slot] = request
 

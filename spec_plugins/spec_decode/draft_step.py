@@ -123,6 +123,7 @@ class DraftStep:
             source=request.encoder_input.token_ids if request.encoder_input else [],
             ahead=len(ahead),
             prediction=request.prediction,
+            scope=request.scope,
         )
 
     def _ask(self, asked: Mapping[Request, DraftRequest]) -> dict[Request, Any]:

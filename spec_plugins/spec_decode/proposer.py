@@ -183,7 +183,8 @@ class Proposer:
             tally = request.by_drafter.setdefault(drafter.name, Tally())
             tally.drafted, tally.accepted = tally.drafted + drafted, tally.accepted + accepted
             if continues:
-                state.observe(Feedback(tokens=request.drafter_ids, drafted=drafted, accepted=accepted, row=slot))
+                counts = {"drafted": drafted, "accepted": accepted}
+                state.observe(Feedback(tokens=request.drafter_ids, **counts, row=slot, scope=request.scope))
 
     @staticmethod
     def _keep(request: Request, new: Features) -> None:

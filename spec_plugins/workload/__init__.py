@@ -4,6 +4,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import jinja2
@@ -16,8 +17,11 @@ from spec_plugins.hf.loading import load_tokenizer
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.hook import enable
 from spec_plugins.prompts import Content, Message, Prompt, joined
+from spec_plugins.prompts.control_tokens import ControlTokens
 from spec_plugins.prompts.quoting import excerpt
 from spec_plugins.workload.placement import Placement
+
+_control_tokens = lru_cache(maxsize=1)(ControlTokens)
 
 
 @dataclass(frozen=True)
@@ -71,24 +75,25 @@ class Workload:
         except UnicodeEncodeError as error:
             raise ConfigError(f"The prompt is not valid UTF-8 at character {error.start + 1}.") from error
         if self.raw or not tokenizer.chat_template:
-            encoded = tokenizer(text, return_tensors="pt", verbose=False)
+            ids = tokenizer.encode(text, verbose=False)
         else:
-            encoded = self._apply_template(tokenizer, [Message("user", prompt)] if isinstance(prompt, str) else prompt)
-        if not encoded["input_ids"].numel():
+            ids = self._apply_template(tokenizer, [Message("user", prompt)] if isinstance(prompt, str) else prompt)
+        if not ids:
             raise ConfigError(f"The prompt has no tokens. Is the tokenizer of {self.model!r} complete?")
-        return encoded["input_ids"][0]
+        return torch.tensor(ids)
 
-    def _apply_template(self, tokenizer: Any, messages: Sequence[Message]) -> Any:
+    def _apply_template(self, tokenizer: Any, messages: Sequence[Message]) -> list[int]:
+        """A control token's name stays text. Instructions and earlier answers may hold tags that are not special."""
+        control_tokens = _control_tokens(tokenizer)
+        conversation = []
+        for role, content in messages:
+            markup = content if role in ("system", "assistant") else ""
+            conversation.append({"role": role, "content": control_tokens.escaped(content, markup)})
         try:
-            return tokenizer.apply_chat_template(
-                [message._asdict() for message in messages],
-                add_generation_prompt=True,
-                return_dict=True,
-                return_tensors="pt",
-                tokenizer_kwargs={"verbose": False},
-            )
+            rendered = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
         except (jinja2.TemplateError, TypeError) as error:
             cause = textwrap.shorten(str(error), 200).rstrip(".")
             raise ConfigError(
                 f"The chat template of {self.model} refuses the prompt: {cause}. --raw leaves the template out."
             ) from error
+        return control_tokens.encode(rendered)

@@ -1,0 +1,79 @@
+"""Keep the name of a control token in someone's text from becoming that token.
+
+`escaped` puts a mark into each such name before the chat template renders it, so neither the template nor the
+tokenizer finds it. `encode` then drops the marks, after the tokenizer has picked out the template's own tokens.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+from tokenizers import Tokenizer
+
+from spec_plugins.errors import ConfigError
+
+T = TypeVar("T")
+
+_MARK = "\ufdd0\ufde7\ufdd9"  # Unicode keeps these noncharacters for a program's own use
+
+
+class ControlTokens:
+    """A tokenizer's special tokens, and those of its other added tokens that its chat template writes."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        template = str(tokenizer.chat_template)
+        self.special: dict[int, str] = {}
+        self.names: dict[int, str] = {}
+        for token, added in tokenizer.added_tokens_decoder.items():
+            if added.special:
+                self.special[token] = added.content
+            is_markup = added.content in template and re.search(r"[^\w\s]", added.content)
+            if len(added.content) > 1 and (added.special or is_markup):
+                self.names[token] = added.content
+        self._starts = re.compile(f"(?=({'|'.join(map(re.escape, self.names.values())) or '(?!)'}))(?s:.)")
+
+    def escaped(self, value: T, markup: str = "") -> T:
+        """Return a text, or JSON with texts, with the names marked. Those in `markup` stay, unless they are special."""
+        special = set(self.special.values())
+
+        def marked(found: re.Match[str]) -> str:
+            return found[0] if found[1] in markup and found[1] not in special else found[0] + _MARK
+
+        def walk(part: Any) -> Any:
+            if isinstance(part, Mapping):
+                return {walk(key): walk(item) for key, item in part.items()}
+            if isinstance(part, list):
+                return list(map(walk, part))
+            return self._starts.sub(marked, part) if isinstance(part, str) else part
+
+        return walk(value)
+
+    def encode(self, rendered: str) -> list[int]:
+        """Return the tokens of what the chat template has made of escaped texts."""
+        ids: list[int] = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
+        if _MARK not in rendered:
+            return ids
+        if self._tokenizer.is_fast:
+            unmarked: list[int] = self._unmarking_tokenizer.encode(rendered, add_special_tokens=False).ids
+            if self._control_ids(unmarked) == self._control_ids(ids):
+                return unmarked
+        raise ConfigError("The text holds the name of a control token, which this tokenizer cannot keep as text.")
+
+    def _control_ids(self, ids: list[int]) -> list[int]:
+        unknown = self._tokenizer.unk_token_id  # a mark may become it
+        return [token for token in ids if token in self.names and token != unknown]
+
+    @cached_property
+    def _unmarking_tokenizer(self) -> Tokenizer:
+        description = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        unmarking = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
+        normalizers = [unmarking, *filter(None, [description["normalizer"]])]
+        description |= {"normalizer": {"type": "Sequence", "normalizers": normalizers}}
+        description |= {"truncation": None, "padding": None}
+        for added in description["added_tokens"]:
+            if added["id"] in self.names:
+                added["normalized"] = False  # or it would be looked for after the marks are gone
+        return Tokenizer.from_str(json.dumps(description))

@@ -1,0 +1,66 @@
+"""Who may use the server: its API keys, and the checks that keep other sites' pages out of it."""
+
+import hashlib
+import ipaddress
+import secrets
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from urllib.parse import urlsplit
+
+from spec_plugins.serve.protocol import ApiError, Sampling
+
+# No one can register a name under these, so no page can have its origin there.
+_OWN_SUFFIXES = (".localhost", ".internal")
+
+
+@dataclass(frozen=True)
+class Access:
+    host: str  # as `--host` gave it
+    is_loopback: bool
+    api_keys: Sequence[str] = ()
+    origins: Sequence[str] = ()  # whose pages may call the server; "*" for all
+    hosts: Sequence[str] = ()  # further names of the server; "*" for all
+
+    def check_browser(self, headers: Mapping[str, str]) -> None:
+        """A page can post to any address, and read the answer once its own DNS name points there.
+
+        It has no API key, so a server that needs one takes any name, as from a proxy.
+        """
+        origin, host = headers.get("origin"), headers.get("host")
+        if origin is not None and not {"*", origin.lower()} & set(self.origins):
+            message = f"Pages from {origin!r} may not call this server. Start it with --allow-origin to let them."
+            raise ApiError(message, status=403, code="origin_not_allowed")
+        if host is not None and not self.api_keys and not self._is_own_name(host):
+            message = f"This server does not answer as {host!r}. Start it with --allow-host or --api-key to let it."
+            raise ApiError(message, status=403, code="host_not_allowed")
+
+    def key_number(self, headers: Mapping[str, str]) -> int:
+        """Return which key the request has, or 0 if the server needs none."""
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        matches = [secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in self.api_keys]
+        if self.api_keys and not (scheme.lower() == "bearer" and any(matches)):
+            raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
+        return matches.index(True) if matches else 0
+
+    def _is_own_name(self, host: str) -> bool:
+        try:
+            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+        except ValueError:
+            return False
+        with suppress(ValueError):
+            return bool(ipaddress.ip_address(name))
+        is_on_this_network = not self.is_loopback and ("." not in name or name.endswith(".local"))
+        return bool({"*", name} & self._names) or name.endswith(_OWN_SUFFIXES) or is_on_this_network
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {name.lower() for name in ("localhost", self.host, socket.gethostname(), *self.hosts)}
+
+
+def scope_of(key_number: int, body: Sampling) -> bytes:
+    """Requests share cached prompts and drafters' memory only if they agree in their key and in all of these fields."""
+    fields = key_number, body.cache_salt, body.prompt_cache_key, body.user, body.safety_identifier
+    return hashlib.sha256(ascii(fields).encode()).digest()
