@@ -149,7 +149,7 @@ def test_eagle3_in_layouts_that_have_no_package(model, tmp_path, name, norms):
     [
         ({"original": True}, [2, 3, 3]),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 4]}, "rope_parameters": LLAMA3_ROPE}, [1, 3, 5]),
-        ({"fc_norm": True, "norm_output": False}, [2, 3, 3]),
+        ({"fc_norm": True}, [2, 3, 3]),
     ],
 )
 def test_eagle3_from_specforge(model, tmp_path, settings, layers):

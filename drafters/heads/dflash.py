@@ -97,7 +97,6 @@ class DFlashModel(HeadModel):
             # speculators counts hidden states. The others count layers, and mean each one's output.
             "target_layers": settings.get("aux_hidden_state_layer_ids") or [each + 1 for each in outputs],
             "qk_norm": True,
-            "has_own_output": False,
             "mask_token_id": settings["mask_token_id"],
             "causal_layers": [settings.get("is_causal", settings.get("causal", each)) for each in by_default],
             "sample_from_anchor": settings.get("sample_from_anchor", is_dspark),

@@ -43,6 +43,7 @@ class Eagle3Model(HeadModel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         taps, width, epsilon = len(config.target_layers), config.target_hidden_size, config.rms_norm_eps
+        self.fc: Any = self.fc if config.has_fc else nn.Identity()
         self.input_norm = nn.RMSNorm(taps * width, epsilon) if config.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(nn.RMSNorm(width, epsilon) for _ in range(taps * config.fc_norm))
         self.layers: Any = nn.ModuleList(Eagle3Layer(config, index) for index in range(config.num_hidden_layers))
@@ -52,17 +53,16 @@ class Eagle3Model(HeadModel):
         is_speculators = "speculators_model_type" in settings
         given = settings.get("eagle_aux_hidden_state_layer_ids") or settings.get("target_layer_ids") or ()
         # speculators counts hidden states. The others count layers, and mean each one's output.
-        taps = [each + (not is_speculators) for each in given] or [2, target_depth // 2, target_depth - 3]
+        counts_layers = not is_speculators and target_depth not in given  # no layer has that index
+        taps = [each + counts_layers for each in given] or [2, target_depth // 2, target_depth - 3]
+        has_fc = settings.get("use_aux_hidden_state", True)
         has_qwen3_layers = settings.get("model_type") == "qwen3" and (is_speculators or "target_layer_ids" in settings)
         return {
-            "target_layers": taps,
-            "has_own_output": "draft_vocab_size" in settings,
+            "target_layers": taps if has_fc else [target_depth],
             "qk_norm": has_qwen3_layers or any(".q_norm." in name or ".k_norm." in name for name in names),
             **{key: bool(settings.get(key)) for key in ("norm_before_residual", "norm_before_fc", "fc_norm")},
-            # `norm_output` means the first of these to speculators and in EAGLE 3.1, which has `fc_norm` too. To
-            # SpecForge 0.2 it means the second.
-            "feeds_back_normed": (is_speculators or settings.get("fc_norm")) and settings.get("norm_output", False),
-            "norm_before_logits": is_speculators or settings.get("norm_output", True),
+            "feeds_back_normed": bool(settings.get("norm_output")),
+            "has_fc": has_fc,
         }
 
     @staticmethod
@@ -89,5 +89,5 @@ class Eagle3Model(HeadModel):
         for layer in self.layers:
             features = layer(embeddings, features, batch)
         normed = self.norm(features)
-        logits = self.lm_head(normed if self.config.norm_before_logits else features)
+        logits = self.lm_head(normed)
         return logits, normed if self.config.feeds_back_normed else features

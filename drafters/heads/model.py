@@ -43,7 +43,7 @@ class HeadModel(PreTrainedModel):
 
     @classmethod
     def own_settings(cls, settings: Settings, names: Collection[str], target_depth: int) -> dict[str, Any]:
-        """Return the subclass's part of the config, with `target_layers`, `qk_norm` and `has_own_output`.
+        """Return the subclass's part of the config, with `target_layers` and `qk_norm`.
 
         `names` are those of the checkpoint's tensors.
         """
@@ -65,6 +65,9 @@ class HeadModel(PreTrainedModel):
             settings = {key: value for key, value in settings.items() if value is not None}
             if "quantization_config" in checkpoint.config:
                 raise UnsupportedError(f"The head {checkpoint.name!r} is saved quantized. Give one in floats.")
+            # z-lab's heads, which repeat Gemma's cap, read scaled embeddings. SpecForge's and speculators' do not.
+            if text.model_type.startswith("gemma4") and checkpoint.config.get("final_logit_softcapping"):
+                settings.setdefault("input_embedding_scale", text.hidden_size**0.5)
             own = cls.own_settings(settings, tensors.keys(), text.num_hidden_layers)
             config = _config(settings, own | ({"target_layers": list(target_layers)} if target_layers else {}))
             if problem := _target_mismatch(config, {} if target_layers else settings, text):
@@ -94,9 +97,7 @@ class HeadModel(PreTrainedModel):
         shapes = {key: tuple(each.shape) for key, each in self.state_dict().items()}
         shapes["embed_tokens.weight"] = config.vocab_size, config.hidden_size
         shapes |= {"d2t": (config.draft_vocab_size,)} if is_reduced else {}
-        borrowed = {"embed_tokens.weight": False} | (
-            {} if is_reduced or config.has_own_output else {"lm_head.weight": True}
-        )
+        borrowed = {"embed_tokens.weight": False} | ({} if is_reduced else {"lm_head.weight": True})
         for key in borrowed.keys() - tensors.keys():
             tensors[key] = _resized(target_matrix(target, output=borrowed[key]), config.vocab_size)
         unused = [key for key in tensors if key in _UNUSED or "rotary_emb" in key or (key == "d2t" and not is_reduced)]
@@ -109,7 +110,7 @@ class HeadModel(PreTrainedModel):
                 raise ConfigError(f"The head {name!r} has a d2t that leads outside the target's vocabulary.")
         self.embeddings = tensors.pop("embed_tokens.weight")
         # A head that was trained in bfloat16 may overflow in float16.
-        dtype = tensors["fc.weight"].dtype if target.dtype is torch.float16 else target.dtype
+        dtype = tensors["layers.0.mlp.up_proj.weight"].dtype if target.dtype is torch.float16 else target.dtype
         self.load_state_dict({key: each.to(dtype) for key, each in tensors.items()}, assign=True)
 
 

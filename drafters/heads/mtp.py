@@ -157,7 +157,10 @@ class MtpState(HeadState):
 
     def new_cache(self) -> Any:
         cache = DynamicCache(config=self.head.config)  # `MtpCache` shifts its masks, which misaligns an indexer's keys
-        cache.activate_past_recording(recurrent_states_to_keep=max(MAX_DEPTH, self._depth))
+        cache.activate_past_recording()
+        for layer in cache.layers:
+            if hasattr(layer, "recurrent_states_to_keep"):  # since transformers 5.25
+                layer.recurrent_states_to_keep = max(MAX_DEPTH, self._depth)
         return cache
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:

@@ -126,6 +126,42 @@ def test_it_follows_the_targets_embeddings(model, head):
     assert torch.equal(after, draft_logits(enable(copy.deepcopy(model)), fixed("model", model=head)))
 
 
+def eagle3_logits(model, folder, tensors, settings=(), **options):
+    return draft_logits(
+        model, fixed("eagle3", model=save(folder, heads.eagle3()[0] | dict(settings), tensors), **options)
+    )
+
+
+def test_gpt_oss_heads_with_no_fc_or_with_ids_of_hidden_states(model, tmp_path):
+    tensors = heads.eagle3()[1]
+    no_fc = {name: tensor for name, tensor in tensors.items() if name != "fc.weight"}
+    last = eagle3_logits(model, tmp_path / "a", no_fc, {"eagle_config": {"use_aux_hidden_state": False}})
+    twin = eagle3_logits(model, tmp_path / "b", no_fc | {"fc.weight": torch.eye(64)}, target_layers=[6])
+    torch.testing.assert_close(last, twin)
+    by_state = eagle3_logits(model, tmp_path / "c", tensors, {"eagle_aux_hidden_state_layer_ids": [2, 4, 6]})
+    assert torch.equal(by_state, eagle3_logits(model, tmp_path / "d", tensors, target_layers=[2, 4, 6]))
+
+
+def test_norm_output_only_decides_what_is_fed_back(model, tmp_path):
+    absent, off, on = (
+        eagle3_logits(model, tmp_path / str(value), heads.eagle3()[1], {"norm_output": value})
+        for value in (None, False, True)
+    )
+    assert torch.equal(absent, off) and torch.equal(absent[0], on[0]) and not torch.equal(absent[1:8], on[1:8])
+
+
+def test_a_dflash_head_that_repeats_gemmas_cap_reads_scaled_embeddings(tmp_path):
+    model, (config, tensors), folders = enable(heads.gemma4()[0]), heads.dflash(), map(str, range(9))
+
+    def logits(**settings):
+        return draft_logits(model, fixed("dflash", model=save(tmp_path / next(folders), config | settings, tensors)))[0]
+
+    capped = {"final_logit_softcapping": 30.0}
+    assert torch.equal(logits(**capped), logits(**capped, input_embedding_scale=8))
+    assert not torch.equal(logits(**capped), logits(**capped, input_embedding_scale=1))
+    assert torch.equal(logits(), logits(input_embedding_scale=1))
+
+
 def test_the_taps_can_be_overridden(model, tmp_path):
     config, tensors = heads.eagle3()
     folder = save(tmp_path, config | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 4]}}, tensors)

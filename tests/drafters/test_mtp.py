@@ -8,7 +8,7 @@ from heads import assert_logits_match, recorded_draws, taps
 from helpers import batch, fixed, generate, tiny, tokens
 from mtp_targets import FAMILIES, has_mtp, with_mtp
 from peft import LoraConfig, get_peft_model
-from transformers import AttentionInterface, AutoModelForCausalLM, modeling_layers
+from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache, modeling_layers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from spec_plugins import UnsupportedError, disable, enable, quantize
@@ -59,6 +59,13 @@ def test_its_first_draw_is_that_of_transformers_own_drafter(tmp_path, monkeypatc
     with recorded_draws() as draws:
         generate(model, fixed("mtp"), max_new_tokens=6)
     torch.testing.assert_close(torch.stack([draw.logits for draw in draws[:3]]), theirs[0][1][0], atol=1e-4, rtol=0)
+
+
+def test_it_drafts_where_recording_takes_no_keyword(tmp_path, monkeypatch):
+    """As in transformers 5.20 to 5.24."""
+    activate = DynamicCache.activate_past_recording
+    monkeypatch.setattr(DynamicCache, "activate_past_recording", lambda cache: activate(cache))
+    assert generate(with_mtp("glm4_moe", tmp_path)[0], fixed("mtp")).speculation.drafted
 
 
 def test_a_hub_id_is_found_in_the_cache_and_never_downloaded(tmp_path, monkeypatch):
