@@ -1,13 +1,17 @@
 """What a benchmark is to measure, and how much of that a saved file already holds."""
 
 import hashlib
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
 
 from spec_plugins.bench.methods import Method
 from spec_plugins.bench.results import Experiment, Results
 from spec_plugins.errors import ConfigError
+from spec_plugins.hf import checkpoints
 from spec_plugins.prompts import Prompt
 from spec_plugins.workload import Workload
 
@@ -43,12 +47,21 @@ class Plan:
         ]
         return hashlib.sha256(ascii((self, opt_outs) if opt_outs else self).encode()).hexdigest()[:8]
 
+    @cached_property
+    def checkpoints(self) -> str:
+        """A folder's name stays the same when the model in it is trained further."""
+        assistants = [method.entry.assistant for trial in self.trials for method in trial.methods]
+        names = {self.trials[0].workload.model, *_models_in(assistants)}
+        return " ".join(
+            str(checkpoints.digest(name)) for name in sorted(names) if os.path.isdir(os.path.expanduser(name))
+        )
+
     def blank(self) -> Results:
         experiments = []
         for trial in self.trials:
             methods, planned = {each.name: each.entry for each in trial.methods}, len(trial.batches) * self.repeats
             experiments.append(Experiment(trial.name, trial.workload.settings, methods, planned, trial.paper_speedup))
-        return Results(self.digest, experiments)
+        return Results(self.digest, experiments, checkpoints=self.checkpoints)
 
     def start(self, path: Path) -> Results:
         """This plan's results in `path`, or blank ones if it holds no runs."""
@@ -61,4 +74,15 @@ class Plan:
             raise ConfigError(f"{error} {advice}") from error
         if saved.begun and saved.plan != self.digest:
             raise ConfigError(f"{path} holds a run with other flags or prompts. {advice}")
+        if saved.begun and saved.checkpoints not in (None, self.checkpoints):
+            raise ConfigError(f"{path} holds a run from before a model's files changed. {advice}")
         return saved if saved.begun else self.blank()
+
+
+def _models_in(setting: Any) -> Iterator[str]:
+    """Yield each text in a nested `assistant=` setting, since any may name a draft."""
+    if isinstance(setting, str | PurePath):
+        yield str(setting)
+    elif isinstance(setting, Mapping | list | tuple):
+        for part in setting.values() if isinstance(setting, Mapping) else setting:
+            yield from _models_in(part)

@@ -92,6 +92,7 @@ class Results:
     experiments: list[Experiment]
     setting: dict[str, Any] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)  # by method
+    checkpoints: str | None = None  # a digest of the files of the models that are given as folders
 
     @property
     def begun(self) -> list[Experiment]:
@@ -117,8 +118,8 @@ class Results:
 
 
 def _as_saved(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Leave out a row's passes where they are unknown, so that a file that never had them is saved as it was."""
-    return {name: value for name, value in fields if (name, value) != ("passes", None)}
+    """Leave out what is unknown, so that a file that never had it is saved as it was."""
+    return {name: value for name, value in fields if value is not None or name not in ("passes", "checkpoints")}
 
 
 def _experiment(fields: dict[str, Any]) -> Experiment:

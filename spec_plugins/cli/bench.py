@@ -1,7 +1,9 @@
 """`spec-plugins bench`."""
 
+import re
 import warnings
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from spec_plugins.bench import report
@@ -13,6 +15,8 @@ from spec_plugins.utils.files import write
 from spec_plugins.utils.terminal import printable, say
 from spec_plugins.workload.placement import is_first_process
 
+_PAGE_HEAD_BYTES = 4096  # within which a report has its title
+
 
 def run(args: Namespace) -> None:
     if args.saved:
@@ -23,6 +27,7 @@ def run(args: Namespace) -> None:
     if not is_first_process():
         Bench(plan, plan.blank(), path).run()
         return
+    _refuse_input_as_output(args, path)
     page = _page_path(args, _writable(path))
     results = plan.blank() if args.restart else plan.start(path)
     if results.finished:
@@ -54,8 +59,11 @@ def _page_path(args: Namespace, saved: Path) -> Path | None:
     page = Path(args.html).expanduser() if args.html else saved.with_suffix(".html")
     if page.resolve() == saved.resolve():
         raise ConfigError(f"The results and the report cannot both go to {page}.")
+    _refuse_input_as_output(args, page)
     try:
         require("The HTML report", "matplotlib", "jinja2")
+        if not args.html and _holds_other_text(page):
+            raise ConfigError(f"{page} is no report of spec-plugins, so it stays as it is.")
         return _writable(page)
     except ConfigError as error:
         if args.html:
@@ -63,6 +71,20 @@ def _page_path(args: Namespace, saved: Path) -> Path | None:
         later = f"spec-plugins bench --from {saved} --html FILE"
         warnings.warn(f"{str(error).rstrip('.')}. `{later}` can write the report later.", stacklevel=1)
         return None
+
+
+def _refuse_input_as_output(args: Namespace, output: Path) -> None:
+    for name in filter(None, (args.prompts, args.config, *(args.paper or ()))):
+        with suppress(OSError):
+            if output.samefile(Path(name).expanduser()):
+                raise ConfigError(f"{output} is an input of this command, and would be written over.")
+
+
+def _holds_other_text(page: Path) -> bool:
+    with suppress(OSError), page.open("rb") as file:
+        start = file.read(_PAGE_HEAD_BYTES)
+        return bool(start) and not re.search(rb"<title>[^<]*spec-plugins", start)
+    return False
 
 
 def _writable(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import shlex
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from spec_plugins import prompts
 from spec_plugins.cli import settings
 from spec_plugins.errors import ConfigError, require
-from spec_plugins.training.folder import Job, RunFolder
+from spec_plugins.training.folder import Job, RunFolder, save_held_out
 from spec_plugins.utils.terminal import printable, say
 from spec_plugins.workload.placement import is_first_process, processes
 
@@ -28,9 +29,8 @@ def run(args: Namespace) -> None:
     with folder.claimed():
         if folder.state.after:
             _say(f"Nothing was trained: the run in {folder.path} has finished.")
+            folder.remove_working_files()  # a kill may have left them
         else:
-            if folder.state.seconds:
-                _say(f"Going on with the run in {folder.path}, which has had {folder.state.seconds / 60:.1f} minutes.")
             try:
                 Distillation(job, folder, args.minutes * 60, args.batch_size).run()
             except torch.OutOfMemoryError as error:
@@ -39,14 +39,16 @@ def run(args: Namespace) -> None:
                 _say(f"\nSaved to {folder.path}. The same command goes on from here.")
                 raise
     if is_first_process():
-        print(printable(_report(args, folder)))
+        print(printable(_report(args, job, folder)))
 
 
-def _report(args: Namespace, folder: RunFolder) -> str:
+def _report(args: Namespace, job: Job, folder: RunFolder) -> str:
     state, path = folder.state, str(folder.path.absolute())
     before, after = state.before, state.after
     assert before and after
-    bench = ["--model", args.model, "--assistant", path, "--prompts", str(folder.held_out)]
+    bench = ["--model", args.model, "--assistant", path]
+    with suppress(ConfigError):  # with no cache folder, bench takes its own prompts
+        bench += ["--prompts", str(save_held_out(job.split()[1]))]
     lines = [
         f"Trained for {state.steps} steps on {state.answers} answers, in {state.seconds / 60:.1f} minutes in all.",
         f"Tokens a target pass, on {after.prompts} held-out prompts with drafts of {args.draft_tokens}:",

@@ -66,7 +66,7 @@ class AdapterStudent(Student):
 
     def save(self, folder: Path) -> None:
         self.draft.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form, in a folder that is the run's own
 
 
 def _mismatch(draft: Any, target: Any, tokenizer: Any) -> str | None:

@@ -12,6 +12,7 @@ from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError
 
 from spec_plugins.errors import ConfigError, UnsupportedError
+from spec_plugins.hf import checkpoints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.prompts import Prompt
 from spec_plugins.stats import record
@@ -20,6 +21,7 @@ from spec_plugins.training.budget import Budget
 from spec_plugins.training.folder import Job, RunFolder, Score
 from spec_plugins.training.student import Student
 from spec_plugins.training.trainer import Trainer
+from spec_plugins.utils.terminal import say
 from spec_plugins.workload.placement import processes
 
 MEASURING_SHARE = 0.07  # of the budget, before training and again after it
@@ -51,6 +53,9 @@ class Distillation:
     def run(self) -> None:
         state, is_main, student = self._folder.state, self._accelerator.is_main_process, self._student()
         self._check_prompts(student)
+        self._check_models()
+        if is_main and state.seconds:
+            say(f"Going on with the run in {self._folder.path}, which has had {state.seconds / 60:.1f} minutes.")
         with self._budget.shown():
             if is_main and state.before is None:
                 state.before = self._measure(student.baseline, self._held_out, MEASURING_SHARE * self._budget.total)
@@ -61,11 +66,11 @@ class Distillation:
             if state.stage == "training":
                 self._train(student)
             if is_main and state.before:
-                self._folder.save_held_out(self._held_out)
+                self._folder.publish_drafter()
+                self._folder.remove_working_files()
                 trained = {"drafter": "model", "model": self._folder.path}
                 state.after = self._measure(trained, self._held_out[: state.before.prompts], float("inf"))
                 self._budget.save()
-                self._folder.remove_working_files()
 
     def _student(self) -> Student:
         torch.manual_seed(self._job.seed)
@@ -92,6 +97,19 @@ class Distillation:
                     f"Line {prompt.line}: With its answer the prompt may have {length} tokens, and {limit}."
                 )
 
+    def _check_models(self) -> None:
+        """Refuse to go on from another model's answers, or from an adapter for another draft."""
+        folder, job = self._folder, self._job
+        names = {"model": job.workload.model} | ({"draft": job.draft} if job.draft else {})
+        found = {flag: checkpoints.digest(name) for flag, name in names.items()}
+        changed = [flag for flag in names if folder.checkpoints.get(flag, found[flag]) != found[flag]]
+        if not folder.checkpoints and not all(examples.is_from(self._target, path) for path in self._saved()[:4]):
+            changed = ["model"]  # a run with no digests has only its answers to go by
+        if changed:
+            cause = f"{names[changed[0]]} has changed since it began"
+            raise ConfigError(f"Cannot go on with the run in {folder.path}: {cause}. Give a new --out.")
+        folder.checkpoints = found
+
     def _measure(self, assistant: dict[str, Any], prompts: list[Prompt], seconds: float) -> Score:
         """Decode one prompt at a time, for at most about so many `seconds`."""
         start = self._budget.spent
@@ -111,7 +129,7 @@ class Distillation:
     def _answer(self, student: Student) -> None:
         """Answer each prompt once as the user will, and then again with sampling, while the stage has time."""
         accelerator, budget, folder, count = self._accelerator, self._budget, self._folder, len(self._training)
-        folder.examples.mkdir(exist_ok=True)
+        folder.examples.mkdir(0o700, exist_ok=True)
         reserved = budget.total - budget.spent - budget.left
         deadline = reserved + student.answering_share * (budget.total - 2 * reserved)
         saved, min_free = {int(path.stem) for path in self._saved()}, shutil.disk_usage(folder.path).free / 2
@@ -154,7 +172,8 @@ class Distillation:
         temperature = 1.0 if self._job.workload.settings["do_sample"] else GREEDY_TEMPERATURE
         Trainer(student, self._accelerator, self._folder, self._budget).train(lengths, temperature, self._job.seed)
         if self._accelerator.is_main_process:
-            student.save(self._folder.path)
+            self._folder.staged.mkdir(exist_ok=True)
+            student.save(self._folder.staged)
         self._folder.state.stage = "trained"
         self._budget.save()
 

@@ -14,9 +14,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from spec_plugins.api.drafter import Call, Drafter, DraftRequest, DraftState, Features, Scored
+from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.training.folder import write_whole
 
 TOP_K = 32  # of the target's logits at each position
+_ROUNDING = 0.25  # of their spread, by which another device or kernel may move them
 
 
 class Example(NamedTuple):
@@ -49,6 +51,22 @@ def answer(target: Any, arguments: Mapping[str, Any], layers: Sequence[int]) -> 
     rows = zip(arguments["input_ids"], arguments["attention_mask"], strict=True)
     sources = [ids[mask != 0] if target.config.is_encoder_decoder else ids[:0] for ids, mask in rows]
     return [recorder.rows[row].example(source) for row, source in enumerate(sources)]
+
+
+@torch.no_grad()
+def is_from(target: Any, path: Path) -> bool:
+    """Return whether `target` gives the logits of a saved example, as far as rounding lets that be told."""
+    example = Example.load(path, ModelTraits(target).input_device)
+    if not len(example.top_ids):
+        return True
+    inputs = {"input_ids": example.tokens[None]}
+    if target.config.is_encoder_decoder:
+        inputs = {"input_ids": example.source[None], "decoder_input_ids": example.tokens[None]}
+    if max(example.tokens.max(), example.top_ids.max()) >= ModelTraits(target).config.vocab_size:
+        return False
+    logits = target(**inputs).logits[0, -len(example.top_ids) :].float().gather(-1, example.top_ids)
+    saved = example.top_logits
+    return bool((logits - saved).std(-1).mean() <= _ROUNDING * saved.std(-1).mean())
 
 
 def distillation_loss(logits: Tensor, top_ids: Tensor, top_logits: Tensor, temperature: float) -> Tensor:

@@ -1,15 +1,15 @@
 """A run's folder: whose it is, how far the run has come, and where its files go.
 
-The drafter lies at the top, as its own tools expect. Everything else is under `distill/`.
+The drafter lies at the top, as its own tools expect. Everything else is under `distill/`. People publish the folder,
+so a finished one holds no prompt, and no file that someone else put there is ever replaced or removed.
 """
 
 import hashlib
 import json
 import os
 import random
-import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from spec_plugins.errors import ConfigError
 from spec_plugins.prompts import Prompt
-from spec_plugins.utils.files import read_text
+from spec_plugins.utils import files
 from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import is_first_process
 
@@ -83,9 +83,16 @@ class RunState:
 
 class RunFolder:
     def __init__(self, path: Path, job: Job) -> None:
-        self.path, self.state, self._flags, own = path, RunState(), job.flags(), path / "distill"
-        self.examples, self.checkpoint, self.held_out = own / "examples", own / "checkpoint.pt", own / "held_out.jsonl"
-        self._run, self._lock = own / "run.json", own / "lock"
+        self.path = path
+        self.state = RunState()
+        self.checkpoints: dict[str, str | None] = {}  # the digests of the models' files that the run began with
+        self._flags = job.flags()
+        own = path / "distill"
+        self.examples = own / "examples"
+        self.checkpoint = own / "checkpoint.pt"
+        self.staged = own / "drafter"  # where the drafter is saved, before its files move to the top
+        self._run = own / "run.json"
+        self._lock = own / "lock"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -106,7 +113,7 @@ class RunFolder:
     def _load(self) -> None:
         if not self._run.exists():
             return
-        text = read_text(self._run)
+        text = files.read_text(self._run)
         try:
             saved = json.loads(text)
             if saved["version"] > VERSION:
@@ -114,6 +121,7 @@ class RunFolder:
             flags, state = dict(saved["flags"]), saved["state"]
             scores = {key: state[key] and Score(**state[key]) for key in ("before", "after")}
             self.state = RunState(**state | scores)
+            self.checkpoints = dict(saved.get("checkpoints", {}))
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"Cannot read {self._run}: {error}. Give a new --out.") from error
         for key in self._flags | flags:
@@ -123,19 +131,26 @@ class RunFolder:
 
     def save(self) -> None:
         if is_first_process():
-            text = json.dumps({"version": VERSION, "flags": self._flags, "state": asdict(self.state)}, indent=2)
+            fields = {"flags": self._flags, "checkpoints": self.checkpoints, "state": asdict(self.state)}
+            text = json.dumps({"version": VERSION, **fields}, indent=2)
             write_whole(self._run, lambda path: path.write_text(text))
 
-    def save_held_out(self, prompts: Sequence[Prompt]) -> None:
-        def row(prompt: Prompt) -> dict[str, Any]:
-            content = prompt.content
-            return {"prompt": content} if isinstance(content, str) else {"messages": [m._asdict() for m in content]}
-
-        self.held_out.write_text("".join(json.dumps(row(prompt)) + "\n" for prompt in prompts))
+    def publish_drafter(self) -> None:
+        """Move the staged files to the top."""
+        staged = sorted(self.staged.glob("*"))
+        if taken := [path.name for path in staged if (self.path / path.name).exists()]:
+            advice = "Move it away, and the same command finishes the run"
+            raise ConfigError(f"The drafter is trained, and {self.path} has a {taken[0]} already. {advice}.")
+        for path in staged:
+            path.rename(self.path / path.name)
 
     def remove_working_files(self) -> None:
-        shutil.rmtree(self.examples, ignore_errors=True)
-        self.checkpoint.unlink(missing_ok=True)
+        """The examples hold the prompts' tokens."""
+        for path in [*self.examples.glob("[0-9]*.safetensors*"), self.checkpoint, _scratch(self.checkpoint)]:
+            path.unlink(missing_ok=True)
+        for folder in (self.examples, self.staged):
+            with suppress(OSError):  # it is gone, or holds someone's own file
+                folder.rmdir()
 
     def _check_is_free(self) -> None:
         if self._run.exists() or not self.path.exists():
@@ -144,6 +159,21 @@ class RunFolder:
         found = [*self.path.iterdir(), *(own.iterdir() if own.is_dir() else ())]
         if names := sorted(each.name for each in {*found} - {own, self._lock, _scratch(self._run)}):
             raise ConfigError(f"{self.path} holds {names[0]}, and no run of distill. Give a new or empty --out.")
+
+
+def save_held_out(prompts: Sequence[Prompt]) -> Path:
+    """Write them for `bench`: to the cache folder, for their owner alone."""
+
+    def row(prompt: Prompt) -> dict[str, Any]:
+        content = prompt.content
+        return {"prompt": content} if isinstance(content, str) else {"messages": [turn._asdict() for turn in content]}
+
+    text = "".join(json.dumps(row(prompt)) + "\n" for prompt in prompts)
+    path = files.cache_folder() / f"held-out-{hashlib.sha256(text.encode()).hexdigest()[:12]}.jsonl"
+    with suppress(OSError):  # the write says why
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    files.write(path, text)
+    return path
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:

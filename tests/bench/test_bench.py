@@ -236,3 +236,36 @@ def test_names_of_methods_and_the_settings_behind_them():
         "a/draft",
         "b/draft",
     ]
+
+
+QUICK = "--baselines", "--assistant", "ngram", "--limit", "1"
+
+
+def test_no_file_of_the_users_is_written_over_or_opened_to_others(bench):
+    mine = [Path(name) for name in ("r.html", "r.json.part", "prompts.txt")]
+    for path in mine:
+        path.write_text("abc")
+    flags = *QUICK, "--prompts", "prompts.txt"
+    assert "is no report of spec-plugins" in bench(*flags, "--json", "r.json")[0].err
+    for output in (["--html", "prompts.txt"], ["--json", "prompts.txt", "--restart"]):
+        assert "an input of this command" in bench(*flags, *output, status=2)[0].err
+    assert [path.read_text() for path in mine] == ["abc"] * 3
+    assert Path("r.json").stat().st_mode & 0o777 == 0o600
+    Path("r.json").chmod(0o640)
+    bench(*flags, "--json", "r.json", "--restart")
+    assert Path("r.json").stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("changed", ["target", "draft"])
+def test_the_results_of_a_model_that_has_changed_are_not_reported_as_its_own(bench, changed):
+    flags = (
+        "--model",
+        save_with_tokenizer(tiny(), "target"),
+        *QUICK,
+        "--assistant",
+        save_with_tokenizer(tiny(), "./draft"),
+    )
+    bench(*flags)
+    assert "Nothing was measured" in bench(*flags)[0].err
+    tiny(1).save_pretrained(changed)
+    assert "before a model's files changed" in bench(*flags, status=2)[0].err

@@ -1,6 +1,7 @@
 """The command, on tiny models. With so long a budget a run ends by its epochs, and so is the same every time."""
 
 import json
+import shlex
 import signal
 from itertools import count
 from pathlib import Path
@@ -52,6 +53,10 @@ def gain(folder="out"):
     return before["target_passes"] / after["target_passes"]
 
 
+def held_out_file(report):
+    return Path(shlex.split(report.splitlines()[-1])[-1])
+
+
 def weights(folder):
     (path,) = Path(folder).glob("*.safetensors")
     return path.read_bytes()
@@ -84,9 +89,12 @@ def test_the_result_is_accepted_more_and_runs_on_the_fast_path(distill, kind, mo
     monkeypatch.setattr(examples, "answer", noting)
     report = distill(*kind).out
     assert gain() > 1.3 and f"({gain() - 1:+.0%})" in report
-    held_out = {prompt.text for prompt in prompts.read("out/distill/held_out.jsonl")}
+    held_out = {prompt.text for prompt in prompts.read(held_out_file(report))}
     assert held_out == set(Path("prompts.txt").read_text().split()) - set(trained_on) != set()
-    assert sorted(path.name for path in Path("out/distill").glob("*.*")) == ["held_out.jsonl", "run.json"]
+    assert sorted(path.name for path in Path("out/distill").glob("*.*")) == ["run.json"]
+    assert (
+        held_out_file(report).stat().st_mode & 0o777 == 0o600 and tmp_path / "out" not in held_out_file(report).parents
+    )
     assert not Path("out/distill/examples").exists()
     again = distill(*kind)
     assert again.out == report and "Nothing was trained" in again.err
@@ -116,12 +124,60 @@ def test_a_run_that_is_stopped_at_every_stage_ends_as_one_that_was_not(distill, 
         raising(patch, Trainer, "_step", 3, kill)
         distill(*kind)
     with monkeypatch.context() as patch, pytest.raises(KilledError):
-        patch.setattr("spec_plugins.training.folder.RunFolder.save_held_out", lambda *_: kill())
+        patch.setattr("spec_plugins.training.folder.RunFolder.publish_drafter", lambda *_: kill())
         distill(*kind)
     assert "Going on with the run" in distill(*kind).err
     assert weights("out") == weights("whole")
     assert next(steps) - 1 == state()["steps"] == state("whole")["steps"]  # no step was taken twice
     assert next(answering) - 1 == 1 + 2 * -(-state()["answers"] // 16)  # nor a batch, but the one that was cut
+
+
+@pytest.fixture
+def interrupted(distill, monkeypatch):
+    """Kills a run once the target has given some answers."""
+
+    def run(*flags):
+        with monkeypatch.context() as patch, pytest.raises(KilledError):
+            raising(patch, examples, "answer", 2, kill)
+            distill(*flags)
+
+    return run
+
+
+@pytest.mark.parametrize(("kind", "own"), [(DRAFT, "adapter_config.json"), (HEAD, "config.json")])
+def test_no_file_that_the_user_puts_in_the_folder_is_lost(distill, interrupted, kind, own):
+    interrupted(*kind)
+    mine = [Path("out", name) for name in ("README.md", "distill/examples/notes.txt", own)]
+    for path in mine:
+        path.write_text("mine")
+    assert f"has a {own} already" in distill(*kind, "--minutes", "0.01", status=2).err
+    mine[-1] = mine[-1].rename("out/moved.json")
+    distill(*kind)
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+    assert list(Path("out/distill/examples").iterdir()) == [mine[1]]
+
+
+@pytest.mark.parametrize("change", ["target", "draft", "template"])
+def test_it_does_not_go_on_once_a_model_has_changed(distill, interrupted, change):
+    interrupted(*DRAFT)
+    if change == "template":
+        Path("target/chat_template.jinja").write_text("{{ messages[0].content }}?")
+    else:
+        model = load_model(change)
+        model.model.norm.weight.data[3] += 1e-3
+        model.save_pretrained(change)
+    message = distill(*DRAFT, status=2).err
+    assert "has changed since it began" in message and "Going on" not in message
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_run_that_was_saved_with_no_digests_goes_by_its_answers(distill, interrupted, is_changed):
+    interrupted(*HEAD)
+    saved = json.loads((path := Path("out/distill/run.json")).read_text())
+    path.write_text(json.dumps({key: saved[key] for key in ("version", "flags", "state")}))
+    if is_changed:
+        tiny(2, num_hidden_layers=4, initializer_range=0.05).save_pretrained("target")
+    assert ("Going on" in distill(*HEAD, "--minutes", "0.01", status=2 * is_changed).err) != is_changed
 
 
 def test_it_keeps_to_its_minutes(distill, monkeypatch):
@@ -198,9 +254,9 @@ def test_an_adapter_for_an_encoder_decoder_on_conversations(distill):
     save_with_tokenizer(seq2seq("t5"), "target"), save_with_tokenizer(seq2seq("t5", 1), "draft")
     rows = [[{"role": "system", "content": "c"}, {"role": "user", "content": "ab" * n}] for n in range(1, 21)]
     Path("prompts.txt").write_text("\n".join(json.dumps({"messages": row}) for row in rows))
-    distill(*DRAFT)
+    report = distill(*DRAFT).out
     assert gain() > 1
-    assert {prompt.content for prompt in prompts.read("out/distill/held_out.jsonl")} < {
+    assert {prompt.content for prompt in prompts.read(held_out_file(report))} < {
         prompt.content for prompt in prompts.read("prompts.txt")
     }
 

@@ -1,0 +1,42 @@
+"""Tell whether a model's files have changed, for work that goes on from what an earlier process saved."""
+
+import json
+import os
+import zlib
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from transformers.utils import cached_file
+
+_ADAPTER = "adapter_config.json"
+_PATTERNS = ("*.safetensors", "*model*.bin", "*.jinja", "tokenizer*", "config.json", "generation_config.json", _ADAPTER)
+_BLOCK = 1 << 24
+
+
+def digest(name: str) -> str | None:
+    """Return one of all that decides the answers of a folder or a downloaded hub model, or None if it is neither.
+
+    It reads the files whole, so it is the same on every device, and after they have been copied or saved again.
+    """
+    if (folder := _folder(name)) is None:
+        return None
+    crc = 0
+    for path in sorted({path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()}):
+        with path.open("rb") as file:
+            for block in iter(partial(file.read, _BLOCK), b""):
+                crc = zlib.crc32(block, crc)
+    base = None
+    with suppress(KeyError, OSError, TypeError, ValueError):
+        base_name = json.loads((folder / _ADAPTER).read_bytes())["base_model_name_or_path"]
+        base = digest(base_name) if _folder(base_name) != folder else None
+    return f"{crc:08x}{base or ''}"
+
+
+def _folder(name: str) -> Path | None:
+    if os.path.isdir(local := os.path.expanduser(name)):
+        return Path(local).resolve()
+    for file in ("config.json", _ADAPTER):
+        with suppress(OSError, ValueError):
+            return Path(cached_file(name, file, local_files_only=True)).parent
+    return None
