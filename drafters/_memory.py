@@ -37,7 +37,7 @@ class Memory:
             self._calls = [*running, CallTexts()]
             return self._calls[-1]
 
-    def lookup(self, tokens: Sequence[int], count: int, scope: Hashable) -> list[tuple[int, list[int]]]:
+    def lookup(self, tokens: Sequence[int], count: int, scope: Hashable = None) -> list[tuple[int, list[int]]]:
         first_id = _first_id(scope)
         end = [first_id + token for token in tokens[-LOOKBACK:]]
         with self._lock:

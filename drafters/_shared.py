@@ -143,7 +143,7 @@ class _Copy:
                     dtype,
                     reuse=self._layers,
                     round_inputs=True,
-                    on_disk=is_first,
+                    on_disk=None if is_first else False,
                     only_if_fast=True,
                 )
                 self._version = version

@@ -14,7 +14,7 @@ from helpers import Scripted, assert_same, batch, batch_oracle, branching, fixed
 from transformers import AutoModelForCausalLM, TextStreamer
 from transformers.distributed import DistributedConfig
 
-from spec_plugins import enable
+from spec_plugins import enable, stateless
 from spec_plugins.runner.target import TargetRunner
 
 folder, case, rank = Path(sys.argv[1]), sys.argv[2], int(os.environ["RANK"])
@@ -115,7 +115,7 @@ def agree():
 def die(victim):
     passes = []
     model.register_forward_pre_hook(
-        lambda *_: passes.append(1) or (os._exit(9) if rank == victim and len(passes) == 3 else None)
+        stateless(lambda *_: passes.append(1) or (os._exit(9) if rank == victim and len(passes) == 3 else None))
     )
     seen["raised"] = error_of("ngram")
 

@@ -7,7 +7,7 @@ import torch
 from helpers import Scripted, batch, fixed, generate, save_with_tokenizer, tiny, tokens
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
 
-from spec_plugins import UnsupportedError, enable
+from spec_plugins import UnsupportedError, enable, stateless
 from spec_plugins.cli import main
 from spec_plugins.runner import eager
 
@@ -68,7 +68,9 @@ def test_each_row_of_a_batch_gets_its_own_outliers(folder):
 
 def test_a_lone_position_runs_as_a_plain_step_does(folder):
     model, intercepted = load(folder, **LOW), []
-    model.register_forward_pre_hook(lambda *_: intercepted.append(torch.overrides.has_torch_function([torch.ones(1)])))
+    model.register_forward_pre_hook(
+        stateless(lambda *_: intercepted.append(torch.overrides.has_torch_function([torch.ones(1)])))
+    )
     ours, plain = (generate(model, each, output_logits=True).logits for each in (fixed("ngram", 0), False))
     assert torch.equal(torch.cat(ours), torch.cat(plain))
     assert not any(intercepted)

@@ -119,9 +119,14 @@ class Generate:
                 return plain(**keywords)
 
         named.update(compat.stop_strings_as_criterion(settings, named), generation_config=given)
+        if settings.use_cache is False:  # as trainers leave it; the output is the same with a cache
+            named.pop("use_cache", None)
+            named.update(compat.with_cache(given))
         publish(decoding.stats)
         result = decoding.run(plain, named)
         if isinstance(result, ModelOutput):
+            if settings.use_cache is False:
+                result = type(result)(**{name: value for name, value in result.items() if name != compat.CACHE_KEY})
             result.speculation = decoding.stats  # an attribute, not a field: callers iterate over the fields
         return result
 

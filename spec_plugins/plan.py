@@ -62,7 +62,6 @@ class Conditions:
     counts_own_positions: bool = False  # the model takes position ids, and a padded prompt came without them
     crosses_boundary: bool = False  # the length limit lies past one of the model's `Boundaries`
     is_past_boundary: bool = False  # the longest prompt lies past one
-    hooks_need_every_row: bool = False
     returns_cache: bool = False
     ids_on_other_device: bool = False
     verifier: Verifier | None = None
@@ -153,7 +152,7 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     yield "the model counts positions from the cache's length", _OWN_POSITIONS, counts_positions
     yield "the call may reach a change of RoPE frequencies, or the last position", _OWN_POSITIONS, call.crosses_boundary
     yield "the longest row sets every row's RoPE frequencies", (LEAVE, JOIN), call.is_past_boundary
-    yield "a forward hook may hold a value for each row", (LEAVE, JOIN), call.hooks_need_every_row
+    yield "peft's adapter_names has a value for each row", (LEAVE, JOIN), traits.has_adapters_by_row
     yield "the model fails the probe with rows of two lengths", _OWN_POSITIONS, verdict.ragged_rows
     yield "the model fails the probe when a row leaves", (LEAVE, JOIN), verdict.changing_batch
     yield "the model fails the probe with a tree", (TREES,), verdict.trees

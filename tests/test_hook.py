@@ -15,7 +15,7 @@ from spec_drafters import _shared
 from spec_drafters import model as model_drafter
 from transformers import DynamicCache, GenerationConfig
 
-from spec_plugins import ConfigError, UnsupportedError, disable, enable
+from spec_plugins import ConfigError, UnsupportedError, disable, enable, stateless
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.kernels import native
 
@@ -175,7 +175,7 @@ def test_an_interrupt_leaves_the_model_and_the_callers_cache_usable(where, setti
 
     drafter = Scripted(lambda request: interrupt("drafter") or [1] * 6)
     criteria = [lambda ids, scores: interrupt("criterion") or torch.tensor([False])]
-    hook = model.model.layers[1].register_forward_pre_hook(lambda *_: interrupt("between layers"))
+    hook = model.model.layers[1].register_forward_pre_hook(stateless(lambda *_: interrupt("between layers")))
     with hook, pytest.raises(KeyboardInterrupt):
         generate(model, fixed(drafter, 6), stopping_criteria=criteria, **{CACHE_KEY: cache})
     prompt = torch.tensor([reference[:-4]])

@@ -102,26 +102,6 @@ def test_results(path, expected, tmp_path):
     assert "plain generate" in (tmp_path / path.name).with_suffix(".html").read_text(encoding="utf-8")
 
 
-@pytest.fixture
-def same_machine(path, monkeypatch):
-    """Describe this machine as the one that took the calibration at `path`."""
-    cpu_name, threads, torch_version, has_kernel = read(path)["machine"]
-    if has_kernel and native.cpu() is None:
-        pytest.skip("the calibration is of the native kernel, which does not run on this machine")
-    monkeypatch.setattr("spec_plugins.runner.calibration.cpu_name", lambda: cpu_name)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(torch_version))
-
-
-@each_file("calibrations")
-def test_a_calibration_is_used_and_not_measured_again(path, expected, same_machine, calibrations):
-    calibrations.mkdir(parents=True)
-    shutil.copy(path, calibrations)
-    model = probes.large_model(expected["bits"])
-    assert probes.wide_pass_cost(model) != probes.wide_pass_cost(model, calibrate=False)
-    assert {kept.name: read(kept) for kept in calibrations.glob("*.json")} == {path.name: read(path)}
-
-
 @each_release
 def test_the_public_surface(release):
     assert surface.breaks(read(release / "surface.json"), surface.describe()) == []

@@ -18,6 +18,7 @@ from timing import DEVICE, ENGINE, HEADING, ON_GPU, baselines, interleaved, seco
 from torch import Tensor
 
 import spec_plugins
+from spec_plugins import stateless
 from spec_plugins.conformance.device.models import Sizes, llama, save_head
 from spec_plugins.utils.transfers import upload
 
@@ -80,7 +81,7 @@ def assisted(target: Any, draft: Any, rows: Sequence[Row]) -> None:
     settings.num_assistant_tokens, settings.num_assistant_tokens_schedule = DRAFT_TOKENS, "constant"
     with (
         draft.register_forward_pre_hook(lambda *_: setattr(replay, "is_drafting", True)),
-        target.register_forward_pre_hook(lambda *_: setattr(replay, "is_drafting", False)),
+        target.register_forward_pre_hook(stateless(lambda *_: setattr(replay, "is_drafting", False))),
     ):
         generate(target, rows, assistant=False, assistant_model=draft, logits_processor=[replay])
 

@@ -9,7 +9,7 @@ import torch
 from accelerator import DEVICE, IS_SIMULATED, llm_int8, new, only_simulated
 from helpers import fixed, generate, oracle, save_with_tokenizer, tiny, tokens
 
-from spec_plugins import quantized_copy
+from spec_plugins import quantized_copy, stateless
 from spec_plugins.cli import main
 from spec_plugins.conformance.device import exactness, speed
 from spec_plugins.kernels import quantized
@@ -40,7 +40,7 @@ def seconds(path):
 
 def test_they_are_measured_once_for_each_path_and_touch_nothing(files, monkeypatch):
     model, hooked = new(), []
-    model.lm_head.register_forward_hook(lambda *_: hooked.append(1))
+    model.lm_head.register_forward_hook(stateless(lambda *_: hooked.append(1)))
     assert generate(model, "ngram", max_new_tokens=4).speculation.target_passes == len(hooked)
     (rates,), (passes,) = files("graphs"), files("model")
     assert json.loads(passes.read_text())["rows"] == list(PASS_TOKENS)

@@ -12,7 +12,7 @@ from accelerator import DEVICE, GRAPHS, IS_SIMULATED, Layouts, new, prompts
 from families import decoder
 from helpers import assert_same, batch_oracle, branching, fixed, generate, tokens
 
-from spec_plugins import enable
+from spec_plugins import enable, stateless
 from spec_plugins.kv_cache.slab import KVSlab
 from spec_plugins.runner.static import graphs, runner
 
@@ -130,5 +130,5 @@ def test_static_shapes_are_the_default_and_can_be_turned_off():
     for engine, path in [({}, "static"), ({"static": False}, "eager"), ({"trees": False}, "static")]:
         assert generate(model, fixed("ngram", engine=engine), max_new_tokens=3).speculation.paths["target"] == path
     model = new()
-    model.lm_head.register_forward_hook(lambda *_: hooked.append(1))
+    model.lm_head.register_forward_hook(stateless(lambda *_: hooked.append(1)))
     assert generate(model, fixed("ngram"), max_new_tokens=6).speculation.target_passes == len(hooked)

@@ -14,6 +14,7 @@ from spec_plugins.engine.core import Engine
 from spec_plugins.engine.inputs import PreparedCall
 from spec_plugins.engine.scheduler import Scheduler
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels.decoder_weights import AVOIDABLE
 from spec_plugins.kv_cache.prefix import PrefixCache
 from spec_plugins.plan import Conditions, ExecutionPlan, Feature
 from spec_plugins.plugins.resolve import find_drafter, resolve
@@ -94,23 +95,27 @@ class EngineBuilder:
             return PrefixReuse(self._traits, self.factory.engine, self._prefixes, layers)
 
     @torch.no_grad()
-    def plan(self, call: PreparedCall, **conditions: Any) -> tuple[ExecutionPlan, Probe]:
+    def plan(self, call: PreparedCall, reads_cache: bool = False, **conditions: Any) -> tuple[ExecutionPlan, Probe]:
         """Prefill `call` in a probe, and plan. `conditions` are the fields of `Conditions` that the client decides."""
         traits, engine, params = self._traits, self.factory.engine, call.params
-        # A hook is safe in single steps, and the ranks of a sharded target need not have the same ones.
-        with_hooks = bool(self._config.draft_tokens) and not traits.is_sharded
         with_states = params.output_hidden_states or bool(self.layers)
         verdicts = self._plugins.get(Probe, dict[Any, Any])
-        flags = with_hooks, with_states, not conditions.get("returns_cache")
+        flags = reads_cache, with_states, not conditions.get("returns_cache")
         probe = Probe(traits, self.factory, call, params.max_new_tokens, *flags, self._stats, verdicts)
         conditions |= probe.prefill.conditions(params.max_new_tokens)
         conditions["native_reason"] = self.factory.native_reason(traits)
-        if len(call.ids) > 1 and not conditions.get("returns_cache"):
-            conditions["hooks_need_every_row"] = traits.has_adapters_by_row or probe.hooks_need_every_row()
         plan = ExecutionPlan.make(
             Conditions(engine=engine, verdict=probe.verdict, batch_size=len(call.ids), **conditions)
         )
         return plan, probe
+
+    def slowdown(self, plan: ExecutionPlan) -> str | None:
+        """Return a warning if the target loses its drafts, or loses the native runner to something that wraps it."""
+        if reason := plan.reasons.get(Feature.DRAFTS):
+            return f"Speculative decoding does not serve this model: {reason}. Decoding plainly." if self.team else None
+        if (reason := plan.reasons.get(Feature.NATIVE)) in AVOIDABLE:
+            return f"{self._traits.name} cannot take the native runner, and so is slower: {reason}."
+        return None
 
     def build(
         self,

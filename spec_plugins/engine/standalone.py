@@ -80,7 +80,11 @@ def standalone_engine(
     shape = CallShape(max_num_seqs, expected_rows=expected_rows, has_own_generators=True)
     with closing(EngineBuilder.on_every_rank(traits, config, shape, resources, Speculation())) as builder:
         verifier = resolve(config, False, resources.plugins)[1]
-        conditions = {"verifier": verifier, "shares_noise": verifier.shares_noise, "settings_by_request": True}
+        conditions: dict[str, Any] = {
+            "verifier": verifier,
+            "shares_noise": verifier.shares_noise,
+            "settings_by_request": True,
+        }
         plan, probe = builder.plan(warm_up, **conditions)
         layers, reuse = ranks.share(builder.layers) if ranks else builder.layers, None
         if config.engine.prefix_cache and (reason := unsupported_model_reason(traits)):
@@ -92,8 +96,8 @@ def standalone_engine(
         scheduler = Scheduler(max_num_seqs, prefill_chunk, _max_positions(traits, probe.prefill))
         engine = builder.build(plan, scheduler, probe.prefill.logits.shape[-1], max_length, target, bool(reuse))
         del probe, warm_up
-        if builder.team and (reason := plan.reasons.get(Feature.DRAFTS)):
-            warnings.warn(f"Speculative decoding does not serve this model: {reason}. Decoding plainly.", stacklevel=1)
+        if slowdown := builder.slowdown(plan):
+            warnings.warn(slowdown, stacklevel=1)
         if max_num_seqs > 1 and (reason := plan.reasons.get(Feature.JOIN)):
             warnings.warn(f"Requests run one at a time: {reason}.", stacklevel=1)
         with ExitStack() as stack:
@@ -123,6 +127,7 @@ def _prepare(traits: ModelTraits, prompts: Sequence[Sequence[int]], settings: di
         **rest: Any,
     ) -> PreparedCall:
         encoder_inputs = ids if traits.is_encoder_decoder else None
+        rest = compat.without_empty_media(model, rest)
         return PreparedCall(input_ids, rest, generation_config, logits_processor, stopping_criteria, encoder_inputs)
 
     for name, value in settings.items():

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.generation import GenerationMode, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from spec_plugins.errors import UnsupportedError
-from spec_plugins.hf import caches, compat
+from spec_plugins.hf import caches, code, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.quantization import coupling
 
@@ -67,8 +67,6 @@ def _settings(config: Any) -> Iterator[str]:
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         given = [f"{name}={value!r}" for name in _MODE_SETTINGS if (value := getattr(config, name)) not in (None, 1)]
         yield f"{mode.value.replace('_', ' ')} ({', '.join(given)})"
-    if config.use_cache is False:
-        yield "use_cache=False (pass use_cache=True)"
     if config.cache_implementation not in (None, "dynamic", *_STATIC):
         yield f"cache_implementation={config.cache_implementation!r}"
 
@@ -104,6 +102,8 @@ def _caches(traits: ModelTraits, config: Any, arguments: dict[str, Any]) -> Iter
     longest = _longest(config, arguments)
     if window and longest > window and not traits.masks_its_window:
         yield f"{traits.name} past sliding_window={window}, which its cache keeps to and its mask does not"
+    if config.use_cache is False and (given is not None or _differs_without_cache(traits, config, longest)):
+        yield "use_cache=False on a call whose output may depend on it (pass use_cache=True)"
     second_prefill = traits.boundaries(0).second_prefill_at
     if config.output_hidden_states and config.return_dict_in_generate and longest > second_prefill:
         yield f"output_hidden_states on {traits.name} past {second_prefill} positions, where it reads them all again"
@@ -111,6 +111,14 @@ def _caches(traits: ModelTraits, config: Any, arguments: dict[str, Any]) -> Iter
         yield f"output_hidden_states on {traits.name}, which has several residual streams"
     if given is not None and (reason := caches.overflow_reason(given, traits.default_cache, longest - 1)):
         yield reason
+
+
+def _differs_without_cache(traits: ModelTraits, config: Any, longest: int) -> bool:
+    """Each step then reads all tokens anew: with the latest RoPE frequencies, and for their hidden states too."""
+    is_plain_decoder = not (traits.is_encoder_decoder or traits.is_recurrent or traits.has_llm_int8)
+    is_cut_by_cache = traits.shortest_window and not traits.masks_its_window
+    is_known = is_plain_decoder and not code.is_custom(traits.modules, traits.model)
+    return not is_known or bool(is_cut_by_cache or config.output_hidden_states) or longest > traits.first_boundary
 
 
 def _longest(config: Any, arguments: dict[str, Any]) -> int:

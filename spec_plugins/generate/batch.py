@@ -3,7 +3,8 @@
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -22,6 +23,7 @@ _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p")
 # These are read by themselves, or mean nothing to continuous batching.
 _OTHER_KNOWN = {"max_new_tokens", "num_return_sequences", "eos_token_id"}
 _OTHER_KNOWN |= {"max_length", "use_cache", "bos_token_id", "pad_token_id", "cache_implementation"}
+_OTHER_KNOWN |= {"disable_compile", "compile_config", "cache_config", "max_cache_len", "return_dict_in_generate"}
 
 
 def generate_batch(
@@ -56,7 +58,8 @@ def generate_batch(
         raise UnsupportedError("Speculative decoding does not serve generate_batch past the model's context.")
     slots = getattr(batching, "max_requests_per_batch", None) or default_num_seqs(traits)
     results: dict[Request, Any] = {}
-    with standalone_engine(model, assistant, min(slots, copies * len(inputs)), max_length, resources) as (engine, make):
+    slots = min(slots, copies * len(inputs))
+    with _evaluating(model), standalone_engine(model, assistant, slots, max_length, resources) as (engine, make):
         publish(engine.stats)
         order = []
         for index, ids in enumerate(inputs):
@@ -83,6 +86,19 @@ def generate_batch(
         engine.stats.row_passes += [request.num_passes for request in results]
         engine.stats.new_tokens = sum(len(request.output_ids) for request in results)
     return {output.request_id: output for output in order}
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """transformers' method turns dropout and gradient checkpointing off too, and leaves them off."""
+    in_training = [module for module in model.modules() if module.training]
+    try:
+        for module in in_training:
+            module.training = False
+        yield
+    finally:
+        for module in in_training:
+            module.training = True
 
 
 def _settings(model: Any, config: Any) -> dict[str, Any]:

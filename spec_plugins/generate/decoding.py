@@ -14,7 +14,7 @@ from spec_plugins.generate import report
 from spec_plugins.generate.attentions import add_attentions
 from spec_plugins.generate.output import OutputProcessor, has_observer
 from spec_plugins.generate.scheduler import ColumnScheduler
-from spec_plugins.hf import compat
+from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.plan import Feature
 from spec_plugins.plugins.resolve import resolve
@@ -27,6 +27,7 @@ from spec_plugins.sampling.processors import is_stateless
 from spec_plugins.spec_decode.call import CallShape
 from spec_plugins.spec_decode.media import MediaPrompt
 from spec_plugins.stats import Speculation
+from spec_plugins.utils.references import reaches
 
 
 class Decoding:
@@ -79,6 +80,7 @@ class Decoding:
         if (ranks := self._ranks) is not None:
             self._ranks_have_met = True
             ranks.on_driver(lambda: None)
+        model_kwargs = compat.without_empty_media(model, model_kwargs)
         model_kwargs.pop("output_attentions", None)
         source = None
         if self._traits.is_encoder_decoder and self._shape.has_encoder_input:
@@ -112,6 +114,7 @@ class Decoding:
         stats.cached_tokens += sum(spared)
         plan, probe = builder.plan(
             call,
+            reads_cache=self._cache_is_given and self._callbacks_hold_cache(call),
             returns_cache=returns_cache,
             ids_on_other_device=call.ids.device != self._traits.input_device,
             verifier=verifier,
@@ -129,8 +132,8 @@ class Decoding:
                 return prefill.model_kwargs, ()
             target: Target = shard if self._ranks is None else stack.enter_context(ParallelRunner(shard, self._ranks))
             stack.callback(target.close, 0)  # the cache may be the caller's; the engine closes it if it gets that far
-            if builder.team and (reason := plan.reasons.get(Feature.DRAFTS)):
-                self._warn_once(f"Speculative decoding does not serve this model: {reason}. Decoding plainly.")
+            if slowdown := builder.slowdown(plan):
+                self._warn_once(slowdown)
             output = OutputProcessor(call, prefill, self._streamer, on_host=plan.allows(Feature.DEVICE_VERIFY))
             lockstep = len(rows) == 1 or not plan.allows(Feature.RAGGED)
             scheduler = ColumnScheduler(rows, call.processors, output, lockstep, returns_cache)
@@ -148,6 +151,10 @@ class Decoding:
             report.note_counts(stats, call, rows, output.num_emitted)
             report.note_unused(stats, plan, builder.team, self._warn_once)
         return prefill.model_kwargs, result
+
+    def _callbacks_hold_cache(self, call: PreparedCall) -> bool:
+        cache = caches.self_attention(call.model_kwargs[compat.CACHE_KEY])
+        return reaches([*call.processors, *call.criteria, self._streamer], [cache, *cache.layers])
 
     def _prefix_reuse(self, builder: EngineBuilder, call: PreparedCall) -> PrefixReuse | None:
         """A cache that the caller passes takes the prefix cache's place, and then only the drafts use that."""

@@ -1,22 +1,23 @@
 """Which code a model runs: whether it is known, and what its behaviour depends on."""
 
 import sys
-from collections.abc import Hashable, Sequence
-from types import FunctionType
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
+import torch.nn.functional as F
 from torch import nn
 
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "torchao", "spec_plugins")
-_WRAPPERS = {
-    *_LIBRARIES,
-    "kernels",
-    "typing_extensions",
-    *sys.stdlib_module_names,
-}  # transformers uses their decorators
+# transformers uses the decorators of these too.
+_WRAPPERS = {*_LIBRARIES, "kernels", "typing_extensions", *sys.stdlib_module_names}
+_OPERATORS = ("linear", "silu", "gelu", "softmax", "scaled_dot_product_attention")  # that the native runner replaces
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"layer_idx", "forward"}
+_SCALARS = bool, int, float, str, type(None)
 
 
 def is_from_a_library(code: Any) -> bool:
@@ -25,18 +26,20 @@ def is_from_a_library(code: Any) -> bool:
 
 
 def is_custom(modules: Sequence[nn.Module], model: Any) -> bool:
-    """Whether `modules` of `model` have a class, a `forward` or an attention function that is no library's."""
+    """Whether `modules` of `model` have a class, a `forward` or another function that is no library's."""
     classes: set[Any] = set(map(type, modules))
-    code = [compat.attention_function(model), *classes, *(each.forward for each in classes)]
-    code += [getattr(sys.modules.get(each.__module__), "eager_attention_forward", None) for each in classes]
-    code += [vars(module).get(name) for module in modules for name in ("forward", "_old_forward")]
-    return not all(is_from_a_library(each) for each in code if each is not None)
+    code = [compat.attention_function(model), *classes, *(kind.forward for kind in classes)]
+    code += [getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None) for kind in classes]
+    code += [vars(model).get(name) for name in ("forward", "_old_forward") if model in modules]
+    code += [value for module in modules if module is not model for value in filter(callable, vars(module).values())]
+    return not all(is_from_a_library(function) for function in code if function is not None)
 
 
 def functions(modules: Sequence[nn.Module]) -> list[Any]:
-    """Return what can be called in the modules' classes and in the model's file."""
-    owners = {sys.modules[type(modules[0]).__module__], *map(type, modules)}
-    return [value for each in owners for value in vars(each).values() if callable(value) or hasattr(value, "func")]
+    """Return what can be called in the modules' classes, in the model's file, and in the shared code of its passes."""
+    owners = {sys.modules[type(modules[0]).__module__], *map(type, modules), *compat.PASS_MODULES}
+    found = [value for owner in owners for value in vars(owner).values() if callable(value) or hasattr(value, "func")]
+    return found + [getattr(F, name) for name in _OPERATORS]
 
 
 def is_patched(modules: Sequence[nn.Module]) -> bool:
@@ -45,18 +48,26 @@ def is_patched(modules: Sequence[nn.Module]) -> bool:
     A wrapper may copy the name of what it wraps, so this goes by where each function was defined.
     """
     for function in functions(modules):
-        while isinstance(function := getattr(function, "func", function), FunctionType):
-            if str(function.__globals__.get("__name__")).partition(".")[0] not in _WRAPPERS:
+        for layer in _unwrapped(function):
+            if str(layer.__globals__.get("__name__")).partition(".")[0] not in _WRAPPERS:
                 return True
-            function = vars(function).get("__wrapped__")
-    return any("forward" in vars(module) for module in modules)
+    return any(map(own_forward, modules))
+
+
+def own_forward(module: nn.Module) -> Any:
+    """Return the `forward` that is set on `module` itself, if it differs from that of its class.
+
+    When accelerate takes its wrappers off, it leaves the class's function behind as an attribute, at times undecorated.
+    """
+    forward = vars(module).get("forward")
+    if isinstance(forward, MethodType) and forward.__self__ is module:
+        return None if forward.__func__ in list[Any](_unwrapped(type(module).forward)) else forward
+    return forward
 
 
 def kind(module: nn.Module) -> tuple[Any, ...]:
-    """Return what decides which code runs in `module` itself. Numbers are left out, since one counts the layers."""
-    switches = tuple(item for item in vars(module).items() if type(item[1]) in (bool, str))
-    weights = tuple((type(each), each.dtype) for each in module._parameters.values() if each is not None)
-    return type(module), type(module).forward, "forward" in vars(module), switches, weights
+    """Return all that decides what `module` itself computes from its weights, but for the number of its layer."""
+    return _code_of(module), *_settings(module)
 
 
 def facts(traits: ModelTraits) -> set[Hashable]:
@@ -64,9 +75,45 @@ def facts(traits: ModelTraits) -> set[Hashable]:
     device = traits.input_device
     found: set[Hashable] = {(device, compat.is_autocast(device), compat.rounds_float32_products(device))}
     found.add(compat.attention_function(traits.model))
+    found.update(map(_identity, functions(traits.modules)))
     settings = vars(traits.config).items()
     found.update((name, repr(value)) for name, value in settings if not hasattr(value, "to_dict"))
     for index, module in enumerate(traits.modules):
-        found.add((index, kind(module)))
-        found.update((index, name, value) for name, value in vars(module).items() if type(value) in (int, float))
+        found.add((index, _code_of(module), vars(module).get("layer_idx")))
+        found.update((index, *setting) for setting in _settings(module))
     return found
+
+
+def _code_of(module: nn.Module) -> tuple[Any, ...]:
+    weights = tuple((type(weight), weight.dtype) for weight in module._parameters.values() if weight is not None)
+    return type(module), type(module).forward, _identity(own_forward(module)), tuple(module._modules), weights
+
+
+def _settings(module: nn.Module) -> Iterator[tuple[str, Hashable]]:
+    """Yield the attributes that are plain values, sequences of them, or functions."""
+    attributes = vars(module)
+    for name in sorted(attributes.keys() - _BOOKKEEPING):
+        value = attributes[name]
+        if isinstance(value, _SCALARS):
+            yield name, value
+        elif isinstance(value, list | tuple):
+            yield name, tuple(map(_identity, value))
+        elif callable(value):
+            yield name, _identity(value)
+
+
+def _identity(value: Any) -> Any:
+    """Return what tells a function from another, and is the same for each module that it is bound to."""
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, partial):
+        return _identity(value.func), *map(_identity, (*value.args, *value.keywords, *value.keywords.values()))
+    function = getattr(value, "__func__", value)
+    return function if hasattr(function, "__name__") and isinstance(function, Hashable) else type(function)
+
+
+def _unwrapped(function: Any) -> Iterator[FunctionType]:
+    """Yield a function, and then each that it wraps."""
+    while isinstance(function := getattr(function, "func", function), FunctionType):
+        yield function
+        function = vars(function).get("__wrapped__")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria, activations, masking_utils
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module, sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -21,6 +21,7 @@ VERSION = transformers.__version__
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
 CACHE_KEY = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
 CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # what a caller may write
+PASS_MODULES = activations, masking_utils, sdpa_attention  # the files that every model's pass goes through
 
 # These call the standard `generate`, once or several times, and pass on the keywords that they do not know.
 _OUTER_LOOPS = {"WhisperGenerationMixin.generate"}
@@ -36,6 +37,23 @@ def default_settings() -> dict[str, Any]:
     blank = transformers.GenerationConfig()
     names = (name for name in vars(blank) if not name.startswith("_") and name != "transformers_version")
     return dict.fromkeys(names) | blank._get_default_generation_params()
+
+
+def without_empty_media(model: Any, model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop what a multimodal model is given even for text alone, and which then means what its absence does."""
+    kept = {name: value for name, value in model_kwargs.items() if name != "mm_encoder_outputs" or value}
+    if model.config.is_encoder_decoder or model.config.get_text_config(decoder=True) is model.config:
+        return kept
+    tensors = {name for name, value in kept.items() if isinstance(value, Tensor | Mapping | list | tuple)}
+    types = tensors & {"token_type_ids", "mm_token_type_ids"}
+    if tensors - types - {"attention_mask", "position_ids"} or any(kept[name].any() for name in types):
+        return kept
+    if getattr(kept.get("position_ids"), "ndim", 0) == 3:  # Qwen-VL's axes, which agree on text
+        differences = (kept["position_ids"] != kept["position_ids"][0]).any(0)
+        mask = kept.get("attention_mask")
+        if not (differences if mask is None else differences * mask[:, -differences.shape[1] :]).any():
+            kept["position_ids"] = kept["position_ids"][0]
+    return {name: value for name, value in kept.items() if name not in types}
 
 
 def without_tensors(generation_config: Any) -> Any:
@@ -55,6 +73,15 @@ def stop_strings_as_criterion(settings: Any, named: dict[str, Any]) -> dict[str,
     if not any(type(criterion) is StopStringCriteria for criterion in criteria):  # the caller's own wins
         criteria.insert(0, StopStringCriteria(named["tokenizer"], settings.stop_strings))
     return {"stop_strings": None, "stopping_criteria": criteria}
+
+
+def with_cache(generation_config: Any) -> dict[str, Any]:
+    """Return the keywords of `generate` that turn the cache on. It warns of settings beside a config."""
+    if generation_config is None:
+        return {"use_cache": True}
+    changed = copy.copy(generation_config)
+    changed.use_cache = True
+    return {"generation_config": changed}
 
 
 def keep_custom_keys(generation_config: Any) -> None:
@@ -162,8 +189,12 @@ def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks]
+
+
 def has_global_hooks() -> bool:
-    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+    return any(global_hook_tables())
 
 
 def uncompiled(model: Any) -> Any:

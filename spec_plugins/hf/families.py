@@ -17,6 +17,7 @@ class Family:
     mlp_norms: tuple[str, ...] = ("post_attention_layernorm",)
     head_norms: tuple[str, ...] = ()  # on each query, and on each key
     norm_offset: float = 0.0  # added to each norm's weight
+    activation: str = "act_fn"
     activation_key: str = "hidden_act"  # in the config
     rope_flag: str | None = None  # the attribute that says whether an attention layer has rotary embeddings
     rope_by_layer_type: bool = False
@@ -40,7 +41,7 @@ FAMILIES = {
     "SmolLM3ForCausalLM": Family(rope_flag="use_rope"),
     "Gemma2ForCausalLM": Family(**_GEMMA, caps_scores=True),
     "Gemma3ForCausalLM": Family(**_GEMMA, head_norms=("q_norm", "k_norm"), rope_by_layer_type=True),
-    "Phi3ForCausalLM": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",)),
+    "Phi3ForCausalLM": Family(qkv=("qkv_proj",), gate_up=("gate_up_proj",), activation="activation_fn"),
 }
 
 # By the name in a config: the class of transformers' module for it, and the native operator.

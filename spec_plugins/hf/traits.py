@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -52,6 +52,14 @@ class Boundaries:
 def is_llm_int8(module: nn.Module) -> bool:
     """peft's wrapper around such a layer has the same class name, in another package."""
     return type(module).__name__ == "Linear8bitLt" and type(module).__module__.startswith("bitsandbytes")
+
+
+@cache
+def _reads_layer_types(module_name: str) -> bool:
+    try:
+        return "layer_types" in inspect.getsource(sys.modules[module_name])
+    except (KeyError, OSError, TypeError):
+        return False
 
 
 class ModelTraits:
@@ -172,6 +180,16 @@ class ModelTraits:
         return any(hasattr(source, mask) for source in sources for mask in masks)
 
     @cached_property
+    def ignores_layer_types(self) -> bool:
+        """Whether the config's `layer_types` shapes its cache, while all layers get one mask, as in Mistral."""
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        window = getattr(self.config, "sliding_window", None)
+        if kinds <= {SLIDING_ATTENTION if window else FULL_ATTENTION} or not self.masks_its_window:
+            return False
+        files = {kind.__module__ for kind in set(map(type, self.decoder_modules))}
+        return not any(map(_reads_layer_types, files))
+
+    @cached_property
     def mask_windows(self) -> dict[str, int | None]:
         """For each layer type, how far back its mask lets a query see."""
         window = self.shortest_window if self.shortest_window and self.masks_its_window else None
@@ -205,6 +223,7 @@ class ModelTraits:
         biased = getattr(self.config, "alibi", False) or getattr(self.config, "attention_chunk_size", None)
         placed = self.supports_ragged_rows and "position_ids" in self.forward_arguments
         known_layers = set(self.mask_windows) <= {FULL_ATTENTION, SLIDING_ATTENTION}
+        known_layers = known_layers and not self.ignores_layer_types
         return placed and not biased and known_layers and compat.supports_static_shapes(self.model)
 
     @cached_property

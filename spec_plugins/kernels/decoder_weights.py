@@ -17,6 +17,10 @@ from spec_plugins.kernels.products import Weight
 from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
 
 _STANDARD = nn.Linear, NativeLinear, IntegerLinear, nn.Embedding, nn.ModuleList, nn.Dropout
+_AUTOCAST = "autocast is on"
+_REPLACED = "its forward is wrapped, as for mixed precision, or other code of it has been replaced"
+_DROPOUT = "dropout is on"
+AVOIDABLE = _AUTOCAST, _REPLACED, _DROPOUT  # what a trainer leaves behind, and its user can undo
 
 
 class Linear(NamedTuple):
@@ -54,7 +58,7 @@ def unsupported_reason(traits: ModelTraits) -> str | None:
     if (family := FAMILIES.get(kind.__name__)) is None or not kind.__module__.startswith("transformers."):
         return f"{kind.__name__} is not one of the families that it describes"
     if compat.is_autocast(traits.input_device):
-        return "autocast is on"
+        return _AUTOCAST
     if compat.has_dispatch_mode():
         return "a dispatch mode is watching PyTorch's operators"
     if compat.has_global_hooks() or any(map(compat.forward_hooks, modules)):
@@ -65,9 +69,11 @@ def unsupported_reason(traits: ModelTraits) -> str | None:
         if each not in _STANDARD and each.__module__ != kind.__module__ and each.__name__ != ACTIVATIONS[activation][0]:
             return f"the model has a layer of type {each.__name__} from {each.__module__.partition('.')[0]}"
     if code.is_custom(modules, traits.model) or code.is_patched(modules):
-        return "some of the model's code has been replaced"
+        return _REPLACED
+    if any(vars(module).get("config", traits.model.config) is not traits.model.config for module in modules):
+        return "a part of the model has a config of its own"
     if any(each.training and (vars(each).get("p") or vars(each).get("attention_dropout")) for each in modules):
-        return "dropout is on"
+        return _DROPOUT
     return None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from importlib.metadata import version
 from typing import Any, Literal
 
 Dot = Literal["vnni", "maddubs", "sdot"]  # the instruction that multiplies bytes and sums them
@@ -58,6 +59,12 @@ def cpu() -> Cpu | None:
         return None
     lanes, vnni = (16, "avx512vnni") if has.get("avx512bw") else (8, "avxvnni")
     return Cpu(triple, name, has.flatten(), lanes, "vnni" if has.get(vnni) else "maddubs")
+
+
+def toolchain() -> list[str] | None:
+    """Return what decides the machine code besides this package's source: the compiler, and the CPU's features."""
+    machine = cpu()
+    return None if machine is None else [version("llvmlite"), machine.features]
 
 
 def optimized(source: str, machine: Cpu, jit: bool) -> tuple[Any, Any]:

@@ -8,10 +8,12 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 from spec_plugins.errors import ConfigError, UnsupportedError, require
 from spec_plugins.kernels import formats, native, products
 from spec_plugins.kernels.operands import LayoutError
+from spec_plugins.utils.read_only import ReadOnlyWeight
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
 Builder = Callable[[Tensor, Tensor | None, int], nn.Module]  # weight [N, K], bias, bits
@@ -49,12 +51,16 @@ class DequantizingLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For model code that reads a layer's weight itself."""
+        """For model code that reads a layer's weight itself. A write to it would be lost, so it refuses one."""
+        return self.dequantized().as_subclass(ReadOnlyWeight)
+
+    def dequantized(self) -> Tensor:
         return formats.dequantize(self.codes, self.scales).to(self._dtype)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A checkpoint holds the rounded weights as floats, so that it loads into an ordinary model."""
-        destination[prefix + "weight"] = self.weight.T.contiguous() if self.saved_transposed else self.weight
+        weight = self.dequantized()
+        destination[prefix + "weight"] = weight.T.contiguous() if self.saved_transposed else weight
         if self.bias is not None:
             destination[prefix + "bias"] = self.bias
 
@@ -65,7 +71,17 @@ class DequantizingLinear(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._finish(F.linear(x, self.weight.to(x.dtype)), x)
+        """Autograd and the tracers cannot see into a kernel, so they get the product with the widened weight."""
+        needs_derivative = (x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None
+        if needs_derivative or torch.jit.is_tracing():
+            return self._widened_product(x)
+        return self._kernel_product(x)
+
+    def _kernel_product(self, x: Tensor) -> Tensor:
+        return self._widened_product(x)
+
+    def _widened_product(self, x: Tensor) -> Tensor:
+        return self._finish(F.linear(x, self.dequantized().to(x.dtype)), x)
 
     def _rounded(self, weight: Tensor) -> nn.Module:
         return type(self)(weight, None, self.bits)
@@ -94,12 +110,12 @@ class NativeLinear(DequantizingLinear):
     def native_weight(self) -> products.Weight:
         return products.Weight.of(self.format, self.codes, self.scales, self._buffers.get("input_scales"))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _kernel_product(self, x: Tensor) -> Tensor:
         """Go the slow way after `.to()` has moved the layer, or a pickle has taken it to another CPU."""
         if native.cpu():
             with suppress(LayoutError):
                 return self.native_weight().linear(x, self.bias)
-        return super().forward(x)
+        return self._widened_product(x)
 
 
 class IntegerLinear(NativeLinear):
@@ -121,8 +137,7 @@ class IntegerLinear(NativeLinear):
         super().__init__(weight, bias, bits, rounded or _round(weight, bits, input_scales))
         self.register_buffer("input_scales", input_scales, persistent=False)
 
-    @property
-    def weight(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         return (formats.dequantize(self.codes, self.scales) * self.input_scales).to(self._dtype)
 
     def _rounded(self, weight: Tensor) -> nn.Module:
@@ -132,7 +147,7 @@ class IntegerLinear(NativeLinear):
 class TorchInt8Linear(DequantizingLinear):
     """On PyTorch's weight-only operator, which is quick for a few bfloat16 rows and slow otherwise."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _kernel_product(self, x: Tensor) -> Tensor:
         rows, scales = x.reshape(-1, self.in_features).bfloat16().contiguous(), self.scales.bfloat16().contiguous()
         if len(rows) <= _FEW_ROWS:
             return self._finish(torch._weight_int8pack_mm(rows, self.codes, scales), x)
@@ -162,11 +177,10 @@ class TorchInt4Linear(DequantizingLinear):
             raise UnsupportedError(f"These 4-bit weights are packed for {packed_for}, not {here}. Quantize again here.")
         super().__setstate__(state)
 
-    @property
-    def weight(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         return self._product(torch.eye(self.in_features, device=self.codes.device)).T.to(self._dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _kernel_product(self, x: Tensor) -> Tensor:
         return self._finish(self._product(x.reshape(-1, self.in_features)), x)
 
     def _product(self, rows: Tensor) -> Tensor:

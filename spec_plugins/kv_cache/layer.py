@@ -36,8 +36,8 @@ class GrowingLayer(DynamicLayer):
         window = max(window, original.get_max_length()) if window and original.is_sliding else None
         layer = cls(window, length - keys.shape[-2])
         layer.update(keys, values)
-        if type(original) is DynamicLayer:  # or the prompt would be held twice
-            original.keys, original.values = keys[..., :0, :].clone(), values[..., :0, :].clone()
+        if type(original) is DynamicLayer:  # so the prompt is held once, and no interrupt can find the original empty
+            original.keys, original.values = layer.keys, layer.values
         return layer
 
     def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:

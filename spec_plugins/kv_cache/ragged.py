@@ -136,6 +136,12 @@ class RaggedKVCache:
                 layer.kv_buffers = layer.with_spare_rows = ()
                 layer.keys, layer.values = original.keys, original.values
 
+    def empty_original(self) -> None:
+        """For a cache that no one will read. It shares the first buffers, and would keep them when outgrown."""
+        for layer in self._original.layers:
+            if type(layer) is DynamicLayer and compat.holds_keys(layer):
+                layer.keys, layer.values = layer.keys[..., :0, :].clone(), layer.values[..., :0, :].clone()
+
     def reserve(self, count: int, shapes: Sequence[tuple[int, int, torch.dtype]]) -> list[GrowingLayer]:
         """Return a layer for each of `shapes`, with capacity for `count` more positions.
 

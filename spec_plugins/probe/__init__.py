@@ -4,7 +4,7 @@ A block must get the logits of single steps, in the right shape, and a rollback 
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from spec_plugins.errors import ForwardError, describe
-from spec_plugins.hf import code, compat
+from spec_plugins.hf import code, compat, hooks
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.kernels.routing import routed
 from spec_plugins.plan import Verdict
-from spec_plugins.probe import description, hooks, samples
+from spec_plugins.probe import description, samples
 from spec_plugins.probe.checks import STEPS, WIDE, Trial
 from spec_plugins.probe.samples import Sample
 from spec_plugins.probe.stand_in import can_be_shallow, stand_in
@@ -25,6 +25,8 @@ from spec_plugins.quantization import coupling
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.native_prefill import cache_mismatch
 from spec_plugins.runner.prefill import ModelInputs, prefill
+from spec_plugins.runner.ranks import Ranks
+from spec_plugins.sampling.processors import is_stateless
 from spec_plugins.stats import Speculation, timed
 from spec_plugins.utils.generators import OwnGenerators
 
@@ -40,9 +42,9 @@ class _Untried(Exception):
 
 
 class Probe:
-    """Runs one call's `prefill`, which shows the hooks that steer and the attributes that are state, then probes.
+    """Runs one call's `prefill`, which shows the attributes that are state, then probes.
 
-    A model that suits the native runner has no hooks or state. It gets only the check in `description`, and gets it
+    A model that suits the native runner has no state. It gets only the check in `description`, and gets it
     before the prefill, which that runner makes.
     The verdicts in `cache` outlive the call, while the model's code and settings stay the same.
     """
@@ -53,43 +55,34 @@ class Probe:
         factory: RunnerFactory,
         inputs: ModelInputs,
         max_new_tokens: int,
-        with_hooks: bool,
+        reads_cache: bool,
         with_hidden_states: bool,
         skip_padding: bool,
         stats: Speculation,
         cache: dict[Any, Any],
     ) -> None:
+        """`reads_cache` says that a processor, a criterion or a streamer holds the cache that the caller gave."""
         engine = factory.engine
         self._traits, self._engine, self._inputs, self._stats, self._cache = traits, engine, inputs, stats, cache
         self._key: Hashable = None  # of this call's verdicts; None if a known fault made probing needless
         with timed(stats, "setup"):
             self._length = samples.prompt_end(inputs) + max_new_tokens
-            self._hooks = hooks.identities(traits.modules) if with_hooks else {}
             self._is_custom, self._has_run = code.is_custom(traits.modules, traits.model), False
             # Unknown code may keep state in its attributes, and may depend on the size of a pass, as a capacity does.
             self._facts_before = code.facts(traits) if self._is_custom else None
             self._rows = len(inputs.ids) if self._is_custom else min(2, len(inputs.ids))
-            fault = self._known_fault()
+            fault = self._known_fault(reads_cache)
             plan = factory.plan(traits, inputs.model_kwargs)
             native = None if fault else factory.decoder(traits, plan)
             mismatch = self._native_mismatch(native) if native else None
             native = None if mismatch else native
             call = None if native or fault else samples.snapshot(traits.model, inputs)
-        with timed(stats, "prompt"), hooks.steering_hooks(traits.model, self._hooks) as self._steering:
+        with timed(stats, "prompt"):
             kernels = "off" if fault else engine.kernels
             with nullcontext() if fault else factory.prefill_context(traits, plan):
                 self.prefill = prefill(traits, kernels, inputs, with_hidden_states, native, skip_padding)
         with timed(stats, "setup"):
             self.verdict = replace(self._verdict(call), native=mismatch) if call else Verdict(blocks=fault)
-
-    def hooks_need_every_row(self) -> bool:
-        """Return whether a hook steers, is not probed, or lies on a part of the model and fails on a smaller batch."""
-        if self._steering or compat.has_global_hooks() or hooks.identities(self._traits.modules).keys() - self._hooks:
-            return True
-        on_parts, rows = {key: name for key, name in self._hooks.items() if name[0]}, len(self._inputs.ids) - 1
-        if on_parts and (key := (frozenset(on_parts.values()), min(rows, 2))) not in self._cache:
-            self._store(key, not self._show_one_token(stand_in(self._traits, on_parts.keys(), shallow=False), rows))
-        return bool(on_parts and self._cache.get(key, True))
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:
@@ -100,7 +93,15 @@ class Probe:
             self._store((self._key, "short"), Verdict(blocks=str(error).rstrip(".")))
             raise
 
-    def _known_fault(self) -> str | None:
+    def _known_fault(self, reads_cache: bool) -> str | None:
+        """No sample can show what a hook will do: it may count passes, or wait for a token at the last position."""
+        has_unknown_hook = not all(map(is_stateless, hooks.user_hooks(self._traits.modules)))
+        if ranks := Ranks.of(self._traits.model):
+            has_unknown_hook, reads_cache = ranks.on_any(has_unknown_hook, reads_cache)
+        if has_unknown_hook:
+            return "it has a forward hook, which would see draft tokens (spec_plugins.stateless(hook) allows that)"
+        if reads_cache:
+            return "a processor, a criterion or the streamer holds the given cache, which rounds leave out of date"
         if self._length > (limit := self._traits.max_dense_length):
             return f"past keep_window_size={limit} it picks its keys by the shape of a pass"
         if layer := coupling.rounding_layer(self._traits):
@@ -116,14 +117,12 @@ class Probe:
         return verdict.native
 
     def _verdict(self, call: Sample) -> Verdict:
-        self._steering |= self._steering_in_steps()
         facts = code.facts(self._traits)
         fingerprint = hash(frozenset(facts if self._facts_before is None else facts & self._facts_before))
         given = frozenset(name for name, value in call.model_kwargs.items() if value is not None)
         is_static = self._engine.is_static_on(self._traits.input_device)
         shapes = self._engine.trees, is_static, (self._rows - 1).bit_length(), given
-        steering = frozenset((self._hooks.get(key), changed) for key, changed in self._steering.items())
-        self._key = fingerprint, shapes, steering
+        self._key = fingerprint, shapes
         verdict = self._once("short", partial(self._try_short, call))
         if not (verdict.blocks or self._traits.is_recurrent):
             length = _LONG
@@ -133,29 +132,9 @@ class Probe:
             if _either(verdict, long) != verdict:  # the fault may lie past the end of this call
                 long = self._once(self._length, partial(self._try_long, call, self._length))
             verdict = _either(verdict, long)
-        if self._has_run and (self._is_custom or self._steering):  # a closure may hold state of the last prompt
-            self._prefill_sample(stand_in(self._traits, self._steering.keys(), shallow=False), call)
+        if self._has_run and self._is_custom:  # a closure may hold state of the last prompt
+            self._prefill_sample(stand_in(self._traits, shallow=False), call)
         return verdict
-
-    def _steering_in_steps(self) -> dict[int, bool]:
-        """Show one token to the quiet hooks on the model's parts, once: many steer only where a pass has no more."""
-        quiet = {key: name for key, name in self._hooks.items() if name[0] and key not in self._steering}
-        if not quiet:
-            return {}
-        if (found := self._cache.get(names := frozenset(quiet.values()))) is None:
-            model = stand_in(self._traits, quiet.keys(), shallow=False)
-            with hooks.steering_hooks(model, quiet) as steering:
-                self._show_one_token(model, len(self._inputs.ids))
-            self._store(names, found := {quiet[key]: changed for key, changed in steering.items()})
-        return {key: found[name] for key, name in quiet.items() if name in found}
-
-    def _show_one_token(self, model: Any, rows: int) -> bool:
-        """Run a pass that the user's hooks see. Return False if it raises, as a hook may on other inputs."""
-        self._stats.target_passes += 1
-        with suppress(Exception):
-            self._prefill_sample(model, samples.short(model, 0, self._inputs, rows, length=1))
-            return True
-        return False
 
     def _store(self, key: Hashable, value: Any) -> None:
         if len(self._cache) >= _MAX_CACHED:
@@ -168,7 +147,7 @@ class Probe:
 
     def _routed(self) -> AbstractContextManager[Any]:
         """Code that runs whole takes the call's kernels, on which a block costs little more than a step."""
-        return routed(self._traits, self._engine.kernels if self._is_custom or self._steering else "off")()
+        return routed(self._traits, self._engine.kernels if self._is_custom else "off")()
 
     def _once(self, name: Hashable, attempt: Callable[[], Verdict]) -> Verdict:
         if (verdict := self._cache.get((self._key, name))) is None:
@@ -200,7 +179,7 @@ class Probe:
 
     def _try(self, make: Maker, max_length: int) -> Verdict:
         """A few layers are enough for a model to pass. To fail, it must do so whole."""
-        if not self._steering and can_be_shallow(self._traits):
+        if can_be_shallow(self._traits):
             try:
                 if (verdict := self._trial(make, max_length, 0, shallow=True)[0]) == Verdict():
                     return verdict
@@ -214,7 +193,7 @@ class Probe:
         return verdict
 
     def _trial(self, make: Maker, max_length: int, seed: int, shallow: bool) -> tuple[Verdict, bool]:
-        model, self._has_run = stand_in(self._traits, self._steering.keys(), shallow), True
+        model, self._has_run = stand_in(self._traits, shallow), True
         try:
             with self._routed():
                 trial = Trial(model, self._engine, make(model, seed), max_length, seed)

@@ -1,10 +1,14 @@
 """Check that the native runner, which follows a family's description, computes what the model's own forward does.
 
+Every layer's mask, rotation and activation is compared with its description. Then the layers run, as far as it takes to
+meet each kind of layer, and each is compared by itself: in the logits, one layer's fault may pass for rounding.
+
 Both run with float32 activations, whatever the weights' dtype, so that 16-bit rounding hides no difference. The sample
 does not depend on the call, so every call of a model gets the same runner.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,47 +17,106 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from spec_plugins.errors import describe
+from spec_plugins.hf.families import FAMILIES
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.blocks import Block
 from spec_plugins.kernels.decoder import Decoder, LayerCache
+from spec_plugins.kernels.decoder_weights import DecoderWeights
 from spec_plugins.kernels.quantized import IntegerLinear
 from spec_plugins.probe import samples
 from spec_plugins.probe.checks import FLOAT32_TOLERANCE, ROUGH_TOLERANCE, agree
 from spec_plugins.probe.stand_in import stand_in
 
-_TOKENS, _WINDOW = 8, 4  # the stand-in's sliding window is short enough for the sample to pass it
+_TOKENS = 8
+_WINDOW = 4  # the stand-in's sliding window is short enough for the sample to pass it
 _SLICE = 1024  # weight rows that are widened at a time
+_ACTIVATIONS: dict[str, Any] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 def mismatch(traits: ModelTraits) -> str | None:
-    """Return how the two differ on a few layers of each kind, or None."""
+    """Return how the two differ, or None."""
     try:
-        ours, own = _both_logits(traits)
+        return _structural_mismatch(traits) or _numerical_mismatch(traits)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         return f"it could not be tried on the native runner ({describe(error)})"
-    rounds = any(isinstance(module, IntegerLinear) for module in traits.modules)
-    if agree(ours, own, ROUGH_TOLERANCE if rounds else FLOAT32_TOLERANCE):
-        return None
-    return "the native runner gives other logits than its own forward"
 
 
-def _both_logits(traits: ModelTraits) -> tuple[Tensor, Tensor]:
-    model = stand_in(traits, set(), shallow=True)
-    if traits.shortest_window and traits.masks_its_window:
-        model.config = model.model.config = copy.copy(model.config)
-        model.config.sliding_window = _WINDOW
-    decoder, positions = Decoder(ModelTraits(model)), torch.arange(_TOKENS, device="cpu")
-    layers = decoder.weights.layers
-    for linear in (decoder.weights.head, *(each for it in layers for each in (*it.qkv, it.out, *it.gate_up, it.down))):
-        linear.weight.keep_float32_inputs()
+def _structural_mismatch(traits: ModelTraits) -> str | None:
+    """Run the model with layers that compute nothing, and only note what they are given."""
+    model = _with_short_window(traits, shallow=False)
+    weights = DecoderWeights(ModelTraits(model))
+    given: list[dict[str, Any]] = []
+
+    def note(hidden: Tensor, **inputs: Any) -> Tensor:
+        given.append(inputs)
+        return hidden
+
+    for layer in model.model.layers:
+        layer.forward = note
+    hidden = torch.zeros((1, _TOKENS, weights.head.weight.K), device="cpu")
+    model.model(inputs_embeds=hidden, use_cache=False)
+    if len(given) != len(weights.layers):
+        return "the native runner would run another number of layers than its own forward"
+
+    positions = torch.arange(_TOKENS, device="cpu")
+    distances = positions[:, None] - positions
+    values = torch.linspace(-12, 12, 97, device="cpu")
+    activation_name = FAMILIES[type(model).__name__].activation
+    for index, (layer, described, inputs) in enumerate(zip(model.model.layers, weights.layers, given, strict=False)):
+        visible = (distances >= 0) & (distances < (described.window or _TOKENS))
+        mask = distances >= 0 if inputs["attention_mask"] is None else inputs["attention_mask"][0, 0]
+        rotation = None if described.rope is None else model.model.rotary_emb(hidden, positions[None], *described.rope)
+        activated = getattr(layer.mlp, activation_name)(values.clone())
+        agreements = {
+            "mask": layer.self_attn.is_causal and torch.equal(mask if mask.dtype is torch.bool else mask == 0, visible),
+            "rotation": rotation is None or all(map(torch.equal, rotation, inputs["position_embeddings"])),
+            "activation": torch.allclose(activated, _ACTIVATIONS[weights.activation](values), atol=2e-6),
+        }
+        for part, agrees in agreements.items():
+            if not agrees:
+                return f"layer {index} has another {part} than the native runner would give it"
+    return None
+
+
+def _numerical_mismatch(traits: ModelTraits) -> str | None:
+    model = _with_short_window(traits, shallow=True)
+    decoder = Decoder(ModelTraits(model))
+    decoder.weights.head.weight.keep_float32_inputs()
+    for described in decoder.weights.layers:
+        for linear in (*described.qkv, described.out, *described.gate_up, described.down):
+            linear.weight.keep_float32_inputs()
     embeddings = decoder.embed(torch.tensor(samples.tokens(model, 1, _TOKENS, 0)[0], device="cpu")).float()
     buffers = (embeddings.new_empty((2, 1, heads, _TOKENS, size)) for heads, size, _ in decoder.kv_shapes)
     caches = [LayerCache(keys, values, 0) for keys, values in buffers]
+    positions, taps = torch.arange(_TOKENS, device="cpu"), range(len(caches))
+    logits, layer_inputs = decoder(embeddings, positions, [Block(0, 0, _TOKENS)], caches, range(_TOKENS), taps)
+
+    outputs: list[Tensor] = []
+
+    def from_native_input(forward: Any, hidden: Tensor, **inputs: Any) -> Tensor:
+        outputs.append(forward(layer_inputs[len(outputs)][None] if outputs else hidden, **inputs))
+        return outputs[-1]
+
+    for layer in model.model.layers:
+        layer.forward = partial(from_native_input, layer.forward)
     with _WidenedWeights():
-        own = model(inputs_embeds=embeddings[None], use_cache=False, return_dict=True).logits[0]
-    return decoder(embeddings, positions, [Block(0, 0, _TOKENS)], caches, range(_TOKENS))[0], own
+        own_logits = model(inputs_embeds=embeddings[None], use_cache=False, return_dict=True).logits[0]
+    rounds = any(isinstance(module, IntegerLinear) for module in traits.modules)
+    tolerance = ROUGH_TOLERANCE if rounds else FLOAT32_TOLERANCE
+    for index, (before, after, own) in enumerate(zip(layer_inputs, layer_inputs[1:], outputs, strict=False)):
+        if not agree(after - before, own[0] - before, tolerance):
+            return f"the native runner gives layer {index} another output than its own forward"
+    return None if agree(logits, own_logits, tolerance) else "the native runner gives other logits than its own forward"
+
+
+def _with_short_window(traits: ModelTraits, shallow: bool) -> Any:
+    model = stand_in(traits, shallow)
+    if getattr(model.config, "sliding_window", None):
+        model.config = model.model.config = copy.copy(model.config)
+        model.config.sliding_window = _WINDOW
+    return model
 
 
 class _WidenedWeights(TorchFunctionMode):

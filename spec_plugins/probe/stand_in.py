@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Set
+from collections import OrderedDict
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spec_plugins.hf import code
+from spec_plugins.hf import code, hooks
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.probe import hooks
 
 _MIN_LAYERS = 2  # the second reads keys that depend on the first's attention
 _MAX_STATE_BYTES = 1 << 20  # a larger tensor is a table or a weight, and is shared
 
 
-def stand_in(traits: ModelTraits, live_hooks: Set[int], shallow: bool) -> Any:
-    """Return one that runs only the user's `live_hooks`. If `shallow`, it stops once each kind of layer has run."""
+def stand_in(traits: ModelTraits, shallow: bool) -> Any:
+    """Return one that runs none of the user's hooks. If `shallow`, it stops once each kind of layer has run."""
     twins: dict[nn.Module, nn.Module] = {}
-    twin = _twin(traits.model, live_hooks, twins)
+    twin = _twin(traits.model, twins)
     for stack, depth in _shallow_stacks(traits).items() if shallow else ():
         twins[stack]._modules = dict(list(twins[stack]._modules.items())[:depth])
     return twin
@@ -57,33 +56,21 @@ def _are_layers(stack: nn.ModuleList) -> bool:
     return any("layer_idx" in vars(module) for module in stack.modules())
 
 
-def _twin(module: nn.Module, live_hooks: Set[int], twins: dict[nn.Module, nn.Module]) -> nn.Module:
+def _twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
     if module in twins:
         return twins[module]
-    muted = {key for _, key in hooks.user_hooks(module)}
-    if module._parameters and not module._modules and not muted and code.is_from_a_library(type(module)):
+    is_leaf = module._parameters and not module._modules
+    if is_leaf and not any(hooks.user_hooks([module])) and code.is_from_a_library(type(module)):
         return module  # a quantizer may repack its weight at the first pass, and note that on the layer
     twins[module] = twin = object.__new__(type(module))
     state = {name: _own(value, module, twin) for name, value in list(vars(module).items())}
     state |= {"_parameters": module._parameters, "_compiled_call_impl": None}
     state["_buffers"] = {name: _own(buffer, module, twin) for name, buffer in module._buffers.items()}
-    state["_modules"] |= {
-        name: _twin(child, live_hooks, twins) for name, child in module._modules.items() if child is not None
-    }
-    for table in map(state.__getitem__, hooks.TABLES):
-        for key, hook in list(table.items()):
-            table[key] = hooks.unwatched(hook)
-            if key in live_hooks:
-                table[key] = _on_original(table[key], module)
-            elif key in muted:
-                del table[key]
+    state["_modules"] |= {name: _twin(child, twins) for name, child in module._modules.items() if child is not None}
+    for table in hooks.TABLES:
+        state[table] = OrderedDict((key, hook) for key, hook in state[table].items() if code.is_from_a_library(hook))
     vars(twin).update(state)
     return twin
-
-
-def _on_original(hook: Any, module: nn.Module) -> Any:
-    """Return `hook` for a twin of `module`. It passes for the user's own, and may look `module` up by identity."""
-    return update_wrapper(lambda twin, *values: hook(module, *values), getattr(hook, "func", hook), updated=())
 
 
 def _own(value: Any, module: nn.Module, twin: nn.Module) -> Any:

@@ -67,7 +67,7 @@ def _untimed_reason(traits: ModelTraits) -> str | None:
 @torch.no_grad()
 def _measure(original: ModelTraits, engine: EngineConfig) -> list[float] | None:
     """Run on a stand-in, so that no hook sees the passes and the model keeps no trace of them."""
-    traits = ModelTraits(stand_in(original, frozenset(), shallow=False))
+    traits = ModelTraits(stand_in(original, shallow=False))
     factory, seconds = RunnerFactory(StaticContext(engine, WorkspacePool(), Speculation()), traits), list[float]()
     runners: dict[int, ModelRunner] = {}  # by batch size; only the latest is kept
     try:

@@ -1,16 +1,17 @@
 """Keep a large model's quantized layers on disk, where the next process maps them sooner than it could round them.
 
 A file is named after all that decides its contents, so reading it gives the bits that rounding would. It is a cache:
-one that is missing or damaged is made again, and one that cannot be written is done without.
+one that is missing or damaged is made again, and one that cannot be written is done without. It holds the user's
+weights, so it is written only when asked for, and only its owner can read it.
 """
 
 import hashlib
 import os
 import shutil
 import warnings
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib.metadata import version
 from itertools import chain
 from typing import Any
 
@@ -27,19 +28,19 @@ from spec_plugins.utils import files
 
 MIN_BYTES = 1 << 30  # of float weights; fewer are rounded in under a second
 
-_FORMAT = 1  # raise it with any change to the rounding or to the input scales
-_KEPT_VARIABLE, _KEPT = "SPEC_PLUGINS_DISK_COPIES", "2"
+_KEPT_VARIABLE = "SPEC_PLUGINS_DISK_COPIES"
+_KEPT = 2  # files, for a caller who asks and sets no number
 _SPARE_DISK = 4  # times a file's size, that must be free
 
 Rounded = Mapping[str, Tensor]  # one layer's buffers, by name
 
 
 class DiskCopy:
-    def __init__(self, model: Any, settings: object) -> None:
+    def __init__(self, model: Any, num_files: int, settings: object) -> None:
+        self._num_files = num_files
         config = {key: value for key, value in model.config.to_dict().items() if key != "_name_or_path"}
         makers = (
-            _FORMAT,
-            version("spec-plugins"),
+            files.source_digest("kernels", "quantization"),
             torch.__version__,
             native.cpu(),
             type(model),
@@ -52,20 +53,20 @@ class DiskCopy:
         self._names = {module: name for name, module in model.named_modules()}
 
     @classmethod
-    def of(cls, model: Any, *settings: object) -> "DiskCopy | None":
+    def of(cls, model: Any, num_files: int, *settings: object) -> "DiskCopy | None":
         """Return None for a model that is small, or is more than plain float weights on the CPU."""
         weights = list(model.parameters())
         is_plain = all(type(each) is nn.Parameter and each.is_cpu and each.is_floating_point() for each in weights)
         is_plain &= not any(hasattr(each, "base_layer") or hasattr(each, "quantized_bits") for each in model.modules())
         is_large = is_plain and sum(each.nbytes for each in weights) >= MIN_BYTES
-        return cls(model, settings) if is_large and _files_to_keep() else None
+        return cls(model, num_files, settings) if is_large else None
 
     def read(self) -> dict[nn.Module, Rounded]:
         """Return the saved layers by the model's own, or none."""
         try:
             with safe_open(self._path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
-                if file.metadata() != {"checksum": checksum(tensors.values())}:
+                if file.metadata() != {"checksum": _crc(tensors)}:
                     return {}
         except (OSError, SafetensorError):
             return {}
@@ -87,23 +88,36 @@ class DiskCopy:
         }
         folder, size = self._path.parent, sum(each.nbytes for each in tensors.values())
         with suppress(OSError, SafetensorError):
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
             if shutil.disk_usage(folder).free < _SPARE_DISK * size:
                 return
             with FileLock(folder / "copy.lock", timeout=0):
                 fresh = folder / "copy.part"  # other processes read with no lock
                 try:
-                    save_file(tensors, fresh, {"checksum": checksum(map(tensors.__getitem__, sorted(tensors)))})
+                    save_file(tensors, fresh, {"checksum": _crc(tensors)})
+                    fresh.chmod(0o600)
                     fresh.replace(self._path)
                 finally:
                     fresh.unlink(missing_ok=True)
                 saved = sorted(folder.glob("copy-*.safetensors"), key=lambda path: path.stat().st_mtime, reverse=True)
-                for outdated in [path for path in saved if path != self._path][_files_to_keep() - 1 :]:
+                for outdated in [path for path in saved if path != self._path][self._num_files - 1 :]:
                     outdated.unlink()
 
 
-def _files_to_keep() -> int:
-    if not (value := os.environ.get(_KEPT_VARIABLE) or _KEPT).isdecimal():
+def _crc(tensors: Mapping[str, Tensor]) -> str:
+    """Cover all that a file says: each tensor's name, shape, dtype and bytes."""
+    crc = 0
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(repr((name, tensor.shape, tensor.dtype)).encode(), crc)
+        crc = zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data, crc)
+    return str(crc)
+
+
+def files_to_keep(is_asked_for: bool | None) -> int:
+    """With None, the environment decides."""
+    if is_asked_for is False:
+        return 0
+    if not (value := os.environ.get(_KEPT_VARIABLE) or str(_KEPT if is_asked_for else 0)).isdecimal():
         warnings.warn(f"Keeping no copy on disk: {_KEPT_VARIABLE} is {value!r}, and no whole number.", stacklevel=1)
         return 0
     return int(value)

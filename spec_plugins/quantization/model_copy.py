@@ -1,5 +1,6 @@
 """Give a model quantized linear layers: in a copy that shares every other tensor with it, or in place."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, TypeVar, get_args
@@ -14,13 +15,14 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, quantized
 from spec_plugins.kernels.products import MIN_INTEGER_WIDTH
 from spec_plugins.quantization import equalization, weights
-from spec_plugins.quantization.disk_copy import DiskCopy, Rounded
+from spec_plugins.quantization.disk_copy import DiskCopy, Rounded, files_to_keep
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _STRUCTURE = ("_parameters", "_buffers", "_non_persistent_buffers_set")
 # Without the last, transformers hooks a copy anew when it is asked for hidden states.
 _ABOUT_HOOKS = ("_compiled_call_impl", "_hf_hook", "_old_forward", "hf_device_map", "_output_capturing_hooks_installed")
+_HOOK_TABLES = [name for name in vars(nn.Module()) if "forward" in name or "backward" in name]
 _INSTEAD = "Draft with 'ngram' or a smaller model instead."
 
 
@@ -32,7 +34,7 @@ def quantized_copy(
     *,
     reuse: dict[Any, Any] | None = None,
     round_inputs: bool | None = None,
-    on_disk: bool = False,
+    on_disk: bool | None = False,
     only_if_fast: bool = False,
 ) -> Any:
     """A copy of `model` for inference, with 8-bit or 4-bit linear layers. `model` is left as it is.
@@ -42,7 +44,8 @@ def quantized_copy(
     `round_inputs` is as in `quantize`.
 
     Copies that are given the same `reuse`, at first an empty dict, share the layers whose weights have not changed.
-    With `on_disk`, a large copy for the "native" back end is kept in the cache folder for the next process.
+    With `on_disk`, a large copy for the "native" back end is kept in the cache folder for the next process. With
+    None, that happens only if the environment variable SPEC_PLUGINS_DISK_COPIES asks for it.
     With `only_if_fast`, it returns None where the device has no operator for the weights, so that a copy would have to
     widen them for every product.
     """
@@ -50,8 +53,8 @@ def quantized_copy(
     device = ModelTraits(model).input_device
     if only_if_fast and quantized.builder(backend, _cheaper_bits(model, bits), device) is quantized.DequantizingLinear:
         return None
-    on_disk = on_disk and backend == "native" and native.cpu() is not None
-    disk = DiskCopy.of(model, _cheaper_bits(model, bits), round_inputs) if on_disk else None
+    num_files = files_to_keep(on_disk) if backend == "native" and native.cpu() else 0
+    disk = DiskCopy.of(model, num_files, _cheaper_bits(model, bits), round_inputs) if num_files else None
     saved = disk.read() if disk else {}
     layers = dict(_quantized_layers(model, bits, backend, round_inputs, saved, reuse=reuse))
     if disk and not saved:
@@ -79,11 +82,16 @@ def quantize(model: Model, bits: int = 8, *, round_inputs: bool | None = None) -
         raise UnsupportedError("Cannot quantize an offloaded model in place. Use quantized_copy.")
     if any(hasattr(module, "base_layer") for module in inner.modules()):
         raise UnsupportedError("Cannot quantize a model with peft adapters in place. Call merge_and_unload() first.")
+    device = ModelTraits(inner).input_device
+    if quantized.builder("auto", _cheaper_bits(inner, bits), device) is quantized.DequantizingLinear:
+        cause = f"{device} has no fast operator for {bits} bits"
+        warnings.warn(f"Quantizing saves memory here, and makes the model slower: {cause}.", stacklevel=2)
     places = [(parent, key) for parent in inner.modules() for key in parent._modules]
     for old, new in _quantized_layers(inner, bits, "auto", round_inputs, {}, spare=inner.get_output_embeddings()):
         for parent, key in places:
             if parent._modules[key] is old:
                 setattr(parent, key, new)
+        vars(new).update({name: value for name, value in vars(old).items() if name in _HOOK_TABLES})
         vars(new)["saved_transposed"] = isinstance(old, Conv1D)
         old._parameters.clear()  # frees a layer at a time
     vars(inner)["quantized_bits"] = bits

@@ -33,7 +33,7 @@ def input_width(module: Any) -> int:
 def float_weight(module: Any, dtype: torch.dtype) -> Tensor | None:
     """The weight of a plain or 8-bit linear layer, as [N, K]. That of an 8-bit one is widened to `dtype`."""
     if isinstance(module, DequantizingLinear):
-        return module.weight
+        return module.dequantized()
     if is_llm_int8(module):  # the scales move from the weight to the state at the first pass
         scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
         return module.weight.data if scales is None else (module.weight.data * (scales[:, None] / 127)).to(dtype)

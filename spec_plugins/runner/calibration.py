@@ -47,8 +47,8 @@ def linear_seconds(
     if not (groups := linear_layers(traits)):
         return cost_files.untimed(model, "it has no linear layers")
     subject = {
-        "machine": [cpu_name(), torch.get_num_threads(), torch.__version__, native.cpu() is not None],
-        "model": [str(model.dtype), kernels, {kind: len(layers) for kind, layers in groups.items()}],
+        "machine": [cpu_name(), torch.get_num_threads(), torch.__version__, native.toolchain()],
+        "model": [str(model.dtype), kernels, is_native, {kind: len(layers) for kind, layers in groups.items()}],
     }
     kinds = list(groups.values())
 

@@ -19,8 +19,6 @@ from filelock import FileLock
 
 from spec_plugins.utils import files
 
-FORMAT = 1
-
 Measure = Callable[[], list[float] | None]  # None if the machine was too busy
 
 _BUSY = "the machine was too busy to time the model"
@@ -74,7 +72,8 @@ def stored_seconds(
     is_stale: Callable[[list[float]], bool] = lambda stored: False,
 ) -> list[float] | None:
     """Return the seconds for each of `rows` in the file that `subject` names, which `measure` fills if need be."""
-    subject, measurements = {"format": FORMAT, **subject}, _afresh.get()
+    subject = {"code": files.source_digest("kernels", "runner"), **subject}  # costs go with the code that was timed
+    measurements = _afresh.get()
     path = files.cache_folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
     stored = _read(path, len(rows))
     is_missing = stored is None or is_stale(stored)
@@ -99,9 +98,8 @@ def _store(path: Path, header: dict[str, Any], measure: Measure, outdated: Any) 
             if _read(path, len(header["rows"])) == outdated:
                 if (seconds := _outside_function_modes(measure)) is None:
                     return _BUSY
-                fresh = path.with_suffix(".new")  # other processes read with no lock
-                fresh.write_text(json.dumps(header | {"seconds": seconds}), encoding="utf-8")
-                fresh.replace(path)
+                text = json.dumps(header | {"seconds": seconds})
+                files.replace(path, lambda scratch: scratch.write_text(text))  # other processes read with no lock
     except Untimed as error:
         return str(error)
     except OSError as error:

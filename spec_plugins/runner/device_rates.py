@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from spec_plugins.errors import describe
+from spec_plugins.hf import compat
 from spec_plugins.runner import calibration, cost_files
 from spec_plugins.runner.static import graphs
 
@@ -50,7 +51,7 @@ def measured(device: torch.device, with_graphs: bool) -> Rates:
 
 def machine(device: torch.device) -> list[str]:
     """Return what timings on `device` depend on. The CPU is part of that, since it launches the operators."""
-    return [device_name(device), calibration.cpu_name(), str(torch.__version__)]
+    return [device_name(device), calibration.cpu_name(), str(torch.__version__), compat.VERSION]
 
 
 def device_name(device: torch.device) -> str:

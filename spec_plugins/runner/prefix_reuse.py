@@ -26,9 +26,9 @@ class PrefixReuse:
 
     def __init__(self, traits: ModelTraits, engine: EngineConfig, cache: PrefixCache, layers: Sequence[int]) -> None:
         self._cache, self._layers, self._max_bytes = cache, layers, engine.prefix_cache_bytes
-        device, functions = traits.input_device, frozenset(map(id, code.functions(traits.modules)))
+        device = traits.input_device
         autocast = compat.is_autocast(device) and torch.get_autocast_dtype(device.type)
-        settings = frozenset(code.facts(traits)), functions, autocast, replace(engine, prefix_cache=True), tuple(layers)
+        settings = frozenset(code.facts(traits)), autocast, replace(engine, prefix_cache=True), tuple(layers)
         self._model = fingerprints.exact(traits.model), hash(settings)
 
     def cached_length(self, tokens: Sequence[int], scope: Hashable) -> int:

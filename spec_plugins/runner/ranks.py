@@ -36,6 +36,12 @@ class Ranks:
         dist.broadcast_object_list(box, group=self._group, group_src=0, device=self.device)
         return box[0]
 
+    def on_any(self, *flags: bool) -> list[bool]:
+        """Return, for each flag, whether some rank has it."""
+        counts = torch.tensor(flags, dtype=torch.long, device=self.device)
+        dist.all_reduce(counts, group=self._group)
+        return counts.bool().tolist()
+
     def share_tensors(self, value: Any, device: torch.device) -> Any:
         """Share nested tensors through the host. Pickled as they are, they would arrive on rank 0's device."""
         shared = self.share(tree_map_only(Tensor, Tensor.cpu, value))

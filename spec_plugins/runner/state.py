@@ -43,7 +43,9 @@ class DecoderState:
         if caches.is_recurrent(original):
             cache = RecurrentStateCache(original, dict.fromkeys(slots, length), survives_errors=is_returned)
         else:
-            cache = RaggedKVCache.from_hf_cache(original, slots, length, positions.traits.cache_windows)
+            cache = ragged = RaggedKVCache.from_hf_cache(original, slots, length, positions.traits.cache_windows)
+            if not is_returned:
+                ragged.empty_original()
         return cls(cache, positions, dict(model_kwargs))
 
     def allocate(self, other: "DecoderState") -> None:

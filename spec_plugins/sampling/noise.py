@@ -50,7 +50,9 @@ class Noise:
     def _draw(self, vocab_size: int, generator: torch.Generator | None) -> Tensor:
         noise = torch.empty((self._batch_size, vocab_size), dtype=torch.float32, device=self._device)
         with CAPTURING:
-            return noise.exponential_(generator=generator)
+            noise.exponential_(generator=generator)
+        # MPS can draw exactly 0, and a barred token's 0 / 0 would then win the argmax.
+        return noise if noise.is_cpu or noise.is_cuda else noise.clamp_min_(torch.finfo(noise.dtype).tiny)
 
 
 def _default_state(device: torch.device) -> Tensor:

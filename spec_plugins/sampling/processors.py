@@ -44,15 +44,18 @@ def stateless(processor: T) -> T:
     """Vouch that a logits processor, or every instance of exactly this class, needs only the row that it is given.
 
     It may then shape drafts, which raises acceptance, and the rows of a batch need not wait for each other.
+
+    For a forward hook, it vouches that the hook either only watches, or changes each position by that position alone.
+    The hook then sees passes with draft tokens. Without that, a model with a hook decodes plainly.
     """
     setattr(processor, _MARK, True)
     return processor
 
 
 def is_stateless(processor: Any) -> bool:
-    return (
-        _is_among(_BUILT_IN, processor) or _MARK in vars(type(processor)) or _MARK in getattr(processor, "__dict__", ())
-    )
+    """A bound method has the attributes of its function, so it can be marked where its class is defined."""
+    is_marked = _MARK in vars(type(processor)) or _MARK in getattr(processor, "__dict__", ())
+    return is_marked or _is_among(_BUILT_IN, processor)
 
 
 def ignores_ids(processor: Any) -> bool:

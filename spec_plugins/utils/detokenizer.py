@@ -18,6 +18,7 @@ class Detokenizer:
         """The text goes on from `prompt_ids`. Some tokenizers drop the space before the first word of a text."""
         self._tokenizer = tokenizer
         self._skips = skip_special_tokens
+        self._num_held = 0  # tokens at the end that have given no text yet
         self._restart()
         for token in prompt_ids[-_CONTEXT:]:
             self(token)
@@ -54,7 +55,7 @@ class Detokenizer:
         self._stream = DecodeStream(skip_special_tokens=self._skips)
         self._tokens: list[int] = []
         self._shown = ""
-        self._num_held: int = 0  # tokens at the end that have given no text yet
+        self._num_held = 0
 
 
 def token_bytes(tokenizer: Any, token: int) -> bytes:

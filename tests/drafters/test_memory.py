@@ -27,7 +27,7 @@ def test_auto_takes_both_options(model, large):
 
 
 def remember(memory, text):
-    memory.open().texts[0] = text
+    memory.open().texts[0] = text, None
     memory.open()
 
 
@@ -37,7 +37,7 @@ def test_memory_keeps_to_its_size_and_holds_the_latest(size):
     for start in range(0, 3000, 100):
         remember(memory, list(range(start, start + 10 + start % 70)))
         assert sum(token != _memory.BREAK for half in memory._halves for token in half.tokens) <= size
-    assert max(memory.lookup([0, 1], 2))[0] == 0
+    assert memory.lookup([0, 1], 2) == []
     assert size < 100 or max(memory.lookup([2900, 2901], 2)) == (2, [2902, 2903])
 
 
@@ -104,7 +104,7 @@ def test_a_text_that_grows_while_other_calls_open_reads_as_one(stride):
     memory, text = _memory.Memory(100_000), []
     texts = memory.open().texts
     memory.open()
-    texts[0] = text
+    texts[0] = text, None
     while len(text) < 200:
         text += range(len(text), len(text) + stride)
         memory.open()
@@ -126,8 +126,8 @@ def test_a_finished_calls_text_is_indexed_and_then_freed():
     memory = _memory.Memory(100)
     call = memory.open()
     memory.open()
-    call.texts[0], call.finished = Text([1, 2, 3]), True
-    text = weakref.ref(call.texts[0])
+    call.texts[0], call.finished = (Text([1, 2, 3]), None), True
+    text = weakref.ref(call.texts[0][0])
     del call
     memory.open()
     assert memory.lookup([1], 9) == [(1, [2, 3])]

@@ -9,7 +9,7 @@ from families import decoder, seq2seq, served
 from helpers import VOCAB, fixed, priced, tiny
 from spec_drafters.model import ModelDrafter
 
-from spec_plugins import ConfigError, Drafter, DraftState, UnsupportedError
+from spec_plugins import ConfigError, Drafter, DraftState, UnsupportedError, stateless
 from spec_plugins.engine.standalone import standalone_engine
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.plan import Feature
@@ -144,7 +144,7 @@ def test_a_finished_request_costs_no_row():
     with standalone_engine(model, fixed("ngram", 0, engine={"fused": False}), 4) as (engine, make_request):
         for length in (2, 4, 6):
             engine.add(make_request([1, 2, length], max_new_tokens=length))
-        model.register_forward_hook(lambda _, args, output: rows.append(len(output.logits)))
+        model.register_forward_hook(stateless(lambda _, args, output: rows.append(len(output.logits))))
         while engine.has_unfinished_requests:
             engine.step()
     assert rows == [1, 1, 1, 3, 2, 2, 1, 1]  # three prefills, then the rounds

@@ -59,7 +59,7 @@ def test_only_a_processor_that_may_keep_state_puts_the_rows_in_step(model):
 def test_the_cache_is_never_wider_than_plain_decodings_and_one_block(family):
     model, widths = enable(decoder(family)), []
     plain = generate(model, False, **INPUTS, max_new_tokens=300)
-    model.register_forward_hook(lambda _, args, out: widths.append(out[CACHE_KEY].get_seq_length()))
+    model.register_forward_hook(stateless(lambda _, args, out: widths.append(out[CACHE_KEY].get_seq_length())))
     ours = generate(model, fixed(batch_oracle(plain, 9), 6), **INPUTS, max_new_tokens=300)
     assert_same(ours, plain)
     assert max(widths) <= 9 + 300 + 6
@@ -167,7 +167,7 @@ def rows_of_each_pass(model, assistant, **settings):
     settings = {"max_new_tokens": 24, **INPUTS, **settings}
     prompt, rows = settings.pop("prompt"), []
     expected = model.generate(prompt, assistant=False, **settings)
-    with model.register_forward_hook(lambda _, args, output: rows.append(len(output.logits))):
+    with model.register_forward_hook(stateless(lambda _, args, output: rows.append(len(output.logits)))):
         output = model.generate(prompt, assistant=assistant, **settings)
     assert getattr(output, "sequences", output).tolist() == getattr(expected, "sequences", expected).tolist()
     return rows
@@ -224,8 +224,8 @@ def test_a_finished_row_stays_under_a_hook_that_collects_a_value_for_each_row(mo
         assert set(rows_of_each_pass(model, fixed("ngram", 2), **stops_at(12, 33, 21))) == {3}
 
 
-def test_a_row_leaves_under_a_hook_that_takes_any_batch(model):
-    model.model.norm.register_forward_hook(lambda *_: None)
+def test_a_row_leaves_under_a_hook_that_is_vouched_for(model):
+    model.model.norm.register_forward_hook(stateless(lambda *_: None))
     assert set(rows_of_each_pass(model, fixed("ngram", 2), **stops_at(12, 33, 21))) == {1, 2, 3}
 
 

@@ -18,7 +18,7 @@ from transformers import (
     WhisperForCausalLM,
 )
 
-from spec_plugins import UnsupportedError, enable, record
+from spec_plugins import UnsupportedError, enable, record, stateless
 from spec_plugins.hf.compat import CACHE_KEY
 
 pytestmark = pytest.mark.slow
@@ -92,7 +92,7 @@ def test_an_interrupted_pass_leaves_the_callers_cache_fit_for_use(family):
         return torch.tensor([False])
 
     cache = {CACHE_KEY: first[CACHE_KEY]}
-    with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    with model.model.layers[1].register_forward_pre_hook(stateless(interrupt)), pytest.raises(KeyboardInterrupt):
         generate(model, fixed(batch_oracle(plain, 11)), prompt=first.sequences, stopping_criteria=[note], **cache)
     rest = plain.sequences.shape[1] - streamed[0].shape[1]
     assert_same(generate(model, False, prompt=streamed[0], max_new_tokens=rest, **cache), plain)
@@ -160,7 +160,9 @@ def test_a_vision_language_target_is_never_shown_a_drafted_placeholder(rows):
     prompt = torch.tensor([[*range(1, image), *[image] * 4, 3]] * rows)  # a lookup leads from any token to the image
     inputs = {"prompt": prompt, "pixel_values": torch.randn(rows, 3, 8, 8), "suppress_tokens": [image], **SCORED}
     plain = generate(model, False, **inputs)
-    model.register_forward_pre_hook(lambda _, args, kwargs: fed.append(kwargs["input_ids"]), with_kwargs=True)
+    model.register_forward_pre_hook(
+        stateless(lambda _, args, kwargs: fed.append(kwargs["input_ids"])), with_kwargs=True
+    )
     wants_the_image = Scripted(lambda request: [request.sampler.draw(50 * torch.eye(48)[image])])
     for drafter in ("ngram", "self", wants_the_image):
         fed.clear()

@@ -172,7 +172,7 @@ def test_a_pipeline_speculates(model):
     ("settings", "cause"),
     [
         ({"num_beams": 2}, "num_beams=2"),
-        ({"use_cache": False}, "use_cache=False"),
+        ({"use_cache": False, "output_hidden_states": True}, "use_cache=False"),
         ({"cache_implementation": "quantized"}, "cache_implementation='quantized'"),
         ({"output_hidden_states": [1]}, "output_hidden_states"),
         ({"output_attentions": True}, "output_attentions"),

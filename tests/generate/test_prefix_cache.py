@@ -10,7 +10,7 @@ from families import decoder, served
 from helpers import PROMPT, VOCAB, assert_same, batch, fixed, generate, tiny
 from peft import LoraConfig, get_peft_model
 
-from spec_plugins import ConfigError, disable, enable
+from spec_plugins import ConfigError, disable, enable, stateless
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.kernels import native
 from spec_plugins.spec_decode.draft_batch import DraftBatch
@@ -134,7 +134,7 @@ def test_an_interrupted_call_leaves_nothing(model):
 def test_where_it_cannot_serve_it_says_so(cause, settings):
     model = enable(served("lfm2") if cause == "recurrent" else tiny())
     if cause == "forward hooks":
-        model.model.layers[0].register_forward_hook(lambda *_: None)
+        model.model.layers[0].register_forward_hook(stateless(lambda *_: None))
     with pytest.warns(UserWarning, match=f"does not use the prefix cache: .*{cause}"):
         assert not any(warm(model, **settings).speculation.cached_tokens for _ in range(2))
     assert model.generate._resources.prefixes.nbytes == 0

@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import PROMPT, VOCAB, Scripted, batch, batch_oracle, branching, fixed, generate, oracle, tiny, tokens
 
-from spec_plugins import record
+from spec_plugins import record, stateless
 
 START = PROMPT.shape[1]
 
@@ -38,7 +38,7 @@ def test_every_token_of_a_batch_has_an_origin(model, case):
 def test_the_prompt_passes_once_and_only_needed_logits_are_made(model):
     passes = []
     model.register_forward_hook(
-        lambda _, args, kwargs, out: passes.append((kwargs["input_ids"].shape[1], out.logits.shape[1])),
+        stateless(lambda _, args, kwargs, out: passes.append((kwargs["input_ids"].shape[1], out.logits.shape[1]))),
         with_kwargs=True,
     )
     stats = generate(model, fixed("self", 3)).speculation
@@ -49,7 +49,7 @@ def test_the_prompt_passes_once_and_only_needed_logits_are_made(model):
 
 def test_guidance_passes_count(model):
     passes = []
-    model.register_forward_hook(lambda *_: passes.append(1))
+    model.register_forward_hook(stateless(lambda *_: passes.append(1)))
     assert generate(model, "self", guidance_scale=1.5).speculation.target_passes == len(passes)
 
 

@@ -1,13 +1,16 @@
 """Models that break what speculation relies on get plain decoding's output all the same, and a cause."""
 
+from itertools import count
+
 import pytest
 import torch
 from families import decoder, seq2seq
 from helpers import PROMPT, assert_same, batch, batch_oracle, branching, fixed, generate, tiny, tokens
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AttentionInterface, AttentionMaskInterface, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from spec_plugins import UnsupportedError, enable
+from spec_plugins import UnsupportedError, enable, stateless
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.probe import checks
 
@@ -172,33 +175,45 @@ def test_torchao_is_served_unless_it_rounds_activations():
         run(models[1])
 
 
-def test_a_hook_is_tried_if_it_steers(model):
-    def at_the_last_position(module, args, hidden):
-        hidden[:, -1] += 1
+def steering_hooks(model):
+    """Each does what no made-up sample would show."""
+    steps = count()
 
-    norm = model.model.norm
-    with norm.register_forward_hook(lambda module, args, hidden: hidden + 1):
-        assert run(model).accepted
-    with norm.register_forward_hook(at_the_last_position):
-        with pytest.warns(UserWarning, match="other logits"):
-            run(model)
-        assert list(norm._forward_hooks.values()) == [at_the_last_position]
+    def at_the_last_position(module, args, hidden):
+        if module is model.model.norm:
+            hidden[:, -1] += 1
+
+    def from_the_fifth_step(module, args, hidden):
+        return -hidden if next(steps) % 12 >= 5 else None
+
+    def after_a_token(module, args, embeddings):
+        return -embeddings if args[0][0, -1] % 5 == 0 else None
+
+    return {
+        "last position": lambda: model.model.norm.register_forward_hook(at_the_last_position),
+        "global": lambda: register_module_forward_hook(at_the_last_position),
+        "counting": lambda: model.model.norm.register_forward_hook(from_the_fifth_step),
+        "waiting": lambda: model.model.embed_tokens.register_forward_hook(after_a_token),
+    }
+
+
+@pytest.mark.parametrize("kind", ["last position", "global", "counting", "waiting"])
+def test_a_hook_gets_plain_decodings_passes(model, kind):
+    assert run(model).accepted
+    with steering_hooks(model)[kind](), pytest.warns(UserWarning, match=r"forward hook.*stateless\(hook\)"):
+        assert not run(model).drafted
     assert run(model).accepted
 
 
-def test_a_hook_that_is_added_for_each_call_is_tried_once(model, trials):
-    counts = []
-    for strength in (1, 2):
-        with model.model.norm.register_forward_hook(lambda _, args, hidden, strength=strength: hidden + strength):
-            assert run(model).accepted
-        counts.append(len(trials))
-    assert counts[0] == counts[1] > 0
+def test_a_hook_that_is_vouched_for_keeps_the_drafts(model):
+    model.model.norm.register_forward_hook(stateless(lambda module, args, hidden: hidden + 1))
+    assert run(model).accepted
 
 
 def test_the_probe_leaves_no_trace():
     model, passes = custom(lambda model, logits, inputs: model.widths.append(logits.shape[1]) or logits), []
     model.widths = []
-    model.register_forward_hook(lambda *_: passes.append(1))
+    model.register_forward_hook(stateless(lambda *_: passes.append(1)))
     outputs = []
     for _ in range(2):
         torch.manual_seed(0)
@@ -243,33 +258,13 @@ def test_a_model_that_needs_another_input_is_tried_on_the_calls_own():
     assert run(model, bias=torch.arange(48.0) / 9).accepted
 
 
-def test_a_hook_that_steers_only_single_steps_is_found(model):
-    model.model.layers[0].mlp.register_forward_hook(
-        lambda _, args, hidden: hidden + 9 if hidden.shape[1] == 1 else None
-    )
-    with pytest.warns(UserWarning, match="other logits"):
-        run(model)
-
-
-def test_a_hook_that_remembers_the_prompt_has_it_back_after_the_probe(model):
-    memory = {}
-
-    def steer(module, args, keywords, output):
-        if keywords["position_ids"][0, 0] == 0:
-            memory["vector"] = output.logits[:, -1:].clone()
-        output.logits += memory["vector"]
-
-    model.register_forward_hook(steer, with_kwargs=True)
-    assert run(model).accepted
-
-
-def test_a_verdict_does_not_outlast_a_setting_or_a_hooks_strength(model, trials):
+def test_a_verdict_does_not_outlast_a_setting(trials):
     def leak(model, logits, inputs):
         model.passes += 1
         return logits + model.leak * logits.mean(1, keepdim=True)
 
     leaky = custom(leak)
-    leaky.leak = leaky.passes = strength = 0
+    leaky.leak = leaky.passes = 0
     assert run(leaky).accepted
     trials.clear()
     assert run(leaky).accepted
@@ -277,11 +272,6 @@ def test_a_verdict_does_not_outlast_a_setting_or_a_hooks_strength(model, trials)
     leaky.leak = 0.5
     with pytest.warns(UserWarning, match="other logits"):
         run(leaky)
-    model.model.norm.register_forward_hook(lambda _, args, hidden: hidden + strength * hidden.mean(1, keepdim=True))
-    assert run(model).accepted
-    strength = 0.5
-    with pytest.warns(UserWarning, match="other logits"):
-        run(model)
 
 
 def test_a_registered_attention_function_is_run_in_every_layer(monkeypatch):

@@ -54,7 +54,18 @@ def test_no_other_model_gets_it(change, files):
     assert len(files()) == 2
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:-999] + bytes(999)])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-9],
+        lambda data: data[:-999] + bytes(999),
+        lambda data: data.replace(b'.codes"', b'.coder"', 1),
+        lambda data: data.replace(b"layers.1.", b"layers.7."),
+        lambda data: data[:-24] + data[-16:-8] + data[-24:-16] + data[-8:],
+    ],
+    ids=["empty", "cut", "zeroed", "a buffer's name", "a layer's name", "two words swapped"],
+)
 def test_a_damaged_file_is_made_again(damage, files):
     built = logits(tiny())
     (path,) = files()
@@ -84,9 +95,13 @@ def test_nothing_is_saved_where_it_may_not_be(monkeypatch, files, tmp_path):
     assert torch.equal(logits(tiny()), built)
 
 
-def test_a_drafter_saves_only_the_weights_that_it_met_first(files):
+def test_a_drafter_saves_only_if_asked_to_and_only_the_weights_that_it_met_first(files, monkeypatch):
+    monkeypatch.delenv("SPEC_PLUGINS_DISK_COPIES", raising=False)
+    generate(enable(tiny()), fixed("self"), max_new_tokens=4)
+    assert not files()
+    monkeypatch.setenv("SPEC_PLUGINS_DISK_COPIES", "2")
     model = enable(tiny())
     for _ in range(2):
         generate(model, fixed("self"), max_new_tokens=4)
         model.lm_head.weight.data += 0.01
-    assert len(files()) == 1
+    assert [path.stat().st_mode & 0o777 for path in files()] == [0o600]

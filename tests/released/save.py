@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python -m released.save NAME
 
-Run it with the oldest supported transformers, on a quiet x86-64 Linux machine: it times two calibrations.
+Run it with the oldest supported transformers.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import torch
 import transformers
@@ -127,19 +126,6 @@ def save_results(folder):
     return {path.name: probes.report_figures(shutil.copy(path, ".")) for path in sorted(folder.glob("results*.json"))}
 
 
-def save_calibrations(folder):
-    expected = {}
-    for bits in (None, 8):
-        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
-            probes.wide_pass_cost(probes.large_model(bits))
-            (path,) = Path(cache).glob("spec-plugins/*.json")
-            shutil.copy(path, folder)
-        expected[path.name] = {"bits": bits}
-        seconds = json.loads((folder / path.name).read_bytes())["seconds"]
-        print("These times, in ms, should rise smoothly:", *(f"{each * 1000:.1f}" for each in seconds))
-    return expected
-
-
 def write_lines(path, table):
     """Write JSON with a line for each entry."""
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in table.items()]
@@ -154,7 +140,6 @@ def save(folder):
     expected["enabled"] = save_enabled(folder)
     expected["quantized"] = save_quantized(folder)
     expected["results"] = save_results(folder)
-    expected["calibrations"] = save_calibrations(folder)
     write_lines(folder / "expected.json", expected)
     write_lines(folder / "surface.json", surface.describe())
 

@@ -9,10 +9,12 @@ from families import seq2seq
 from helpers import fixed, generate, oracle, tiny, tokens
 from peft import LoraConfig, get_peft_model
 
-from spec_plugins import enable
+from spec_plugins import enable, stateless
 from spec_plugins.cli import main
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import native
 from spec_plugins.runner import calibration, cost_files
+from spec_plugins.utils import files
 
 
 class Clock:
@@ -46,17 +48,27 @@ def measured(monkeypatch):
 
 def test_it_is_taken_once_for_a_shape_of_model_and_touches_nothing(model, measured, calibrations):
     hooked, state = [], torch.get_rng_state()
-    model.lm_head.register_forward_hook(lambda *_: hooked.append(1))
+    model.lm_head.register_forward_hook(stateless(lambda *_: hooked.append(1)))
     assert generate(model, "ngram").speculation.target_passes == len(hooked)
     assert torch.equal(torch.get_rng_state(), state)
-    generate(enable(tiny(1)), "ngram")
+    generate(enable(tiny(1)), fixed("ngram", "auto", engine={"fused": False}))  # eager, as the hooked one is
     assert len(measured) == 1
     (path,) = calibrations.glob("*.json")
     kept = json.loads(path.read_text())
-    assert (kept["format"], kept["rows"]) == (1, list(calibration.ROWS))
+    assert kept["rows"] == list(calibration.ROWS)
     assert kept["seconds"] == sorted(kept["seconds"])
     generate(enable(tiny(intermediate_size=96)), "ngram")
     assert len(measured) == 2
+
+
+def test_it_is_taken_again_for_other_kernels(model, measured, monkeypatch):
+    generate(model, "ngram")
+    generate(model, fixed("ngram", "auto", engine={"fused": False}))
+    monkeypatch.setattr(native, "toolchain", lambda: ["another compiler"])
+    generate(model, "ngram")
+    monkeypatch.setattr(files, "source_digest", lambda *packages: "other code")
+    generate(model, "ngram")
+    assert len(measured) == 3 + (native.cpu() is not None)
 
 
 def test_the_kept_costs_set_the_length_of_a_draft(model, calibrations):

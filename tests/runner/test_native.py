@@ -8,9 +8,11 @@ import torch
 from families import decoder
 from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny
 from peft import LoraConfig, get_peft_model
+from transformers import masking_utils
+from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.llama import modeling_llama
 
-from spec_plugins import enable, quantized_copy, record
+from spec_plugins import enable, quantize, quantized_copy, record, stateless
 from spec_plugins.hf import families
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.kernels import native
@@ -116,7 +118,7 @@ def with_own_forward(model):
         ("the activation gelu", lambda: wide(hidden_act="gelu")),
         ("a multiple of 32 inputs", lambda: wide(intermediate_size=100)),
         ("a multiple of 4", lambda: wide(head_dim=2, num_attention_heads=16, num_key_value_heads=16)),
-        ("hooks", lambda: changed(lambda model: model.model.norm.register_forward_hook(lambda *_: None))),
+        ("hooks", lambda: changed(lambda model: model.model.norm.register_forward_hook(stateless(lambda *_: None)))),
         ("from peft", lambda: get_peft_model(wide(), LoraConfig(init_lora_weights=False)).eval()),
         ("replaced", lambda: changed(with_own_forward)),
         ("type Identity", lambda: changed(lambda model: setattr(model.model, "norm", torch.nn.Identity()))),
@@ -230,3 +232,66 @@ def test_under_autocast_it_leaves_the_16_bit_cache_alone():
         ours, plain = (generate(model, each, max_new_tokens=6) for each in (fixed("self"), False))
     assert ours.sequences.tolist() == plain.sequences.tolist()
     assert ours.speculation.accepted
+
+
+def late_layer(model):
+    return model.model.layers[5]
+
+
+def with_function(module, name, function):
+    delattr(module, name)
+    setattr(module, name, function)
+
+
+DEEP = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "tie_word_embeddings": False,
+}
+CHANGES = {
+    "an activation function": lambda model, patch: with_function(late_layer(model).mlp, "act_fn", torch.relu),
+    "an activation's own function": lambda model, patch: setattr(late_layer(model).mlp.act_fn, "act", torch.tanh),
+    "a lambda": lambda model, patch: setattr(late_layer(model).mlp.act_fn, "act", lambda x: x.sin()),
+    "a norm in another's place": lambda model, patch: setattr(
+        late_layer(model).mlp, "act_fn", torch.nn.Dropout(0).eval()
+    ),
+    "a layer that sees ahead": lambda model, patch: setattr(late_layer(model).self_attn, "is_causal", False),
+    "a scale": lambda model, patch: setattr(late_layer(model).self_attn, "scaling", 1.0),
+    "a layer's kind": lambda model, patch: setattr(late_layer(model).self_attn, "layer_type", "sliding_attention"),
+    "a library's function": lambda model, patch: patch.setattr(modeling_gemma3, "rotate_half", torch.neg),
+    "an operator": lambda model, patch: patch.setattr(torch.nn.functional, "linear", lambda x, w, b: (x @ w.T).tanh()),
+    "a mask": lambda model, patch: patch.setattr(masking_utils, "causal_mask_function", lambda b, h, q, k: k <= q + 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_first_call_takes_effect(change, monkeypatch):
+    model = enable(wide(**FAMILIES["gemma3"] | DEEP))
+    assert generate(model, fixed("ngram")).speculation.paths["target"] == "native"
+    CHANGES[change](model, monkeypatch)
+    assert_same(*(generate(model, assistant, output_logits=True) for assistant in (fixed("recycle"), False)))
+
+
+@pytest.mark.parametrize("form", ["float32", "bfloat16", "integers"])
+def test_a_late_layer_that_barely_shows_in_the_logits_is_vouched_for(form):
+    model = wide(**FAMILIES["gemma3"] | DEEP | {"hidden_size": 512}).to(
+        torch.float32 if form == "float32" else torch.bfloat16
+    )
+    model = enable(quantize(model) if form == "integers" else model)
+    late_layer(model).post_feedforward_layernorm.weight.data.fill_(-0.9999)
+    assert generate(model, fixed("ngram")).speculation.paths["target"] == "native"
+    late_layer(model).mlp.act_fn.act = torch.nn.functional.gelu
+    assert "layer 5 has another activation" in generate(model, fixed("ngram")).speculation.reasons["target"]
+
+
+@pytest.mark.parametrize("family", ["mistral", "phi3", "starcoder2"])
+@pytest.mark.parametrize("engine", [{}, {"fused": False}, {"static": True}], ids=str)
+def test_a_window_that_the_layer_types_deny_is_the_models_own(family, engine):
+    model = enable(tiny(family=family, sliding_window=10, layer_types=["full_attention"] * 2))
+    plain = generate(model, False, output_logits=True, **batch(12, 5))
+    ours = generate(
+        model, fixed(branching(batch_oracle(plain, 12)), 9, engine=engine), output_logits=True, **batch(12, 5)
+    )
+    assert_same(ours, plain)
+    assert ours.speculation.drafted

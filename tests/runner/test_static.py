@@ -116,7 +116,7 @@ def test_the_stats_say_which_path_ran_and_why(model, keys, settings, part, path,
 @pytest.mark.filterwarnings("ignore:.*runs without CUDA graphs")
 def test_what_cannot_be_captured_runs_without_a_graph(tape):
     hooked, calls = tiny(), []
-    hooked.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    hooked.model.layers[0].register_forward_hook(stateless(lambda *_: calls.append(1)))
     cases = [(decoder("dynamic"), "needs the host"), (decoder("mixtral"), "needs the host")]
     for model, reason in [*cases, (seq2seq("t5"), "an encoder"), (hooked, "forward hooks")]:
         plain = tokens(enable(model), max_new_tokens=8)

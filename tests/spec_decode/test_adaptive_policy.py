@@ -3,6 +3,8 @@
 import torch
 from helpers import PROMPT, VOCAB, Scripted, batch, batch_oracle, generate, oracle, tokens
 
+from spec_plugins import stateless
+
 
 def test_a_good_drafter_gets_long_drafts(model):
     drafter = oracle(tokens(model, max_new_tokens=100))
@@ -78,7 +80,7 @@ def test_a_large_batch_soon_stops_paying_for_drafts_that_its_slowest_row_does_no
 def test_the_logits_of_a_pass_keep_to_their_budget(model, large, monkeypatch):
     widths, inputs = [], batch(*[5] * 4) | {"max_new_tokens": 40}
     drafter = batch_oracle(generate(model, False, **inputs), 5, lambda row, index: False)
-    model.register_forward_hook(lambda _, args, output: widths.append(output.logits.shape[1]))
+    model.register_forward_hook(stateless(lambda _, args, output: widths.append(output.logits.shape[1])))
     generate(model, drafter, **inputs)
     assert max(widths) > 6
     widths.clear()

@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from spec_drafters import auto
 from spec_drafters.model import ModelDrafter
 
-from spec_plugins import ConfigError, Draft, Drafter, PluginError, Team, enable
+from spec_plugins import ConfigError, Draft, Drafter, PluginError, Team, enable, stateless
 from spec_plugins.kernels import native
 
 LONG = {"max_new_tokens": 60}
@@ -16,7 +16,9 @@ LONG = {"max_new_tokens": 60}
 def counted(model):
     """The width of each of the model's passes."""
     widths = []
-    model.register_forward_pre_hook(lambda _, args, keys: widths.append(keys["input_ids"].shape[1]), with_kwargs=True)
+    model.register_forward_pre_hook(
+        stateless(lambda _, args, keys: widths.append(keys["input_ids"].shape[1])), with_kwargs=True
+    )
     return widths
 
 

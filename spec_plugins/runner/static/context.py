@@ -5,11 +5,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from spec_plugins.config import EngineConfig
-from spec_plugins.hf import compat, fingerprints
+from spec_plugins.hf import code, compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner.static import graphs
 from spec_plugins.runner.static.graphs import Pass
@@ -67,8 +66,9 @@ class StaticContext:
         if traits not in self._examined:
             model, engine = traits.model, self.engine
             reason = graphs.unsupported_reason(traits) if engine.graphs else "engine.graphs is off"
-            settings = engine.compile, compat.attention_backend(model), torch.get_float32_matmul_precision()
-            self._examined[traits] = reason, None if reason else hash((settings, *fingerprints.layout(model)))
+            settings = engine.compile, compat.attention_backend(model)
+            depends_on = () if reason else (settings, frozenset(code.facts(traits)), *fingerprints.layout(model))
+            self._examined[traits] = reason, None if reason else hash(depends_on)
         return self._examined[traits]
 
 

@@ -1,0 +1,68 @@
+"""Time `assistant="auto"` against plain `generate` on models that take the eager runner, interleaved.
+
+    python integration/benchmarks/time_eager.py spec_bench.jsonl:20:1
+
+The file is followed by how many prompts of each task to skip, and to take.
+"""
+
+import argparse
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+
+import spec_plugins
+from spec_plugins import prompts
+from spec_plugins.hf.loading import load_tokenizer
+
+SAMPLED = {"do_sample": True}
+CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "gpt2": ("openai-community/gpt2", SAMPLED),
+    "flan-t5": ("google/flan-t5-small", SAMPLED),
+    "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", {"do_sample": False}),
+}
+METHODS = {"plain": False, "no drafter": {"draft_tokens": 0}, "auto": "auto"}
+PROMPT_CHARACTERS = 400  # so that decoding, and not the prompt's pass, takes most of the time
+
+
+def compare(name: str, texts: list[str], settings: dict[str, Any], repeats: int) -> Counter[str]:
+    """Return each method's seconds. Every call makes the same number of tokens."""
+    model = spec_plugins.enable(spec_plugins.load_model(name))
+    tokenizer = load_tokenizer(name)
+    seconds: Counter[str] = Counter()
+    for turn, text in enumerate([texts[0], *texts * repeats]):
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        else:
+            inputs = tokenizer(text, return_tensors="pt")
+        order = list(METHODS)
+        for method in order[turn % len(order) :] + order[: turn % len(order)]:
+            torch.manual_seed(turn)
+            start = time.perf_counter()
+            model.generate(**inputs, **settings, assistant=METHODS[method], pad_token_id=0)
+            seconds[method] += (time.perf_counter() - start) * bool(turn)  # the first turn probes and calibrates
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("file", metavar="FILE:SKIP:LIMIT")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--repeats", type=int, default=1)
+    arguments = parser.parse_args()
+    path, skip, limit = arguments.file.rsplit(":", 2)
+    texts = [prompt.text[:PROMPT_CHARACTERS] for prompt in prompts.select(prompts.read(path), int(skip), int(limit))]
+    lengths = dict.fromkeys(["max_new_tokens", "min_new_tokens"], arguments.new_tokens)
+    for case in arguments.cases:
+        name, settings = CASES[case]
+        seconds = compare(name, texts, settings | lengths, arguments.repeats)
+        rate = len(texts) * arguments.repeats * arguments.new_tokens / seconds["plain"]
+        ratios = (f"{method} {seconds['plain'] / seconds[method]:.2f}x" for method in list(METHODS)[1:])
+        print(f"{name}: plain {rate:.1f} tokens/s,", ", ".join(ratios), flush=True)
+
+
+if __name__ == "__main__":
+    main()
