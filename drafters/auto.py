@@ -15,7 +15,7 @@ from .ngram import NgramDrafter
 from .prediction import PredictionDrafter
 
 _MIN_PARAMETERS_FOR_A_COPY = 100e6
-_ADAPTER_FACTOR = 3  # for each row: adapters keep a copy's step in Python, which only larger weights outweigh
+_EAGER_FACTOR = 3  # for each row: an eager copy's step is in Python, which only larger weights outweigh
 _MAX_ROWS_FOR_A_COPY = 4  # past this, a step's time goes into arithmetic, which a copy does not save
 _MEMORY_FOR_A_COPY = 2.5  # times the target's weights
 _COPY_BITS = {torch.float32: 8, torch.bfloat16: 4, torch.float16: 4}  # by the target's dtype
@@ -79,8 +79,7 @@ def _bits_of_a_copy(call: Call, has_draft: bool) -> int | None:
     if not bits or not all(each.is_cpu and each.dtype == target.dtype for each in weights) or is_quantized(target):
         return None
     count = sum(each.numel() for each in weights)
-    has_adapters = any(hasattr(module, "base_layer") for module in target.modules())
-    smallest = _MIN_PARAMETERS_FOR_A_COPY * (_ADAPTER_FACTOR * call.expected_rows if has_adapters else 1)
+    smallest = _MIN_PARAMETERS_FOR_A_COPY * (1 if call.is_native else _EAGER_FACTOR * call.expected_rows)
     if count < smallest or call.expected_rows > _MAX_ROWS_FOR_A_COPY:
         return None
     if bits == 4 and (has_draft or call.max_new_tokens < _MIN_TOKENS_FOR_4_BITS):  # beside a draft it gains nothing

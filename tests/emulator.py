@@ -9,14 +9,14 @@ import shutil
 import subprocess
 import tempfile
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from llvmlite import binding
 
-from spec_plugins.kernels import native, operands, products, program
+from spec_plugins.kernels import native, operands, program
 from spec_plugins.kernels.formats import SCRATCH_BYTES, WIDTH
 
 ARM = native.Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod", 4, "sdot")
@@ -104,5 +104,4 @@ def _emulate_arm(monkeypatch):
     monkeypatch.setattr(operands.Operand, "__init__", noting)
     monkeypatch.setattr(native, "cpu", lambda: ARM)
     monkeypatch.setattr(native, "Module", _ArmModule)
-    for module in (program, products):
-        monkeypatch.setattr(module, "launch", launch)
+    monkeypatch.setattr(program, "_starter", lambda *arguments: (partial(launch, *arguments), None))

@@ -7,7 +7,7 @@ The file is followed by how many prompts of each task to skip, and to take.
 
 import argparse
 import time
-from collections import Counter
+from statistics import median
 from typing import Any
 
 import torch
@@ -26,11 +26,11 @@ METHODS = {"plain": False, "no drafter": {"draft_tokens": 0}, "auto": "auto"}
 PROMPT_CHARACTERS = 400  # so that decoding, and not the prompt's pass, takes most of the time
 
 
-def compare(name: str, texts: list[str], settings: dict[str, Any], repeats: int) -> Counter[str]:
-    """Return each method's seconds. Every call makes the same number of tokens."""
+def compare(name: str, texts: list[str], settings: dict[str, Any], repeats: int) -> dict[str, list[float]]:
+    """Return each method's seconds for each call. Every call makes the same number of tokens."""
     model = spec_plugins.enable(spec_plugins.load_model(name))
     tokenizer = load_tokenizer(name)
-    seconds: Counter[str] = Counter()
+    seconds: dict[str, list[float]] = {method: [] for method in METHODS}
     for turn, text in enumerate([texts[0], *texts * repeats]):
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": text}]
@@ -42,8 +42,8 @@ def compare(name: str, texts: list[str], settings: dict[str, Any], repeats: int)
             torch.manual_seed(turn)
             start = time.perf_counter()
             model.generate(**inputs, **settings, assistant=METHODS[method], pad_token_id=0)
-            seconds[method] += (time.perf_counter() - start) * bool(turn)  # the first turn probes and calibrates
-    return seconds
+            seconds[method].append(time.perf_counter() - start)
+    return {method: calls[1:] for method, calls in seconds.items()}  # the first turn probes and calibrates
 
 
 def main() -> None:
@@ -59,9 +59,11 @@ def main() -> None:
     for case in arguments.cases:
         name, settings = CASES[case]
         seconds = compare(name, texts, settings | lengths, arguments.repeats)
-        rate = len(texts) * arguments.repeats * arguments.new_tokens / seconds["plain"]
-        ratios = (f"{method} {seconds['plain'] / seconds[method]:.2f}x" for method in list(METHODS)[1:])
-        print(f"{name}: plain {rate:.1f} tokens/s,", ", ".join(ratios), flush=True)
+        plain = seconds.pop("plain")
+        print(f"{name}: plain makes {len(plain) * arguments.new_tokens / sum(plain):.1f} tokens/s")
+        for method, calls in seconds.items():
+            ratios = [theirs / ours for theirs, ours in zip(plain, calls, strict=True)]
+            print(f"  {method}: {sum(plain) / sum(calls):.2f}x in all, {median(ratios):.2f}x at the median", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ class Call(Protocol):
     max_new_tokens: int  # the most that a row may gain
     device: torch.device  # where the target runs, even if its weights are offloaded
     on_device: bool  # whether its rounds stay on the device, as on an accelerator: reading a value then costs a wait
+    is_native: bool  # whether the target suits the native runner, as a quantized copy of it then does
     total_memory: int  # the bytes of host memory that the process may use; unlike what is free, the same in each call
     tokenizer: Any  # the one that `generate` was given, or None
 

@@ -1,7 +1,7 @@
 """Checked calls of the attention kernel, for the native runner and in place of PyTorch's own attention."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 import torch
@@ -10,11 +10,12 @@ from torch import Tensor
 from spec_plugins.kernels import native
 from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.operands import Operand, Strided, float_field, require
-from spec_plugins.kernels.program import Call, Count, Program
+from spec_plugins.kernels.program import Call, Count, Replay
 
 MASK_SLACK = 16  # columns that a mask has past the last key, since the kernel loads whole vectors
 _QUERIES = 16  # that share a tile of keys
 _MAX_MASK_BYTES = 1 << 24  # an eager pass takes so many queries at a time that their mask fits
+_RECENT_SHAPES = 3  # for full layers, sliding ones, and attention to an encoder
 
 
 def lanes_for(*widths: int) -> int:
@@ -67,32 +68,68 @@ def attend(x: Operand, cache: tuple[Strided, ...], mask: Strided, spans: Spans, 
     return operator, x, *sizes, *stored, *map(float_field, scales)
 
 
-def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> Tensor:
-    """Return what PyTorch's function of this name does, with grouped heads, or raise a `LayoutError`."""
-    require(query.dim() == key.dim() == 4 and query.numel() and key.numel(), "four dimensions")
-    (rows, heads, query_len, size), length = query.shape, key.shape[2]
-    require(heads % key.shape[1] == 0 and not (is_causal and mask is not None), "groups of heads, and one mask")
-    cache, results = (Strided(key), Strided(value)), []
-    mask_heads = mask.shape[-3] if mask is not None and mask.dim() >= 3 else 1
-    mask = None if mask is None else mask.expand(rows, mask_heads, query_len, length).transpose(1, 2)
-    step = max(1, _MAX_MASK_BYTES // (4 * rows * mask_heads * length))
-    for start in range(0, query_len, step):
-        x = query[:, :, start : start + step].transpose(1, 2)
-        x = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        padded = np.zeros((rows, x.shape[1], mask_heads, length + MASK_SLACK), dtype=np.float32)
-        if is_causal:
-            np.copyto(padded[..., :length], -np.inf, where=~np.tri(x.shape[1], length, start, dtype=bool)[:, None])
-        elif mask is not None and mask.dtype is torch.bool:
-            np.copyto(padded[..., :length], -np.inf, where=~mask[:, start : start + step].numpy())
-        elif mask is not None:
-            padded[..., :length] = mask[:, start : start + step].float().numpy(force=True)
-        added = torch.from_numpy(padded.reshape(-1, *padded.shape[2:])).expand(-1, heads, -1)
-        spans = Spans(len(added), rows, heads // key.shape[1])
-        spans.assign((row, x.shape[1]) for row in range(rows))
+class EagerAttention:
+    """Stands in for PyTorch's attention during one pass, whose layers have a few shapes between them."""
+
+    def __init__(self) -> None:
+        self._recent: dict[Hashable, _Prepared] = {}
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+    ) -> Tensor:
+        """Return what `scaled_dot_product_attention` does, with grouped heads, or raise a `LayoutError`."""
+        shapes = query.shape, key.shape, key.stride(), value.stride(), None if mask is None else mask.shape
+        if prepared := self._recent.get(subject := (shapes, is_causal, scale)):
+            return prepared(query, key, value, mask)
+        require(query.dim() == key.dim() == 4 and query.numel() and key.numel(), "four dimensions")
+        require(query.shape[1] % key.shape[1] == 0 and not (is_causal and mask is not None), "whole groups, one mask")
+        rows, _, query_len, _ = query.shape
+        mask_heads = mask.shape[-3] if mask is not None and mask.dim() >= 3 else 1
+        step = max(1, _MAX_MASK_BYTES // (4 * rows * mask_heads * key.shape[2]))
+        if step >= query_len:
+            if len(self._recent) == _RECENT_SHAPES:
+                self._recent.clear()
+            self._recent[subject] = prepared = _Prepared(query, key, value, mask_heads, 0 if is_causal else None, scale)
+            return prepared(query, key, value, mask)
+        results = []
+        for start in range(0, query_len, step):
+            queries = query[:, :, start : start + step]
+            part = None if mask is None else mask.expand(rows, mask_heads, query_len, -1)[:, :, start : start + step]
+            prepared = _Prepared(queries, key, value, mask_heads, start if is_causal else None, scale)
+            results.append(prepared(queries, key, value, part).transpose(1, 2))
+        return torch.cat(results, dim=1).transpose(1, 2)
+
+
+class _Prepared:
+    """The kernel's call for tensors of one layout, with buffers for the queries and the additive mask."""
+
+    def __init__(
+        self, query: Tensor, key: Tensor, value: Tensor, mask_heads: int, causal_from: int | None, scale: float | None
+    ) -> None:
+        """With `causal_from`, the first query sees the keys up to that one."""
+        rows, heads, count, size = query.shape
+        length = key.shape[2]
+        queries = query.new_empty((rows, count, heads, size), dtype=torch.float32)
+        added = np.zeros((rows, count, mask_heads, length + MASK_SLACK), dtype=np.float32)
+        if causal_from is not None:
+            np.copyto(added[..., :length], -np.inf, where=~np.tri(count, length, causal_from, dtype=bool)[:, None])
+        self._queries = queries.transpose(1, 2)
+        self._mask = torch.from_numpy(added[..., :length].transpose(0, 2, 1, 3))
+        self._cache = Strided(key), Strided(value)
+        spans = Spans(rows * count, rows, heads // key.shape[1])
+        spans.assign((row, count) for row in range(rows))
+        mask = Strided(torch.from_numpy(added.reshape(rows * count, mask_heads, -1)).expand(-1, heads, -1))
         scales = size**-0.5 if scale is None else scale, 0.0
-        call = attend(Operand(x.flatten(0, 1)), cache, Strided(added), spans, Count(length), *scales)
-        Program([call], spans.scratch_bytes(length, size)).run()
-        results.append(x)
-    return (results[0] if len(results) == 1 else torch.cat(results, dim=1)).to(query.dtype).transpose(1, 2)
+        call = attend(
+            Operand(queries).view(rows * count, heads, size), self._cache, mask, spans, Count(length), *scales
+        )
+        self._replay = Replay([call], spans.scratch_bytes(length, size))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        self._replay.rebind(self._cache[0], key)
+        self._replay.rebind(self._cache[1], value)
+        self._queries.copy_(query)
+        if mask is not None:
+            self._mask.copy_(torch.where(mask, 0.0, -torch.inf) if mask.dtype is torch.bool else mask)
+        self._replay()
+        return self._queries.to(query.dtype, copy=True)

@@ -79,10 +79,23 @@ class Operand:
 class Strided(Operand):
     """A tensor that need only be contiguous in its last dimension. `strides` are those of the others."""
 
-    __slots__ = ("strides",)
+    __slots__ = ("_layout", "_nbytes", "strides")
+
+    def address_of(self, twin: Tensor) -> int:
+        """Return that of another tensor with this one's layout, at less cost than an operand of its own has."""
+        storage, address = twin.untyped_storage(), twin.data_ptr()
+        require(_layout_of(twin) == self._layout, "a tensor of the same layout")
+        require(0 < storage.data_ptr() <= address + self._nbytes <= storage.data_ptr() + storage.nbytes(), "its memory")
+        return address
 
     def _reach(self, tensor: Tensor) -> int:
         strides = tensor.stride()
         self.strides = strides[:-1]
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-        return (last + 1) * tensor.element_size() if strides[-1:] == (1,) and tensor.numel() else -1
+        self._layout = _layout_of(tensor)
+        self._nbytes = (last + 1) * tensor.element_size() if strides[-1:] == (1,) and tensor.numel() else -1
+        return self._nbytes
+
+
+def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return type(tensor), tensor.is_cpu, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()

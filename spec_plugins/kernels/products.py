@@ -2,6 +2,8 @@
 
 import math
 from array import array
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -77,31 +79,106 @@ class Weight:
         sizes = rows, self.N, self.K, torch.get_num_threads()
         return self._operators["product"], packed, self._codes, self._scales or 0, y, *sizes
 
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Return `F.linear` in the dtype of `x`, or raise a `LayoutError`.
+    def calls(self, x: Operand, packed: Operand, y: Operand, rows: Count) -> list[Call]:
+        return [self.pack(x, packed, rows), self.product(packed, y, rows)]
 
-        This runs for every product of an eager pass, when the last one has flushed the CPU's caches. So it builds no
-        `Program`, and offsets addresses itself, in tensors that it has allocated or measured.
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Return `F.linear` in the dtype of `x`, or raise a `LayoutError`."""
+        source, y = _operands(x, self.K, self.N)
+        if num_rows := source.numel() // self.K:
+            self.multiply(source, y, [(0, num_rows, 0)])
+        return _finished(y, bias, x.dtype)
+
+    def multiply(self, x: Tensor, y: Tensor, groups: Sequence[tuple[int, int, int]]) -> None:
+        """Fill rows of `y` from those of `x`, as `_operands` made them. A group is a start, a count and a weight row.
+
+        This runs within eager passes. So it builds no `Program`, and offsets addresses itself, in tensors that it has
+        allocated or measured.
         """
-        N, K = self.N, self.K
-        require(x.dim() and x.shape[-1] == K and x.is_floating_point(), "float rows of the weight's width")
-        single = x.dtype is torch.float32  # even a cast that does nothing is felt in a small model's step
-        source = (x if single else x.float()).contiguous()
-        M, height = source.numel() // K, max(1, _MAX_PACKED_BYTES // (4 * K))
-        y = source.new_empty((*source.shape[:-1], N))
-        if M:
-            buffer, words, threads = source.new_empty((min(M, height), K)), array("q"), torch.get_num_threads()
-            inputs, outputs, packed = Operand(source).address, Operand(y).address, Operand(buffer).address
-            stored = packed, self._codes.address, self._scales.address if self._scales else 0
-            input_scales = self._input_scales.address if self._input_scales else 0
-            for row in range(0, M, height):
-                count = min(height, M - row)
-                words.extend(encode(self._operators["pack"], inputs + 4 * row * K, packed, count, K, input_scales))
-                words.extend(encode(self._operators["product"], *stored, outputs + 4 * row * N, count, N, K, threads))
-            launch(words)
-        if bias is not None:
-            y += bias
-        return y if single else y.to(x.dtype)
+        width, depth = y.shape[-1], self.K
+        height = min(x.numel() // depth, max(1, _MAX_PACKED_BYTES // (4 * depth)))
+        buffer = x.new_empty((height, depth))
+        inputs, outputs, packed = Operand(x).address, y.data_ptr(), buffer.data_ptr()
+        pack, product, threads = self._operators["pack"], self._operators["product"], torch.get_num_threads()
+        scales = self._scales.address if self._scales else 0
+        input_scales = self._input_scales.address if self._input_scales else 0
+        words = array("q")
+        for start, count, first_output in groups:
+            codes = self._codes.address + first_output * depth * self._codes.dtype.itemsize
+            for row in range(start, start + count, height):
+                rows = min(height, start + count - row)
+                words.extend(encode(pack, inputs + 4 * row * depth, packed, rows, depth, input_scales))
+                words.extend(
+                    encode(product, packed, codes, scales, outputs + 4 * row * width, rows, width, depth, threads)
+                )
+        launch(words)
+
+
+class TransposedWeight:
+    """A float weight that lies as [K, N], as in GPT-2's `Conv1D`."""
+
+    __slots__ = ("K", "N", "_codes", "_product")
+
+    def __init__(self, fmt: Format, codes: Operand) -> None:
+        require(len(codes.shape) == 2, "a matrix")
+        self.K, self.N = codes.shape
+        require(self.N >= GROUP and self.K % GROUP == 0, f"at least {GROUP} outputs, and a multiple of {GROUP} inputs")
+        self._codes = codes.expect(getattr(torch, fmt), self.K, self.N)
+        self._product = native.compiled("transposed_product", fmt)["product"]
+
+    def calls(self, x: Operand, packed: Operand | None, y: Operand, rows: Count) -> list[Call]:
+        """It reads `x` as it lies, and packs nothing."""
+        operands = x.expect(torch.float32, rows.limit, self.K), self._codes, y.expect(torch.float32, rows.limit, self.N)
+        strip = _strip(min(rows.limit, STRIP_PANEL), self.N, torch.get_num_threads())
+        return [(self._product, *operands, rows, self.N, self.K, strip)]
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Return `x @ weight + bias` in the dtype of `x`, or raise a `LayoutError`."""
+        source, y = _operands(x, self.K, self.N)
+        if num_rows := source.numel() // self.K:
+            inputs, outputs = Operand(source).view(num_rows, self.K), Operand(y).view(num_rows, self.N)
+            Program(self.calls(inputs, None, outputs, Count(num_rows))).run()
+        return _finished(y, bias, x.dtype)
+
+
+def expert_linear(fmt: Format, x: Tensor, weights: Tensor, ends: Sequence[int]) -> Tensor:
+    """Multiply the rows of `x` by `weights` [experts, K, N], or raise a `LayoutError`. Each expert's rows are a run.
+
+    `ends` has the end of each run. An expert with no rows is not read.
+    """
+    num_experts, depth, width = weights.shape
+    runs = [(start, end - start, expert) for expert, (start, end) in enumerate(pairwise([0, *ends])) if start != end]
+    require(len(ends) == num_experts and x.dim() == 2 and ends[-1] == x.shape[0] > 0, "an expert for each row")
+    require(all(count > 0 for _, count, _ in runs), "runs of rows in order")
+    if weights.stride(1) != 1:
+        used = ((TransposedWeight(fmt, Operand(weights[expert])), x[start:][:count]) for start, count, expert in runs)
+        return torch.cat([weight.linear(rows, None) for weight, rows in used])
+    require(fits(width, depth), _SHAPES)
+    stacked = Weight(fmt, Operand(weights.mT).view(num_experts * width, depth))
+    source, y = _operands(x, depth, width)
+    stacked.multiply(source, y, [(start, count, expert * width) for start, count, expert in runs])
+    return _finished(y, None, x.dtype)
+
+
+def _operands(x: Tensor, depth: int, width: int) -> tuple[Tensor, Tensor]:
+    """Return `x` as the kernels read it, and an output for it. Even a cast that does nothing takes time."""
+    shape = x.shape
+    require(shape and shape[-1] == depth and x.dtype.is_floating_point, "float rows of the weight's width")
+    source = (x if x.dtype is torch.float32 else x.float()).contiguous()
+    return source, source.new_empty((*shape[:-1], width))
+
+
+def _finished(y: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if bias is not None:
+        y += bias
+    return y if dtype is torch.float32 else y.to(dtype)
+
+
+def _strip(num_rows: int, width: int, threads: int) -> int:
+    """Return the columns of a transposed weight that a thread takes at a time. Memory is read faster in long runs."""
+    widest = SCRATCH_BYTES // (4 * GROUP * num_rows) * GROUP
+    strips = threads * math.ceil(width / widest / threads)
+    return GROUP * min(width // GROUP, math.ceil(width / strips / GROUP))
 
 
 def round_weight(weight: Tensor, bits: int, divisors: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,19 +191,3 @@ def round_weight(weight: Tensor, bits: int, divisors: Tensor) -> tuple[Tensor, T
     operator = native.compiled("rounding", FLOAT_FORMATS[weight.dtype])[name]
     Program([(operator, *inputs, Operand(codes), Operand(scales), N, K, torch.get_num_threads())], 4 * K).run()
     return codes, scales
-
-
-def transposed_linear(fmt: Format, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Return `x @ weight + bias` for a float `weight` [K, N], or raise a `LayoutError`."""
-    (K, N), source = weight.shape, x.float().contiguous()
-    require(N >= GROUP and K % GROUP == 0, f"at least {GROUP} outputs, and a multiple of {GROUP} inputs")
-    y, M = source.new_empty((*x.shape[:-1], N)), x.shape[:-1].numel()
-    if not M:
-        return y.to(x.dtype)
-    threads = torch.get_num_threads()
-    widest = SCRATCH_BYTES // (4 * GROUP * min(M, STRIP_PANEL)) * GROUP  # memory is read faster in long runs
-    strips = threads * math.ceil(N / widest / threads)
-    strip = GROUP * min(N // GROUP, math.ceil(N / strips / GROUP))
-    inputs = Operand(source.view(M, -1)).expect(torch.float32, M, K), Operand(weight).expect(getattr(torch, fmt), K, N)
-    Program([(native.compiled("transposed_product", fmt)["product"], *inputs, Operand(y), M, N, K, strip)]).run()
-    return (y if bias is None else y.add_(bias)).to(x.dtype)

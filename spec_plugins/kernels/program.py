@@ -4,19 +4,21 @@ import ctypes
 import sys
 import threading
 from array import array
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from spec_plugins.kernels import native
 from spec_plugins.kernels.formats import SCRATCH_BYTES, WIDTH
-from spec_plugins.kernels.operands import Operand, require
+from spec_plugins.kernels.operands import Operand, Strided, require
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 _HEADER = (0, 0)  # an operator's two counters
+_FAILURE = "PyTorch could not run the kernel on its threads."
 _per_thread = threading.local()
 
 
@@ -42,11 +44,13 @@ class Program:
         self._words, self._scratch_bytes = array("q"), scratch_bytes
         self._held: dict[tuple[int, int], Operand] = {}  # one for each storage, which it keeps alive
         self._counts: list[tuple[int, Count]] = []  # by index in `_words`
+        self._indices: dict[int, int] = {}  # in `_words`, by each operand's id
         for call in calls:
             fields = []
             for index, field in enumerate(call, len(self._words) + len(_HEADER)):
                 if isinstance(field, Operand):
                     self._held[field.extent] = field
+                    self._indices[id(field)] = index
                     field = field.address
                 elif isinstance(field, Count):
                     self._counts.append((index, field))
@@ -65,21 +69,52 @@ class Program:
         launch(words, self._scratch_bytes)
 
 
+class Replay(Program):
+    """A program that one thread runs again and again within an eager pass, with the least Python.
+
+    A product flushes the CPU's caches, so each line after one costs several times its usual time. The caller vouches
+    that no operand's memory has moved.
+    """
+
+    def __init__(self, calls: Iterable[Call], scratch_bytes: int = 0) -> None:
+        super().__init__(calls, scratch_bytes)
+        self._running = self._words[:]
+        self._start, self._scratch = _starter(self._running, scratch_bytes)
+
+    def rebind(self, operand: Strided, twin: Tensor) -> None:
+        """Read `twin` in the place of `operand` from now on. The caller keeps it alive."""
+        self._words[self._indices[id(operand)]] = operand.address_of(twin)
+
+    def __call__(self) -> None:
+        self._running[:] = self._words  # with the counters at zero
+        for index, count in self._counts:
+            self._running[index] = count.value
+        if self._start():
+            raise RuntimeError(_FAILURE)
+
+
 def encode(operator: int, *fields: int) -> tuple[int, ...]:
     return operator, *_HEADER, *fields, *(0,) * (WIDTH - 1 - len(_HEADER) - len(fields))
 
 
 def launch(words: "array[int]", scratch_bytes: int = 0) -> None:
     """Run encoded operators. The caller holds all the memory that they name."""
-    (parallel_for, yield_core), threads = _threading_functions(), torch.get_num_threads()
+    start, _scratch = _starter(words, scratch_bytes)
+    if start():
+        raise RuntimeError(_FAILURE)
+
+
+def _starter(words: "array[int]", scratch_bytes: int) -> tuple[Callable[[], int], "array[int]"]:
+    """Return a function that runs `words` on this thread's scratch memory, and that memory."""
+    parallel_for, yield_core = _threading_functions()
+    threads = torch.get_num_threads()
     stride = -(-max(scratch_bytes, SCRATCH_BYTES) // 4096) * 4096
     scratch = getattr(_per_thread, "scratch", None)
     if scratch is None or len(scratch) < threads * stride + 64:
         scratch = _per_thread.scratch = array("b", bytes(threads * stride + 64))
     start, length = words.buffer_info()
     job = (ctypes.c_int64 * 5)(start, start + 8 * length, -(-scratch.buffer_info()[0] // 64) * 64, stride, yield_core)
-    if parallel_for(0, threads, 1, native.compiled("dispatch")["run"], job):
-        raise RuntimeError("PyTorch could not run the kernel on its threads.")
+    return partial(parallel_for, 0, threads, 1, native.compiled("dispatch")["run"], job), scratch
 
 
 @cache

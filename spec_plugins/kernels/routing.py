@@ -6,7 +6,7 @@ The model is not touched. A layer's kernel follows from its weight and the CPU, 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,20 +17,23 @@ from torch.overrides import TorchFunctionMode
 from spec_plugins.config import Kernels
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels import attention, native, products
-from spec_plugins.kernels.formats import BAND, FLOAT_FORMATS, GROUP
+from spec_plugins.kernels import attention, native
+from spec_plugins.kernels.eager_products import MIN_ELEMENTS, EagerProducts, check_linear, grouped_mm
+from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.operands import LayoutError, Operand, require
 from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
 
-MIN_ELEMENTS = 1 << 18  # of a weight that is worth oneDNN's set-up, and that is too large to copy for each product
 _NATIVE_FLAT_ROWS = {4: 8, 8: 11, 16: 16}  # for float32 weights, by the floats in a vector register
+_RESHAPE = Tensor.reshape
 
 
 def routed(traits: ModelTraits, kernels: Kernels) -> Callable[[], AbstractContextManager[Any]]:
     """Return a context for the model's passes. It acts on the current thread only. LLM.int8 keeps its own rounding."""
     if kernels == "off" or traits.has_llm_int8 or not any(device.type == "cpu" for device in traits.devices):
         return nullcontext
-    return _NativeRouter if kernels == "auto" and native.cpu() else _OneDnnRouter
+    if kernels == "auto" and native.cpu():
+        return partial(_NativeRouter, EagerProducts(traits.parameters))
+    return _OneDnnRouter
 
 
 def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
@@ -54,19 +57,30 @@ def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
 
 
 class _NativeRouter(TorchFunctionMode):
-    _has_grouped_keys = False  # from a `repeat_kv` that was skipped, until the attention that follows it
+    """Serves one pass. Every operator of it comes through here, and most must leave at once."""
+
+    def __init__(self, bound: EagerProducts) -> None:
+        self._has_grouped_keys = False  # from a `repeat_kv` that was skipped, until the attention that follows it
+        self._attention = partial(_attention, attention.EagerAttention())
+        self._replacements = _REPLACEMENTS | {F.linear: bound.linear, torch.addmm: bound.addmm}
+        self._replacements[F.scaled_dot_product_attention] = self._attention
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        replacement = self._replacements.get(func)
+        if replacement is None:
+            if func is _RESHAPE and compat.is_repeating_kv() and _is_plain_inference(args[0]):
+                self._has_grouped_keys = True
+                return args[0][:, :, 0]
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        if func is Tensor.reshape and compat.is_repeating_kv() and _is_plain_inference(args[0]):
-            self._has_grouped_keys = True
-            return args[0][:, :, 0]
-        if func is F.scaled_dot_product_attention and self._has_grouped_keys:
-            self._has_grouped_keys, kwargs = False, kwargs | {"enable_gqa": True}
-        if (replacement := _REPLACEMENTS.get(func)) and _is_plain_inference(*args, *kwargs.values()):
-            # PyTorch's own operator takes any other arguments, or says what is wrong with them.
-            with suppress(LayoutError, TypeError):
+        if replacement is self._attention and self._has_grouped_keys:
+            self._has_grouped_keys = False
+            kwargs = kwargs | {"enable_gqa": True}
+        if _is_plain_inference(*args, *kwargs.values()):
+            try:
                 return replacement(*args, **kwargs)
+            except (LayoutError, TypeError):
+                pass  # PyTorch's own operator takes any other arguments, or says what is wrong with them
         return func(*args, **kwargs)
 
 
@@ -76,7 +90,7 @@ class _OneDnnRouter(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and _is_plain_inference(*args) and args[1].numel() >= MIN_ELEMENTS:
             with suppress(LayoutError):
-                _check_linear(*args)
+                check_linear(*args)
                 if args[0].dtype is torch.float32 and args[0].shape[:-1].numel() > 1 and _onednn_agrees():
                     return onednn_linear(*args)
         return func(*args, **(kwargs or {}))
@@ -92,32 +106,8 @@ def _is_plain_inference(*arguments: Any) -> bool:
     return not (is_traced or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
 
 
-def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    require(weight.dim() == 2 and x.shape[-1:] == weight.shape[1:] and weight.numel(), "operands that fit together")
-    require(x.dtype is weight.dtype and x.dtype in FLOAT_FORMATS, "floats of one type")
-    require(bias is None or (bias.dtype is x.dtype and bias.shape == weight.shape[:1]), "a bias for each output")
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A small weight of a shape that the kernel does not take, such as an adapter's, is padded with zeros."""
-    _check_linear(x, weight, bias)
-    (N, K), fmt = weight.shape, FLOAT_FORMATS[x.dtype]
-    if N * K >= MIN_ELEMENTS or (products.fits(N, K) and weight.is_contiguous()):
-        if weight.stride(1) != 1:
-            return products.transposed_linear(fmt, x, weight.T, bias)
-        return products.Weight(fmt, Operand(weight)).linear(x, bias)
-    padded = F.pad(weight, (0, -K % GROUP, 0, max(0, BAND - N))).contiguous()
-    y = products.Weight(fmt, Operand(padded)).linear(F.pad(x.float(), (0, -K % GROUP)), None)[..., :N]
-    return (y if bias is None else y + bias).to(x.dtype).contiguous()
-
-
-def _addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """This is how GPT-2's `Conv1D` multiplies."""
-    require(x.dim() == weight.dim() == 2, "matrices")
-    return _linear(x, weight.T, bias)
-
-
 def _attention(
+    attend: attention.EagerAttention,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -129,7 +119,7 @@ def _attention(
 ) -> Tensor:
     require(not dropout_p and query.dtype is key.dtype, "no dropout, and one dtype")
     require(enable_gqa or query.shape[:-2] == key.shape[:-2], "a key head for each query head")
-    return attention.scaled_dot_product_attention(query, key, value, attn_mask, is_causal, scale)
+    return attend(query, key, value, attn_mask, is_causal, scale)
 
 
 # PyTorch's own activations give the last few values of each thread's share to scalar code, which rounds differently.
@@ -159,9 +149,7 @@ def _widened(x: Tensor) -> Tensor:
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
-    F.linear: _linear,
-    torch.addmm: _addmm,
-    F.scaled_dot_product_attention: _attention,
+    torch._grouped_mm: grouped_mm,
     F.silu: _silu,
     F.gelu: _gelu,
     torch.sigmoid: _sigmoid,

@@ -13,6 +13,7 @@ from spec_plugins.errors import UnsupportedError
 from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kv_cache.prefix import PrefixCache
+from spec_plugins.plan import Feature
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.static.drafter_workspace import DrafterWorkspace
 from spec_plugins.spec_decode.batch_sampler import batch_sampler
@@ -50,6 +51,7 @@ class DraftCall(Call):
         self.on_device = factory.engine.stays_on(self.device)
         self.total_memory = total_memory()
         self._workspaces: WeakSet[DrafterWorkspace] = WeakSet()
+        self.is_native = not factory.native_reason(traits) and factory.plan(traits, {}).allows(Feature.NATIVE)
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
         return self._store.get(key, build, version)

@@ -11,9 +11,10 @@ from helpers import tiny
 from spec_plugins import quantized_copy
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import formats, native, products
-from spec_plugins.kernels.attention import scaled_dot_product_attention
+from spec_plugins.kernels.attention import EagerAttention
 from spec_plugins.kernels.blocks import Block
 from spec_plugins.kernels.decoder import Decoder, LayerCache
+from spec_plugins.kernels.operands import Operand
 
 emulator = pytest.importorskip("emulator", reason="needs llvmlite")
 FLOATS = list(formats.FLOAT_FORMATS)
@@ -85,7 +86,7 @@ def test_the_transposed_product(isa, dtype):
         weight, bias, x = (torch.randn(K, N) / K**0.5).to(dtype), torch.randn(N), torch.randn(70, K)
 
         def product(rows, weight=weight, bias=bias):
-            return products.transposed_linear(formats.FLOAT_FORMATS[dtype], rows, weight, bias)
+            return products.TransposedWeight(formats.FLOAT_FORMATS[dtype], Operand(weight)).linear(rows, bias)
 
         whole = assert_rows_are_independent(product, x, isa)
         torch.testing.assert_close(whole, x @ weight.float() + bias, atol=1e-4, rtol=0)
@@ -109,14 +110,14 @@ def test_attention(isa, dtype, size):
     for mask, is_causal in ((seen, False), (None, True), (None, False), (torch.randn(1, 6, 21, 50), False)):
         wide = (each.float() for each in (query, key, value))
         wanted = F.scaled_dot_product_attention(*wide, mask, is_causal=is_causal, scale=0.1, enable_gqa=True)
-        ours = scaled_dot_product_attention(query, key, value, mask, is_causal, 0.1)
+        ours = EagerAttention()(query, key, value, mask, is_causal, 0.1)
         torch.testing.assert_close(ours.float(), wanted, **tolerance)
 
     key[0, :, 10:40] = value[0, :, 10:40] = torch.nan  # no query sees them
-    whole = scaled_dot_product_attention(query, key, value, seen, False, None)
+    whole = EagerAttention()(query, key, value, seen, False, None)
     for row, index in ((0, 0), (0, 20), (1, 9)):
         own = [each[row, None][:, :, seen[row, 0, index]] for each in (key, value)]
-        alone = scaled_dot_product_attention(query[row, None, :, index, None], *own, None, False, None)
+        alone = EagerAttention()(query[row, None, :, index, None], *own, None, False, None)
         assert torch.equal(alone[0, :, 0], whole[row, :, index])
 
 

@@ -7,7 +7,8 @@ from helpers import PROMPT, fixed, generate, tiny, tokens
 
 from spec_plugins import ConfigError, enable, quantized_copy
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels import formats, native, products, quantized, routing
+from spec_plugins.kernels import formats, native, quantized, routing
+from spec_plugins.kernels.eager_products import EagerProducts
 
 needs_native = pytest.mark.skipif(native.cpu() is None, reason="the native kernel does not run on this machine")
 
@@ -62,8 +63,8 @@ def test_routed_output_equals_plain(wide, kernels):
 def test_only_speculative_passes_are_routed(wide, monkeypatch, dtype):
     settings, eager = {"max_new_tokens": 2, "output_logits": True}, {"drafter": "ngram", "engine": {"fused": False}}
     generate(wide.to(dtype), eager, **settings)  # the probe
-    rows, linear = [], products.Weight.linear
-    monkeypatch.setattr(products.Weight, "linear", lambda *args: rows.append(args[1].shape[1]) or linear(*args))
+    rows, linear = [], EagerProducts.linear
+    monkeypatch.setattr(EagerProducts, "linear", lambda *args: rows.append(args[1].shape[1]) or linear(*args))
     plain = generate(wide, False, **settings)
     generate(wide, fixed("ngram", engine={"kernels": "off"}), **settings)
     assert not rows
@@ -85,6 +86,35 @@ def test_a_routed_activation_treats_all_values_alike(wide, function):
         whole, parts = function(x), torch.cat([function(part) for part in x.split(3)])
     assert torch.equal(whole, parts)
     torch.testing.assert_close(whole, function(x))
+
+
+@needs_native
+@pytest.mark.parametrize("is_transposed", [False, True])
+@torch.no_grad()
+def test_an_experts_row_has_the_same_bits_in_any_company(wide, is_transposed):
+    weights = torch.randn(4, 64, 96) if is_transposed else torch.randn(4, 96, 64).mT
+    x, experts = torch.randn(7, 64), [0, 0, 2, 2, 2, 2, 3]
+
+    def product(rows):
+        ends = torch.tensor([experts[row] for row in rows]).bincount(minlength=4).cumsum(0).int()
+        return F.grouped_mm(x[rows], weights, offs=ends)
+
+    with routing.routed(ModelTraits(wide), "auto")():
+        together, alone = product(list(range(7))), torch.cat([product([row]) for row in range(7)])
+    assert torch.equal(together, alone)
+    torch.testing.assert_close(together, torch.einsum("rk,rkn->rn", x, weights[experts]), atol=1e-4, rtol=0)
+
+
+@needs_native
+@torch.no_grad()
+def test_a_bound_weight_is_read_as_it_now_is_and_a_result_is_not_written_over(wide):
+    layer, x = wide.lm_head, torch.randn(2, wide.lm_head.in_features)
+    with routing.routed(ModelTraits(wide), "auto")():
+        first = layer(x)
+        layer.weight.mul_(2)
+        second = layer(x)
+        layer.weight.data = -layer.weight
+        assert torch.equal(second, 2 * first) and torch.equal(layer(x), -second) and first.any()
 
 
 def test_what_the_kernels_cannot_take_goes_to_pytorch(wide):
