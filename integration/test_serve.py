@@ -24,6 +24,7 @@ KEY, HI = "open sesame", [{"role": "user", "content": "hi there"}]
 ENDLESS = {"max_tokens": 3500, "logit_bias": {"0": -100}, "temperature": 1}
 WEATHER = {"type": "object", "properties": {"day": {"$ref": "#/$defs/day"}}, "required": ["day"]}
 WEATHER |= {"additionalProperties": False, "$defs": {"day": {"enum": ["mon", "tue"]}}}
+CALL = {"id": "a", "type": "function", "function": {"name": "sun", "arguments": "{}"}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": WEATHER}} for name in ("sun", "rain")]
 
 
@@ -213,7 +214,8 @@ def test_a_prediction_is_counted_and_changes_nothing(chat):
         ({"temperature": -1}, 400, "temperature"),
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"messages": [{"role": "user", "content": "a" * 4096}]}, 400, None),
-        ({"messages": HI * 4097}, 400, "messages"),
+        ({"messages": HI * 2049}, 400, "messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": [CALL] * 2049}]}, 400, "messages"),
         ({"tools": [{"type": "function", "function": {}}]}, 400, "tools.0.function.name"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"logit_bias": {"257": 1}}, 400, "logit_bias"),

@@ -33,14 +33,20 @@ class ControlTokens:
             is_markup = added.content in template and re.search(r"[^\w\s]", added.content)
             if len(added.content) > 1 and (added.special or is_markup):
                 self.names[token] = added.content
-        self._starts = re.compile(f"(?=({'|'.join(map(re.escape, self.names.values())) or '(?!)'}))(?s:.)")
+        self._name_set = set(self.names.values())
+        self._ordinary = self._name_set - set(self.special.values())
+        self._lengths = sorted(set(map(len, self._name_set)))
+        # A vocabulary may have a thousand names, so look for their first two characters, and then in the set.
+        starts = "|".join({f"{re.escape(name[0])}(?={re.escape(name[1])})" for name in self._name_set})
+        self._starts = re.compile(starts or "(?!)")
 
     def escaped(self, value: T, markup: str = "") -> T:
         """Return a text, or JSON with texts, with the names marked. Those in `markup` stay, unless they are special."""
-        special = set(self.special.values())
+        kept = {name for name in self._ordinary if name in markup}
 
         def marked(found: re.Match[str]) -> str:
-            return found[0] if found[1] in markup and found[1] not in special else found[0] + _MARK
+            candidates = {found.string[found.start() : found.start() + length] for length in self._lengths}
+            return found[0] + _MARK if (candidates & self._name_set) - kept else found[0]
 
         def walk(part: Any) -> Any:
             if isinstance(part, Mapping):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from spec_plugins.errors import describe
@@ -32,7 +33,8 @@ class ChatTemplate:
         options = {"tools": tools or None, "add_generation_prompt": True, **options}
         rendered: Callable[[list[Json]], str] = partial(render, self._tokenizer, **options)
         prompts, errors = [], []
-        for variant in _placements_of_instructions(conversation):
+        placements = list(_placements_of_instructions(conversation))
+        for variant in chain(placements, map(_alternating, placements)):
             try:
                 prompts.append(rendered(variant))
                 if not _drops_instructions(rendered, variant, prompts[-1]):
@@ -49,6 +51,8 @@ class ChatTemplate:
         if self._traits.needs_full_tools:
             function.setdefault("description", "")
             function.setdefault("parameters", {"type": "object", "properties": {}})
+        if self._traits.needs_text_defaults:
+            function = _with_text_defaults(function)
         return self._escaped(tool | {"function": function})
 
     def _message_about(self, tools: Sequence[Json]) -> Json:
@@ -101,17 +105,20 @@ class ChatTemplate:
         if call_format is None:  # the template would drop them, and the model would call its tool again
             return [], [fields | {"content": fields["content"] + self._as_text([call for _, call in calls])}]
         key = self._traits.reasoning_key
-        if self.dialect.has_channels and fields["content"] and key in fields:  # it has one place for both
-            fields |= {key: f"{fields[key]}\n{fields['content']}", "content": ""}
+        if self._traits.calls_take_no_content and fields["content"]:  # it goes before them, as reasoning
+            fields |= {key: "\n".join(filter(None, [fields.get(key), fields["content"]])), "content": ""}
         preamble = [fields] if call_format.has_null_content and fields["content"] else []
         groups = [calls] if call_format.max_calls > 1 else [[call] for call in calls]
         first = fields | call_format.message(groups[0], fields["content"])
         return preamble, [first, *map(call_format.message, groups[1:])]
 
     def _call(self, function: Any) -> Call:
-        arguments = function.arguments.strip() or "{}"
+        """A template may take only an object, and a client may send back a call that was cut or malformed."""
+        arguments = None
         with suppress(RecursionError, ValueError):
-            return self._escaped(function.name), self._escaped(json.loads(arguments))
+            arguments = json.loads(function.arguments.strip() or "{}")
+        if not isinstance(arguments, dict):
+            arguments = {"arguments": function.arguments}
         return self._escaped(function.name), self._escaped(arguments)
 
     def _as_text(self, calls: Sequence[Call]) -> str:
@@ -130,6 +137,33 @@ def _placements_of_instructions(conversation: list[Json]) -> Iterator[list[Json]
         yield [{"role": "system", "content": "\n\n".join(instructions)}, *others]
     if instructions and others and others[0]["role"] == "user":
         yield [others[0] | {"content": "\n\n".join([*instructions, others[0]["content"]])}, *others[1:]]
+
+
+def _alternating(conversation: list[Json]) -> list[Json]:
+    """Join a role's successive texts, and let the assistant answer a tool before the user goes on, as Mistral asks."""
+    joined: list[Json] = []
+    for message in conversation:
+        last = joined[-1] if joined else {"role": None}
+        if message["role"] == last["role"] != "tool" and "tool_calls" not in message | last:
+            joined[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+            continue
+        if (last["role"], message["role"]) == ("tool", "user"):
+            joined.append({"role": "assistant", "content": ""})
+        joined.append(message)
+    return joined
+
+
+def _with_text_defaults(schema: Any) -> Any:
+    """gpt-oss's template joins the default of a choice to a text, and fails on any other value."""
+    if isinstance(schema, list):
+        return list(map(_with_text_defaults, schema))
+    if not isinstance(schema, dict):
+        return schema
+    changed = {key: _with_text_defaults(value) for key, value in schema.items()}
+    is_choice = isinstance(schema.get("enum") or schema.get("oneOf"), list)
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        changed["default"] = json.dumps(schema["default"])
+    return changed
 
 
 def _drops_instructions(rendered: Callable[[list[Json]], str], conversation: list[Json], prompt: str) -> bool:

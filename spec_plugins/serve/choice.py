@@ -57,12 +57,12 @@ class Choice:
         self.first_token_at = self.first_token_at or time.monotonic()
         logprobs = self._logprobs(token)
         parts = self.parser.feed(self._new_text(token))
-        has_stopped = any(stop_filter.has_stopped for stop_filter in self._filters)
-        if has_stopped or self.parser.is_done:
+        stop = self._filters[1].found or self._filters[0].found
+        if stop or self.parser.is_done:
             request.finish_reason = "stop"
         reason: str | None = request.finish_reason
         if reason:
-            parts.extend(self.parser.end(was_cut=has_stopped or reason == "length"))
+            parts.extend(self.parser.end(was_cut=not self.parser.is_closing_tag(stop) if stop else reason == "length"))
         if reason == "stop" and self.parser.has_calls_to_run:
             reason = "tool_calls"
         self.send(Delta(self.index, parts, logprobs, reason))
@@ -77,9 +77,9 @@ class Choice:
         shown = text.removesuffix(name)
         self._text_length += len(shown)
         sure = with_hidden.feed(shown, is_last=False)
-        if not with_hidden.has_stopped:
+        if not with_hidden.found:
             sure += with_hidden.feed(text[len(shown) :], is_last, is_hidden=True)
-        return without_hidden.feed(sure, is_last or with_hidden.has_stopped)
+        return without_hidden.feed(sure, is_last or bool(with_hidden.found))
 
     def _logprobs(self, token: int) -> list[Logprob]:
         """They are the model's own, before any temperature, penalty or constraint."""

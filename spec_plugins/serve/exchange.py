@@ -55,9 +55,11 @@ class Backend:
     choices: Quota  # each counts from before it is prepared until its client has read it
     trials: SchemaTrials = field(default_factory=SchemaTrials)
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_THREADS, "preparation"))
+    slow_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "slow schemas"))
 
-    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self.threads, function, *arguments)
+    async def in_thread(self, function: Callable[..., T], *arguments: Any, is_slow: bool = False) -> T:
+        threads = self.slow_thread if is_slow else self.threads
+        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
 
 
 class Exchange(Response):
@@ -84,9 +86,9 @@ class Exchange(Response):
 
     async def _answer(self, send: Send) -> None:
         backend, body = self._backend, self._body
-        if schemas := backend.preparer.schemas(body):
-            await backend.trials.check(schemas, self._cache_scope)
-        choices = await backend.in_thread(backend.preparer.choices, body, schemas, self._cache_scope)
+        schemas = backend.preparer.schemas(body)
+        is_slow = schemas is not None and await backend.trials.check(schemas, self._cache_scope)
+        choices = await backend.in_thread(backend.preparer.choices, body, schemas, self._cache_scope, is_slow=is_slow)
         form = ChatReply if isinstance(body, ChatRequest) else CompletionReply
         reply = form(backend.name, backend.tokenizer, choices, body.n)
         with _running(backend.worker, choices) as deltas:

@@ -8,7 +8,7 @@ from openai.types.chat import (
     ChatCompletionNamedToolChoiceParam,
 )
 from openai.types.chat.completion_create_params import ResponseFormat
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES = 16  # `n`, times the number of prompts
@@ -16,7 +16,7 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
-MAX_MESSAGES = 4096  # some templates take a time that grows with the square of their number
+MAX_MESSAGES = 2048  # and as many calls in them: some templates take a time that grows with the square of that
 _MAX_FAULTS = 1000
 _MAX_MESSAGE = 500  # characters of an error, which may quote the request
 
@@ -142,6 +142,13 @@ class ChatRequest(Sampling):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     modalities: Items[Literal["text"]] = []
+
+    @field_validator("messages")
+    @classmethod
+    def _with_few_calls(cls, messages: list[Message]) -> list[Message]:
+        if sum(len(message.tool_calls or ()) for message in messages) > MAX_MESSAGES:
+            raise ValueError(f"they may hold at most {MAX_MESSAGES} tool calls")
+        return messages
 
     @property
     def offered_tools(self) -> list[dict[str, Any]]:

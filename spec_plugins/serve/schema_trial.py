@@ -31,16 +31,19 @@ class SchemaTrials:
         self._queues = {seconds: asyncio.Lock() for seconds in CPU_SECONDS}
         self._verdicts: OrderedDict[Hashable, bool] = OrderedDict()
 
-    async def check(self, schemas: Schemas, scope: Hashable) -> None:
-        """A quick verdict tells that a schema has come before, so each `scope` has its own."""
+    async def check(self, schemas: Schemas, scope: Hashable) -> bool:
+        """Return whether one is slow. A quick verdict shows that a schema is known, so each scope has its own."""
+        is_slow = False
         for grammar in schemas.grammars():
             text = json.dumps({"grammars": [grammar]}).encode()
             for seconds in CPU_SECONDS:
                 if await self._compiles(text, seconds, scope):
                     break
+                is_slow = True
             else:
                 cause = f"it is nested too deeply, or takes over {CPU_SECONDS[-1]:g} s or 1 GiB to compile"
                 raise ApiError(f"The JSON schema cannot be enforced: {cause}.", schemas.param)
+        return is_slow
 
     async def _compiles(self, grammar: bytes, seconds: float, scope: Hashable) -> bool:
         key = scope, seconds, hashlib.sha256(grammar).digest()

@@ -8,7 +8,7 @@ class StopFilter:
     """Holds back what may be the start of a stop string. A hidden piece can be part of one, and is never passed on."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.has_stopped = False
+        self.found: str | None = None  # the stop string that has ended the text
         self._stops = stops
         self._held = ""
         self._is_shown: list[bool] = []  # for each held character
@@ -17,9 +17,8 @@ class StopFilter:
         """Return the text that is now sure to come before any stop string."""
         text = self._held + piece
         is_shown = self._is_shown + [not is_hidden] * len(piece)
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.has_stopped = True
-            num_sure = min(found)
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            num_sure, self.found = min(found)
         elif is_last:
             num_sure = len(text)
         else:

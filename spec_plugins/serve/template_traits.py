@@ -49,7 +49,7 @@ class CallFormat:
         """Return an assistant's message. Each of the `calls` comes after its id."""
         listed = []
         for call_id, (name, arguments) in calls:
-            is_dumped = self.has_text_arguments and not isinstance(arguments, str)
+            is_dumped = self.has_text_arguments
             function = {
                 "name": name,
                 "arguments": json.dumps(arguments, ensure_ascii=False) if is_dumped else arguments,
@@ -69,9 +69,12 @@ class TemplateTraits:
         self._source = str(tokenizer.chat_template)
         self._declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
         self._plain = self._rendered({"role": "assistant", "content": CONTENT})
-        self.shows_tools = self._rendered(None) != self._rendered(None, tools=None)
+        self.shows_tools = self._rendered() != self._rendered(tools=None)
         bare_tool = {"type": "function", "function": {"name": "bare"}}
-        self.needs_full_tools = not self._rendered(None, tools=[bare_tool])  # with a description and parameters
+        self.needs_full_tools = not self._rendered(tools=[bare_tool])  # with a description and parameters
+        with_default = {"properties": {"x": {"type": "integer", "enum": [1], "default": 1}}, "type": "object"}
+        function = {"name": "choose", "description": "", "parameters": with_default}
+        self.needs_text_defaults = not self._rendered(tools=[{"type": "function", "function": function}])
 
         formats = self._call_formats()
         self.reasoning_key, reasoning = self._reasoning(formats[:1])
@@ -84,6 +87,15 @@ class TemplateTraits:
         self.example_call = self._calls_text(self.call_format, [("NAME", {"KEY": "VALUE"})]) if syntax else None
         is_harmony = HARMONY.reasoning and HARMONY.reasoning.answer_open + CONTENT in self._plain
         self.dialect = HARMONY if is_harmony else Dialect(reasoning, syntax or self._stated_syntax())
+        self.calls_take_no_content = bool(is_harmony) or self._puts_content_after_results()
+
+    def _puts_content_after_results(self) -> bool:
+        """Gemma 4's then ends the turn too, and opens no new one."""
+        if self.call_format is None:
+            return False
+        result = {"role": "tool", "tool_call_id": self.call_format.call_id("call_0"), "content": "proberesult"}
+        rendered = self._rendered(self.call_format.message([("call_0", CALLS[0])], CONTENT), result)
+        return rendered.find(CONTENT) > rendered.find(result["content"]) >= 0
 
     def _call_formats(self) -> list[CallFormat]:
         """Return those in which the template shows a call."""
@@ -132,11 +144,11 @@ class TemplateTraits:
     def _with_calls(self, call_format: CallFormat, calls: Sequence[Call]) -> str:
         return self._rendered(call_format.message([(f"call_{index}", call) for index, call in enumerate(calls)]))
 
-    def _rendered(self, answer: Json | None, **options: Any) -> str:
-        """Return a question and the `answer` to it, or an empty text if the template refuses them."""
+    def _rendered(self, *answers: Json, **options: Any) -> str:
+        """Return a question and the `answers` to it, or an empty text if the template refuses them."""
         functions = ({"name": name, "description": "A tool.", "parameters": derivation.SCHEMA} for name, _ in CALLS)
         tools = [{"type": "function", "function": function} for function in functions]
-        messages = [{"role": "user", "content": "Go on."}, *filter(None, [answer])]
+        messages = [{"role": "user", "content": "Go on."}, *answers]
         try:
             return render(self._tokenizer, messages, **{"tools": tools} | options)
         except Exception:  # a template may raise anything

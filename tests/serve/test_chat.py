@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from chat_templates import TEMPLATES, pipeline, tokenizer_with, tool
+from chat_templates import TEMPLATES, THINK, XML_CALL, pipeline, refuses, template, tokenizer_with, tool
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
@@ -102,6 +102,9 @@ def test_a_call_that_a_limit_or_a_stop_string_cuts_cannot_be_run():
             assert (answer["finish_reason"], answer["message"]["content"]) == (reason, None)
             with pytest.raises(json.JSONDecodeError):
                 functions(answer)
+        assert functions(server.ask(XML, tools=[WRITE], stop="</tool_call>")) == [("write", {"text": "  one\n  two\n"})]
+        server.ask(messages=[*USER, answer["message"], *USER], tools=[WRITE])
+        assert "two" in server.prompt  # the cut call can be sent back
         unfinished = server.ask(text := XML.partition("two")[0], tools=[WRITE])
         assert (unfinished["finish_reason"], unfinished["message"]["content"], functions(unfinished)) == (
             "stop",
@@ -147,6 +150,24 @@ def test_the_template_gets_tools_and_hints_as_they_were_given():
     with pipeline("harmony") as server:
         server.ask(reasoning_effort="high")
         assert server.prompt.startswith("Effort: high")
+
+
+def test_what_a_template_would_refuse_or_misplace_is_put_in_its_form():
+    result = {"role": "tool", "tool_call_id": "a", "content": "RESULT"}
+    calling = {"role": "assistant", "content": "SO", "tool_calls": [call("a", "x")]}
+    same_role = "loop.previtem and (m.role == loop.previtem.role or (loop.previtem.role, m.role) == ('tool', 'user'))"
+    with pipeline(tokenizer_with(template(XML_CALL, check=refuses(same_role)))) as server:
+        server.ask(messages=[*USER, *USER, calling, result, *USER])
+        assert server.prompt.count("Go on.") == 3
+    late = "{{ m.content if not m.tool_calls }}{{ loop.previtem.content if m.role == 'tool' }}"
+    with pipeline(tokenizer_with(template(XML_CALL, THINK, content=late))) as server:
+        server.ask(messages=[*USER, calling, result])
+        assert server.prompt.index("SO") < server.prompt.index("RESULT")
+    defaults = "{% for t in tools %}{% for p in t.function.parameters.properties.values() if p.enum %}"
+    defaults += "{{ '=' + p.default }}{% endfor %}{% endfor %}{{ tools | tojson }}"
+    with pipeline(tokenizer_with(template(XML_CALL, tools=defaults))) as server:
+        server.ask(tools=[tool("f", x={"enum": [1, None], "default": None})])
+        assert server.prompt.startswith("=null")
 
 
 def test_a_template_with_no_place_for_calls_gets_them_as_text_and_may_edit_instructions():

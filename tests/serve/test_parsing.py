@@ -72,7 +72,7 @@ def value(rng, depth=0):
         "boolean": lambda: rng.random() < 0.5,
         "null": lambda: None,
         "array": lambda: [value(rng, depth + 1)[0] for _ in range(rng.randint(0, 3))],
-        "object": lambda: {f"k {index}": value(rng, depth + 1)[0] for index in range(rng.randint(0, 3))},
+        "object": lambda: {f"k:{index} x": value(rng, depth + 1)[0] for index in range(rng.randint(0, 3))},
     }[kind]()
     nullable = [kind] if made == "None" else [kind, "null"]
     return made, rng.choice([{"type": kind}, {"anyOf": [{"type": name} for name in nullable]}, {"enum": [made]}])
@@ -203,6 +203,12 @@ def xml(text):
         ("xml", "<tool_call><function=f><parameter=x>a</parameter></function></tool_call>", [{"x": "a"}]),
         ("glm", "<tool_call>f<arg_key>x</arg_key><arg_value> a </arg_value></tool_call>", [{"x": " a "}]),
         ("llama", '{"type": "function", "name": "f", "parameters": {}}; {"name": "f", "parameters": {}}', [{}, {}]),
+        (
+            "gemma",
+            '<|tool_call>call:f{x:Oslo,y:{10:30:1,a:b:<|"|>c:d<|"|>}}',
+            [{"x": "Oslo", "y": {"10:30": 1, "a:b": "c:d"}}],
+        ),
+        ("hermes", '<think>Look it up.\n<tool_call>{"name": "f", "arguments": {}}</tool_call>', [{}]),
         ("mistral_named", '[TOOL_CALLS]f[ARGS]{"x": 1}', [{"x": 1}]),
         ("harmony", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x": 1}', [{"x": 1}]),
     ],

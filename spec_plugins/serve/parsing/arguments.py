@@ -78,7 +78,10 @@ def read_bare_members(reader: Reader, sink: Sink, quote: str, depth: int = 0) ->
     """Read an object after its opening brace, where keys are bare and strings lie unescaped between two `quote`s."""
     closes = yield from reader.match(SPACE + r"\}")
     while not closes:
-        key = yield from reader.expect(SPACE + r"([^:{}]{1,256}):")
+        # A key may hold colons, so it ends at the first one that a value follows.
+        value_start = rf"{regex.escape(quote)}|[{{\[\"]|[^\s:,{{}}\[<][^:,{{}}<]{{0,256}}[,}}]"
+        key = yield from reader.expect(rf"{SPACE}([^:{{}}]{{1,256}}(?::[^:,{{}}]{{1,256}})*?):{SPACE}({value_start})")
+        reader.position = key.start(2)
         sink(to_json(key[1].strip().removeprefix(quote).removesuffix(quote).strip('"')) + ": ")
         yield from _read_bare_value(reader, sink, quote, depth)
         separator = yield from reader.expect(SPACE + r"([,}])")

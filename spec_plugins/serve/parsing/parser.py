@@ -7,7 +7,7 @@ import regex
 
 from spec_plugins.serve.parsing.calls import CallSyntax, read_json_members
 from spec_plugins.serve.parsing.dialect import Dialect, Reasoning
-from spec_plugins.serve.parsing.reader import END, SPACE, MalformedError, Reader, Reading, pattern_of
+from spec_plugins.serve.parsing.reader import END, SPACE, TAG, MalformedError, Reader, Reading, pattern_of
 from spec_plugins.serve.parsing.turn import Parts, Tools, Turn
 
 _HEADER = SPACE + r"(?:<\|start\|>assistant)?((?: ?to=[^<]{1,300})?<\|channel\|>.{1,400}?)<\|message\|>"
@@ -36,6 +36,11 @@ class OutputParser:
     def has_calls_to_run(self) -> bool:
         return self._turn.num_whole_calls > 0 and not self._turn.is_in_call
 
+    def is_closing_tag(self, stop: str) -> bool:
+        """Whether a stop string only takes the place of markup that ends a call, and so cuts nothing."""
+        syntax = self.dialect.calls
+        return bool(syntax and stop.strip() in regex.findall(TAG, syntax.call_close + syntax.section_close))
+
     def feed(self, text: str) -> Parts:
         self._reader.text += text
         next(self._steps, None)
@@ -63,9 +68,22 @@ class OutputParser:
         reader = self._reader
         if (yield from reader.match(pattern_of(reasoning.open))) or is_open:
             yield from reader.skip_whitespace()
-            yield from reader.until(pattern_of(reasoning.close), self._turn.add_reasoning)
+            yield from self._read_to_close(pattern_of(reasoning.close))
             yield from reader.skip_whitespace()
         yield from reader.match(pattern_of(reasoning.answer_open))
+
+    def _read_to_close(self, close: str) -> Reading[None]:
+        """A call within the reasoning is only mentioned, unless the model ends its turn with no close after it."""
+        reader, syntax = self._reader, self.dialect.calls
+        opener = syntax.opener if syntax and syntax.opener else "(?!)"
+        found = yield from reader.until(f"(?P<close>{close})|{opener}", self._turn.add_reasoning)
+        if found is None or found["close"]:
+            return
+        held = [found[0]]
+        if (yield from reader.until(close, held.append)) or reader.was_cut:
+            self._turn.add_reasoning("".join(held))
+        else:
+            reader.position = found.start()
 
     def _read_calls(self, syntax: CallSyntax, start: int) -> Reading[None]:
         """Read one section of calls, whose opener began at `start` and has been read."""
