@@ -132,3 +132,10 @@ def test_static_shapes_are_the_default_and_can_be_turned_off():
     model = new()
     model.lm_head.register_forward_hook(stateless(lambda *_: hooked.append(1)))
     assert generate(model, fixed("ngram"), max_new_tokens=6).speculation.target_passes == len(hooked)
+
+
+def test_a_graph_does_not_outlast_a_change_of_an_attribute():
+    model, assistant = new(), fixed("ngram", engine={"graphs": True})
+    assert generate(model, assistant, max_new_tokens=6).speculation.paths["target"] == "graph"
+    model.model.layers[1].self_attn.scaling *= 4
+    assert_same(*(generate(model, setting, max_new_tokens=6, output_logits=True) for setting in (assistant, False)))

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.generation import GenerationMode, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from spec_plugins.errors import UnsupportedError
-from spec_plugins.hf import caches, code, compat
+from spec_plugins.hf import caches, code, compat, hooks
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.quantization import coupling
 
@@ -117,7 +117,9 @@ def _differs_without_cache(traits: ModelTraits, config: Any, longest: int) -> bo
     """Each step then reads all tokens anew: with the latest RoPE frequencies, and for their hidden states too."""
     is_plain_decoder = not (traits.is_encoder_decoder or traits.is_recurrent or traits.has_llm_int8)
     is_cut_by_cache = traits.shortest_window and not traits.masks_its_window
-    is_known = is_plain_decoder and not code.is_custom(traits.modules, traits.model)
+    is_known = is_plain_decoder and not (
+        code.is_custom(traits.modules, traits.model) or any(hooks.user_hooks(traits.modules))
+    )
     return not is_known or bool(is_cut_by_cache or config.output_hidden_states) or longest > traits.first_boundary
 
 

@@ -28,9 +28,18 @@ def is_from_a_library(code: Any) -> bool:
 def is_custom(modules: Sequence[nn.Module], model: Any) -> bool:
     """Whether `modules` of `model` have a class, a `forward` or another function that is no library's."""
     classes: set[Any] = set(map(type, modules))
-    code = [compat.attention_function(model), *classes, *(kind.forward for kind in classes)]
+    code = [
+        compat.attention_function(model),
+        compat.mask_function(model),
+        *classes,
+        *(kind.forward for kind in classes),
+    ]
     code += [getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None) for kind in classes]
-    code += [vars(model).get(name) for name in ("forward", "_old_forward") if model in modules]
+    code += [
+        vars(model).get(name)
+        for name in ("forward", "_old_forward", "prepare_inputs_for_generation")
+        if model in modules
+    ]
     code += [value for module in modules if module is not model for value in filter(callable, vars(module).values())]
     return not all(is_from_a_library(function) for function in code if function is not None)
 
@@ -74,7 +83,7 @@ def facts(traits: ModelTraits) -> set[Hashable]:
     """Return all that a verdict depends on, but for the values of the weights. Some of it may be state."""
     device = traits.input_device
     found: set[Hashable] = {(device, compat.is_autocast(device), compat.rounds_float32_products(device))}
-    found.add(compat.attention_function(traits.model))
+    found.add((compat.attention_function(traits.model), compat.mask_function(traits.model)))
     found.update(map(_identity, functions(traits.modules)))
     settings = vars(traits.config).items()
     found.update((name, repr(value)) for name, value in settings if not hasattr(value, "to_dict"))

@@ -42,10 +42,11 @@ def default_settings() -> dict[str, Any]:
 def without_empty_media(model: Any, model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Drop what a multimodal model is given even for text alone, and which then means what its absence does."""
     kept = {name: value for name, value in model_kwargs.items() if name != "mm_encoder_outputs" or value}
-    if model.config.is_encoder_decoder or model.config.get_text_config(decoder=True) is model.config:
+    is_multimodal = model.config.get_text_config(decoder=True) is not model.config
+    if model.config.is_encoder_decoder or not is_multimodal or model.training:  # some insist on the types in training
         return kept
     tensors = {name for name, value in kept.items() if isinstance(value, Tensor | Mapping | list | tuple)}
-    types = tensors & {"token_type_ids", "mm_token_type_ids"}
+    types = {name for name in tensors if name.endswith("token_type_ids")}
     if tensors - types - {"attention_mask", "position_ids"} or any(kept[name].any() for name in types):
         return kept
     if getattr(kept.get("position_ids"), "ndim", 0) == 3:  # Qwen-VL's axes, which agree on text
@@ -125,6 +126,11 @@ def attention_function(model: Any) -> Any:
     return ALL_ATTENTION_FUNCTIONS.get(attention_backend(model))
 
 
+def mask_function(model: Any) -> Any:
+    """Return the function that is registered to make the masks of the model's back end."""
+    return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping.get(attention_backend(model))
+
+
 def is_repeating_kv() -> bool:
     """For a `__torch_function__` to ask: whether its operator is the sdpa back end's, in `repeat_kv`.
 
@@ -147,6 +153,7 @@ def supports_static_shapes(model: Any) -> bool:
     """Whether transformers compiles the model, and its inputs need no preparing beyond Phi-3's change of cache."""
     preparer = type(model).prepare_inputs_for_generation
     standard = preparer is GenerationMixin.prepare_inputs_for_generation or model.config.model_type == "phi3"
+    standard = standard and getattr(model.prepare_inputs_for_generation, "__func__", None) is preparer
     return standard and model._can_compile_fullgraph
 
 

@@ -223,7 +223,9 @@ class ModelTraits:
         biased = getattr(self.config, "alibi", False) or getattr(self.config, "attention_chunk_size", None)
         placed = self.supports_ragged_rows and "position_ids" in self.forward_arguments
         known_layers = set(self.mask_windows) <= {FULL_ATTENTION, SLIDING_ATTENTION}
-        known_layers = known_layers and not self.ignores_layer_types
+        mask_function = compat.mask_function(self.model)
+        has_own_mask = mask_function and not str(getattr(mask_function, "__module__", "")).startswith("transformers.")
+        known_layers = known_layers and not (self.ignores_layer_types or has_own_mask)
         return placed and not biased and known_layers and compat.supports_static_shapes(self.model)
 
     @cached_property

@@ -1,6 +1,7 @@
 """An eager pass's products. Each of the model's weights is bound to its kernel and its buffers once."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -34,8 +35,8 @@ class _Views(NamedTuple):
 class EagerProducts:
     """For one thread. Only `weights` are bound: any other tensor, such as an offloaded weight, may be new each time."""
 
-    def __init__(self, weights: Iterable[Tensor]) -> None:
-        self._own = {id(weight): weight for weight in weights if not weight.is_meta}
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights = weights
         self._bound: dict[tuple[int, bool, int], _Bound] = {}
         self._views: dict[tuple[torch.Size, torch.Size, bool], _Views] = {}
         self._buffers: dict[tuple[str, int], Tensor] = {}  # by their use and their width
@@ -64,6 +65,10 @@ class EagerProducts:
         """This is how GPT-2's `Conv1D` multiplies."""
         require(x.dim() == weight.dim() == 2, "matrices")
         return self.linear(x, weight, bias, is_transposed=True)
+
+    @cached_property
+    def _own(self) -> set[int]:
+        return {id(weight) for weight in self._weights if not weight.is_meta}
 
     def _viewed(self, shape: torch.Size, width: int) -> _Views:
         num_rows = shape[:-1].numel()

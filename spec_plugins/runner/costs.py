@@ -83,7 +83,9 @@ class ModelCost:
         self.is_timed_whole = self._pass_seconds is not None
         width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", None) or 1
         shared = (getattr(config, "num_key_value_heads", None) or heads) / heads if isinstance(heads, int) else 1
-        self._cache_read = 2 * layers * width * shared * traits.model.dtype.itemsize / device.bytes_a_second
+        # Outside a graph, transformers writes a copy of the keys for each query head, and attention reads that.
+        copies = 2 * (shared < 1 and not self._on_cpu and (engine.compile or not engine.graphs))
+        self._cache_read = 2 * layers * width * (shared + copies) * traits.model.dtype.itemsize / device.bytes_a_second
         self._attending = 4 * layers * width / device.flops
 
     def __call__(self, rows: int, width: int, context: int) -> float:

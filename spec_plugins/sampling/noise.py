@@ -52,7 +52,7 @@ class Noise:
         with CAPTURING:
             noise.exponential_(generator=generator)
         # MPS can draw exactly 0, and a barred token's 0 / 0 would then win the argmax.
-        return noise if noise.is_cpu or noise.is_cuda else noise.clamp_min_(torch.finfo(noise.dtype).tiny)
+        return noise.clamp_min_(torch.finfo(noise.dtype).tiny)
 
 
 def _default_state(device: torch.device) -> Tensor:

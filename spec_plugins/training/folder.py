@@ -148,6 +148,7 @@ class RunFolder:
         """The examples hold the prompts' tokens."""
         for path in [*self.examples.glob("[0-9]*.safetensors*"), self.checkpoint, _scratch(self.checkpoint)]:
             path.unlink(missing_ok=True)
+        self._run.with_name("held_out.jsonl").unlink(missing_ok=True)  # an earlier release's; see `save_held_out`
         for folder in (self.examples, self.staged):
             with suppress(OSError):  # it is gone, or holds someone's own file
                 folder.rmdir()

@@ -8,6 +8,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spec_plugins.errors import ConfigError, describe
 from spec_plugins.training.budget import Budget
@@ -19,6 +20,8 @@ from spec_plugins.utils.signals import deferred_interrupt
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 768, 4096  # for each process, padding included
 WARMUP = 0.03  # of the schedule
 SAVE_SECONDS = 30.0
+# Each step has new lengths, and cuDNN's attention would build a plan for each.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Trainer:
@@ -64,7 +67,7 @@ class Trainer:
         for group in self._optimizer.param_groups:  # a linear warmup, and a linear decay to zero
             group["lr"] = self._student.learning_rate * min(1, 0.1 + self._progress / WARMUP) * (1 - self._progress)
         device = self._device
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16_units(device)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16_units(device)), sdpa_kernel(ATTENTION):
             loss = model([Example.load(path, device) for path in paths], temperature)
         self._accelerator.backward(loss)
         if self._accelerator.clip_grad_norm_(self._weights.values(), 1.0).isfinite():

@@ -72,3 +72,10 @@ def test_a_row_that_runs_ahead_holds_only_so_much_noise(model, monkeypatch):
 
 def test_without_sampling_it_is_greedy(model):
     assert_same(generate(model, fixed("self", verifier="coupled")), generate(model, False))
+
+
+def test_a_noise_of_exactly_zero_picks_no_barred_token(model, monkeypatch):
+    draw, zero = torch.Tensor.exponential_, torch.tensor([0])
+    monkeypatch.setattr(torch.Tensor, "exponential_", lambda noise, **more: draw(noise, **more).index_fill_(1, zero, 0))
+    ours = generate(model, fixed("ngram", verifier="coupled"), do_sample=True, suppress_tokens=[0])
+    assert 0 not in ours.sequences[0].tolist()

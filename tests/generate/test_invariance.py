@@ -112,13 +112,13 @@ def test_a_prompt_that_takes_several_chunks_and_a_window_that_drops_keys(monkeyp
 @pytest.fixture
 def key_heads(monkeypatch):
     """Gains the number of key heads that each call of the attention kernel gets."""
-    found, attend = set(), attention.scaled_dot_product_attention
+    found, attend = set(), attention.EagerAttention.__call__
 
-    def noting(query, key, *others):
+    def noting(self, query, key, *others):
         found.add(key.shape[1])
-        return attend(query, key, *others)
+        return attend(self, query, key, *others)
 
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", noting)
+    monkeypatch.setattr(attention.EagerAttention, "__call__", noting)
     return found
 
 
@@ -141,3 +141,12 @@ def test_keys_are_copied_for_any_other_reader(reader, monkeypatch):
         monkeypatch.setattr(modeling_llama, "repeat_kv", sdpa_attention.repeat_kv)
     plain = generate(enable(model), False, **inputs)
     assert_same(generate(model, fixed(batch_oracle(plain, 9), 3, engine={"fused": False}), **inputs), plain)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_drafts_move_no_bit_of_a_mixture_of_experts(dtype):
+    model = enable(tiny(family="mixtral", num_local_experts=4).to(dtype))
+    inputs = batch(9, 4) | {"output_logits": True}
+    steps = generate(model, {"draft_tokens": 0}, **inputs)
+    ours = generate(model, fixed(branching(batch_oracle(steps, 9)), 9), **inputs)
+    assert ours.speculation.accepted and torch.equal(torch.stack(ours.logits), torch.stack(steps.logits))

@@ -91,9 +91,11 @@ def test_use_cache_off_is_served_and_returns_no_cache(model, place):
     assert ours.keys() == plain.keys() and getattr(ours, CACHE_KEY) is None
 
 
-def test_use_cache_off_is_refused_where_it_changes_the_output():
-    with pytest.raises(UnsupportedError, match="use_cache=False"):
-        generate(enable(decoder("dynamic")), fixed("ngram"), use_cache=False)
+def test_use_cache_off_is_refused_where_it_may_change_the_output(model):
+    model.model.norm.register_forward_hook(lambda *_: None)
+    for target in (model, enable(decoder("dynamic"))):
+        with pytest.raises(UnsupportedError, match="use_cache=False"):
+            generate(target, fixed("ngram"), use_cache=False)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from families import decoder
 from helpers import PROMPT, Scripted, assert_same, batch, batch_oracle, branching, fixed, generate, tiny
 from peft import LoraConfig, get_peft_model
-from transformers import masking_utils
+from transformers import AttentionMaskInterface, masking_utils
 from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.llama import modeling_llama
 
@@ -243,6 +243,20 @@ def with_function(module, name, function):
     setattr(module, name, function)
 
 
+def within_10(**keywords):
+    window = masking_utils.and_masks(keywords["mask_function"], masking_utils.sliding_window_overlay(10))
+    return masking_utils.sdpa_mask(**keywords | {"mask_function": window, "allow_is_causal_skip": False})
+
+
+def with_other_positions(model):
+    @wraps(prepare := model.prepare_inputs_for_generation)
+    def doubled(*arguments, **keywords):
+        inputs = prepare(*arguments, **keywords)
+        return inputs | {"position_ids": 2 * inputs["position_ids"]}
+
+    model.prepare_inputs_for_generation = doubled
+
+
 DEEP = {
     "num_hidden_layers": 6,
     "layer_types": ["sliding_attention", "full_attention"] * 3,
@@ -260,6 +274,8 @@ CHANGES = {
     "a layer's kind": lambda model, patch: setattr(late_layer(model).self_attn, "layer_type", "sliding_attention"),
     "a library's function": lambda model, patch: patch.setattr(modeling_gemma3, "rotate_half", torch.neg),
     "an operator": lambda model, patch: patch.setattr(torch.nn.functional, "linear", lambda x, w, b: (x @ w.T).tanh()),
+    "a registered mask": lambda model, patch: patch.setitem(AttentionMaskInterface._global_mapping, "sdpa", within_10),
+    "how inputs are prepared": lambda model, patch: with_other_positions(model),
     "a mask": lambda model, patch: patch.setattr(masking_utils, "causal_mask_function", lambda b, h, q, k: k <= q + 1),
 }
 

@@ -96,7 +96,9 @@ def test_the_result_is_accepted_more_and_runs_on_the_fast_path(distill, kind, mo
         held_out_file(report).stat().st_mode & 0o777 == 0o600 and tmp_path / "out" not in held_out_file(report).parents
     )
     assert not Path("out/distill/examples").exists()
+    held_out_file(report).rename("out/distill/held_out.jsonl")  # where an earlier release kept it
     again = distill(*kind)
+    assert held_out_file(report).exists() and not Path("out/distill/held_out.jsonl").exists()
     assert again.out == report and "Nothing was trained" in again.err
 
     monkeypatch.chdir("draft")  # the result names its base model wherever it is used
