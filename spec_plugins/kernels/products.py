@@ -98,7 +98,7 @@ class Weight:
         width, depth = y.shape[-1], self.K
         height = min(x.numel() // depth, max(1, _MAX_PACKED_BYTES // (4 * depth)))
         buffer = x.new_empty((height, depth))
-        inputs, outputs, packed = Operand(x).address, y.data_ptr(), buffer.data_ptr()
+        inputs, outputs, packed = (Operand(each).address for each in (x, y, buffer))
         pack, product, threads = self._operators["pack"], self._operators["product"], torch.get_num_threads()
         scales = self._scales.address if self._scales else 0
         input_scales = self._input_scales.address if self._input_scales else 0
