@@ -62,7 +62,8 @@ class _NativeRouter(TorchFunctionMode):
     def __init__(self, bound: EagerProducts) -> None:
         self._has_grouped_keys = False  # from a `repeat_kv` that was skipped, until the attention that follows it
         self._attention = partial(_attention, attention.EagerAttention())
-        self._replacements = _REPLACEMENTS | {F.linear: bound.linear, torch.addmm: bound.addmm}
+        self._replacements: dict[Any, Callable[..., Any]] = dict(_REPLACEMENTS)
+        self._replacements |= {F.linear: bound.linear, torch.addmm: bound.addmm}
         self._replacements[F.scaled_dot_product_attention] = self._attention
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
