@@ -1,6 +1,7 @@
 """The checks that come before a request reaches the engine."""
 
 import asyncio
+import os
 
 import psutil
 import pytest
@@ -71,7 +72,8 @@ def test_an_ordinary_schema_passes_a_slow_one_whose_process_ends_with_its_reques
     monkeypatch.setattr(schema_trial, "CPU_SECONDS", (0.2, 600))
 
     def compilers(seconds):
-        return [child for child in psutil.Process().children() if child.cmdline()[-1:] == [seconds]]
+        children = (each for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == os.getpid())
+        return [child for child in children if (child.info["cmdline"] or [])[-1:] == [seconds]]  # a zombie has none
 
     async def main():
         trials = SchemaTrials()
