@@ -18,6 +18,8 @@ from transformers import AutoModelForCausalLM
 from spec_plugins import ConfigError, UnsupportedError, enable, quantize, stateless
 from spec_plugins.hf.compat import CACHE_KEY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def model():
@@ -91,7 +93,6 @@ def test_it_goes_on_from_a_passed_cache(model, head):
 
 
 @pytest.mark.parametrize("form", ["8 bits", "bfloat16", "float16", "peft", "offloaded"])
-@pytest.mark.slow
 def test_other_forms_of_the_target_give_it_the_same_features(model, head, form, tmp_path):
     other, assistant = copy.deepcopy(model), fixed("model", 2, model=head)
     if form == "8 bits":

@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from spec_plugins import UnsupportedError, disable, enable, quantize
 
-pytestmark = pytest.mark.skipif(not has_mtp(), reason="needs a later transformers")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_mtp(), reason="needs a later transformers")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -95,7 +95,6 @@ def test_auto_finds_them_and_they_are_loaded_once(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["8-bit layers", "8-bit target", "peft"])
-@pytest.mark.slow
 def test_other_forms(form, tmp_path):
     model, _ = with_mtp("glm4_moe", tmp_path)
     assistant = fixed("mtp", bits=8 if form == "8-bit layers" else "auto")
@@ -121,7 +120,6 @@ def test_without_them_auto_goes_on_and_mtp_says_why(model, tmp_path):
 
 
 @pytest.mark.parametrize("family", [name for name in COMPRESSED if "qwen4" in name])
-@pytest.mark.slow
 def test_qwen4s_layer_reads_and_feeds_back_every_residual_stream(family, tmp_path):
     target = tiny(0, family, **COMPRESSED[family] | {"indexer_n_heads": 32})
     target.save_pretrained(tmp_path, save_original_format=False)

@@ -10,6 +10,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from spec_plugins import UnsupportedError, disable, enable, record
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [[5, 9, 14, 5, 9], [7], [3, 3, 3, 8, 21, 30, 4, 4], [5, 9]]
 
 

@@ -12,6 +12,8 @@ from spec_plugins import Drafter, PluginError, enable, record, stateless
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.kv_cache.layer import GrowingLayer
 
+pytestmark = pytest.mark.slow
+
 INPUTS = batch(9, 3, 6)
 
 

@@ -12,6 +12,8 @@ from transformers import DynamicCache, StoppingCriteria
 from spec_plugins import enable
 from spec_plugins.hf.compat import CACHE_KEY, holds_keys
 
+pytestmark = pytest.mark.slow
+
 HELD = 5
 INTERRUPTS = 60
 

@@ -8,7 +8,7 @@ from helpers import PROMPT, VOCAB, Scripted, assert_same, batch, batch_oracle, b
 from spec_plugins import Drafter, DraftState, PluginError, UnsupportedError, enable
 from spec_plugins.hf.compat import CACHE_KEY
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 WANTED = {"output_hidden_states": True, "max_new_tokens": 16}
 

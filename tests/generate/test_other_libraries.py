@@ -16,7 +16,10 @@ from spec_plugins import UnsupportedError, enable, record
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.kernels import native
 
-pytestmark = pytest.mark.filterwarnings("error:.*(Decoding plainly|prefix cache|one at a time|native runner)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:.*(Decoding plainly|prefix cache|one at a time|native runner)"),
+]
 needs_kernels = pytest.mark.skipif(native.cpu() is None, reason="the native runner does not run on this machine")
 
 TEXT = {"vocab_size": VOCAB + 8, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}

@@ -16,6 +16,8 @@ from spec_plugins.kernels import native
 from spec_plugins.runner import calibration, cost_files
 from spec_plugins.utils import files
 
+pytestmark = pytest.mark.slow
+
 
 class Clock:
     """An idle machine's, whatever else runs beside the tests. Each sample takes 10 microseconds."""
