@@ -26,8 +26,11 @@ class Call(Protocol):
     device: torch.device  # where the target runs, even if its weights are offloaded
     on_device: bool  # whether its rounds stay on the device, as on an accelerator: reading a value then costs a wait
     is_native: bool  # whether the target suits the native runner, as a quantized copy of it then does
-    total_memory: int  # the bytes of host memory that the process may use; unlike what is free, the same in each call
     tokenizer: Any  # the one that `generate` was given, or None
+
+    @property
+    def total_memory(self) -> int:
+        """The bytes of host memory that the process may use. Unlike what is free, it is the same in each call."""
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
         """Return `build()`, run once for this target and `key`, and again when `version` changes or it was evicted."""

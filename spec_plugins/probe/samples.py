@@ -69,10 +69,10 @@ def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:
     return [[choices[index] for index in row] for row in drawn.tolist()]
 
 
-def short(model: Any, seed: int, call: ModelInputs, rows: int, length: int = PROMPT_LENGTH) -> Sample:
+def short(model: Any, seed: int, call: ModelInputs, rows: int) -> Sample:
     """Return text-only prompts for the first `rows` of the call, on an empty cache."""
     traits = ModelTraits(model)
-    ids = torch.tensor(tokens(model, rows, length, seed), device=traits.input_device)
+    ids = torch.tensor(tokens(model, rows, PROMPT_LENGTH, seed), device=traits.input_device)
     inputs: dict[str, Any] = {
         name: value for name, value in call.model_kwargs.items() if isinstance(value, bool | int | float | str)
     }
@@ -81,7 +81,7 @@ def short(model: Any, seed: int, call: ModelInputs, rows: int, length: int = PRO
         inputs |= tree_map_only(Tensor, lambda tensor: tensor[:rows], encoded)
     mask = torch.ones_like(ids)
     if call.model_kwargs.get(traits.mask_key) is not None:
-        mask[1:, : min(_PADDING, length - 1)] = 0
+        mask[1:, :_PADDING] = 0
     inputs |= _by_position(model, call.model_kwargs, mask) | {compat.CACHE_KEY: _empty_cache(model)}
     return Sample(ids, inputs, compat.for_another_prompt(call.generation_config))
 

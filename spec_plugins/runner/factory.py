@@ -41,8 +41,7 @@ class RunnerFactory:
     def cost(self, traits: ModelTraits) -> ModelCost:
         if traits not in self._costs:
             # A head is no language model, and has no plan.
-            is_native = not self.native_reason(traits) and self.plan(traits, {}).allows(Feature.NATIVE)
-            self._costs[traits] = ModelCost(traits, self.engine, is_native, self._time_passes)
+            self._costs[traits] = ModelCost(traits, self.engine, self.is_native(traits), self._time_passes)
         return self._costs[traits]
 
     def plan(self, traits: ModelTraits, model_kwargs: Mapping[str, Any]) -> ExecutionPlan:
@@ -50,6 +49,10 @@ class RunnerFactory:
         reason = self.native_reason(traits)
         known = Conditions(traits=traits, engine=self.engine, model_kwargs=model_kwargs, native_reason=reason)
         return ExecutionPlan.make(known)
+
+    def is_native(self, traits: ModelTraits) -> bool:
+        """Return whether the model takes the native runner in a call that has only text."""
+        return not self.native_reason(traits) and self.plan(traits, {}).allows(Feature.NATIVE)
 
     def native_reason(self, traits: ModelTraits) -> str | None:
         """Return why the native runner cannot take the model, if it cannot."""

@@ -11,8 +11,8 @@ from spec_plugins.errors import describe
 from spec_plugins.prompts.control_tokens import ControlTokens
 from spec_plugins.serve.parsing.calls import JsonCalls
 from spec_plugins.serve.parsing.derivation import Call
-from spec_plugins.serve.protocol import ApiError, Message, text_of
-from spec_plugins.serve.template_traits import HERMES, Json, TemplateTraits, render
+from spec_plugins.serve.protocol import ApiError, Json, Message, text_of
+from spec_plugins.serve.template_traits import HERMES, TemplateTraits, render
 
 
 class ChatTemplate:

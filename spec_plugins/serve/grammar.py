@@ -14,8 +14,7 @@ from torch import Tensor
 from spec_plugins.serve.parsing.calls import JsonCalls
 from spec_plugins.serve.parsing.dialect import Dialect, Reasoning
 from spec_plugins.serve.parsing.reader import TAG
-
-Json = dict[str, Any]
+from spec_plugins.serve.protocol import Json
 
 # Free whitespace would let a weak model write nothing else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -23,6 +23,7 @@ _MAX_MESSAGE = 500  # characters of an error, which may quote the request
 # These cannot change the answer.
 _IGNORED = {"metadata", "store", "service_tier", "prompt_cache_retention", "prompt_cache_options"}
 
+Json = dict[str, Any]
 Body = TypeVar("Body", bound="Sampling")
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]

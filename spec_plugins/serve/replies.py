@@ -9,10 +9,9 @@ from typing import Any
 
 from spec_plugins.serve.choice import Choice, Delta
 from spec_plugins.serve.parsing.turn import CallPart, Parts
+from spec_plugins.serve.protocol import Json
 from spec_plugins.stats import Tally
 from spec_plugins.utils.detokenizer import token_bytes
-
-Json = dict[str, Any]
 
 
 class Reply(ABC):

@@ -13,8 +13,7 @@ from spec_plugins.serve.parsing.calls import CallSyntax, JsonCalls
 from spec_plugins.serve.parsing.declared import DeclaredCalls
 from spec_plugins.serve.parsing.derivation import CALLS, CONTENT, REASONING, Call
 from spec_plugins.serve.parsing.dialect import HARMONY, Dialect, Reasoning
-
-Json = dict[str, Any]
+from spec_plugins.serve.protocol import Json
 
 _SHORT_ID = 9  # Mistral's templates take ids of no other length
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -13,7 +14,6 @@ from spec_plugins.errors import UnsupportedError
 from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kv_cache.prefix import PrefixCache
-from spec_plugins.plan import Feature
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.static.drafter_workspace import DrafterWorkspace
 from spec_plugins.spec_decode.batch_sampler import batch_sampler
@@ -49,9 +49,12 @@ class DraftCall(Call):
         self._traits, self._shape, self._factory, self._store = traits, shape, factory, store
         self.runners = DraftRunners(factory, prefixes)  # for the core alone, as `close` is
         self.on_device = factory.engine.stays_on(self.device)
-        self.total_memory = total_memory()
         self._workspaces: WeakSet[DrafterWorkspace] = WeakSet()
-        self.is_native = not factory.native_reason(traits) and factory.plan(traits, {}).allows(Feature.NATIVE)
+        self.is_native = factory.is_native(traits)
+
+    @cached_property
+    def total_memory(self) -> int:
+        return total_memory()
 
     def cached(self, key: Any, build: Callable[[], T], version: Any = None) -> T:
         return self._store.get(key, build, version)

@@ -67,8 +67,8 @@ class StaticContext:
             model, engine = traits.model, self.engine
             reason = graphs.unsupported_reason(traits) if engine.graphs else "engine.graphs is off"
             settings = engine.compile, compat.attention_backend(model)
-            depends_on = () if reason else (settings, frozenset(code.facts(traits)), *fingerprints.layout(model))
-            self._examined[traits] = reason, None if reason else hash(depends_on)
+            key = None if reason else hash((settings, frozenset(code.facts(traits)), *fingerprints.layout(model)))
+            self._examined[traits] = reason, key
         return self._examined[traits]
 
 

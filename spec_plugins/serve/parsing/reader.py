@@ -72,12 +72,10 @@ class Reader:
             raise MalformedError
         return found
 
-    def skip_whitespace(self) -> Reading[bool]:
-        """Return whether any text follows it."""
+    def skip_whitespace(self) -> Reading[None]:
         found = yield from self.until(r"\S", lambda whitespace: None)
         if found:
             self.position = found.start()
-        return found is not None
 
     def _is_final(self, found: Match) -> bool:
         return self.has_ended or not (found.partial or found.groupdict().get("end") is not None)
