@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from spec_plugins.config import Kernels
 from spec_plugins.hf import compat
@@ -22,6 +21,7 @@ from spec_plugins.kernels.eager_products import MIN_ELEMENTS, EagerProducts, che
 from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.operands import LayoutError, Operand, require
 from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
+from spec_plugins.utils.function_mode import FunctionMode
 
 _NATIVE_FLAT_ROWS = {4: 8, 8: 11, 16: 16}  # for float32 weights, by the floats in a vector register
 _RESHAPE = Tensor.reshape
@@ -56,7 +56,7 @@ def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
     return 2.5
 
 
-class _NativeRouter(TorchFunctionMode):
+class _NativeRouter(FunctionMode):
     """Serves one pass. Every operator of it comes through here, and most must leave at once."""
 
     def __init__(self, bound: EagerProducts) -> None:
@@ -85,7 +85,7 @@ class _NativeRouter(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _OneDnnRouter(TorchFunctionMode):
+class _OneDnnRouter(FunctionMode):
     """Where the kernels do not run, oneDNN at least keeps a float32 pass over a few rows cheap."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

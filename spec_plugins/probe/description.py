@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from spec_plugins.errors import describe
 from spec_plugins.hf.families import FAMILIES
@@ -26,6 +25,7 @@ from spec_plugins.kernels.quantized import IntegerLinear
 from spec_plugins.probe import samples
 from spec_plugins.probe.checks import FLOAT32_TOLERANCE, ROUGH_TOLERANCE, agree
 from spec_plugins.probe.stand_in import stand_in
+from spec_plugins.utils.function_mode import FunctionMode
 
 _TOKENS = 8
 _WINDOW = 4  # the stand-in's sliding window is short enough for the sample to pass it
@@ -119,7 +119,7 @@ def _with_short_window(traits: ModelTraits, shallow: bool) -> Any:
     return model
 
 
-class _WidenedWeights(TorchFunctionMode):
+class _WidenedWeights(FunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or args[1].dtype is torch.float32:
             return func(*args, **(kwargs or {}))

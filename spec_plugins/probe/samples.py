@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import TOKEN_TYPES, ModelTraits
 from spec_plugins.runner.prefill import ModelInputs
+from spec_plugins.utils.function_mode import FunctionMode
 
 PROMPT_LENGTH = 5
 
@@ -33,7 +33,7 @@ class Sample(ModelInputs):
         return replace(self, model_kwargs=self.model_kwargs | {compat.CACHE_KEY: cache})
 
 
-class _Detaching(TorchFunctionMode):
+class _Detaching(FunctionMode):
     """Lets `deepcopy` take a cache that was filled with gradients on."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

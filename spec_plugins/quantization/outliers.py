@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from spec_plugins.utils.function_mode import FunctionMode
 
 Outliers = list[tuple[Tensor, Tensor]]  # rows, and the columns that they keep in floating point
 
 
-class SeparateOutliers(TorchFunctionMode):
+class SeparateOutliers(FunctionMode):
     """With `prompts`, a mask [batch, length], each prompt has its own outliers, as if it were alone."""
 
     def __init__(self, prompts: Tensor | None = None) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from spec_plugins.utils.function_mode import FunctionMode
 
 
 def ties_as_in_steps(group_sizes: Collection[int], cached: int, ids: Tensor) -> AbstractContextManager[Any]:
@@ -19,7 +20,7 @@ def ties_as_in_steps(group_sizes: Collection[int], cached: int, ids: Tensor) -> 
     return _TopKByQuery(group_sizes, cached, *ids.shape) if group_sizes and ids.shape[1] > 1 else nullcontext()
 
 
-class _TopKByQuery(TorchFunctionMode):
+class _TopKByQuery(FunctionMode):
     def __init__(self, group_sizes: Collection[int], cached: int, rows: int, queries: int) -> None:
         super().__init__()
         self._shape = rows, queries

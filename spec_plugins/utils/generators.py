@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from spec_plugins.utils.function_mode import FunctionMode
 
 # One CUDA graph is captured at a time, and no other thread may draw random numbers on that device meanwhile.
 CAPTURING = threading.RLock()
@@ -19,7 +20,7 @@ _RANDOM = {
 _DROPOUT_RATES = {"dropout": "p", "scaled_dot_product_attention": "dropout_p"}
 
 
-class OwnGenerators(TorchFunctionMode):
+class OwnGenerators(FunctionMode):
     """Inside this mode, random numbers come from its own generators, one for each device, and move no other.
 
     Dropout takes no generator, so a draft model that was left in training mode runs without it.

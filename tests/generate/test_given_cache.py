@@ -1,6 +1,7 @@
 """A cache that the caller passes stays whole, wherever the call stops and whoever looks at it."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -57,10 +58,10 @@ def test_ctrl_c_anywhere_leaves_the_earlier_turn_and_no_draft_token(family, engi
                     torch.testing.assert_close(layer.keys, plain.keys[..., :length, :], atol=1e-3, rtol=0)
         return calls
 
-    interrupted_at(0)
-    total = interrupted_at(0)
-    for step in range(INTERRUPTS):
-        interrupted_at(1 + total * step // INTERRUPTS)
+    # An interrupt as a context's `__exit__` begins skips it, and may leave state on its thread.
+    with ThreadPoolExecutor(1) as thread:
+        _, total = thread.map(interrupted_at, (0, 0))
+        list(thread.map(interrupted_at, (1 + total * step // INTERRUPTS for step in range(INTERRUPTS))))
 
 
 class Full(StoppingCriteria):

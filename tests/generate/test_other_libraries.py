@@ -103,6 +103,7 @@ def test_use_cache_off_is_refused_where_it_may_change_the_output(model):
 
 @pytest.fixture
 def accelerator():
+    AcceleratorState._reset_state(reset_partial_state=True)  # `distill` leaves one with other settings
     yield Accelerator(cpu=True, mixed_precision="bf16")
     AcceleratorState._reset_state(reset_partial_state=True)
 

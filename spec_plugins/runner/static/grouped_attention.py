@@ -4,12 +4,12 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from spec_plugins.hf import compat
+from spec_plugins.utils.function_mode import FunctionMode
 
 
-class GroupedAttention(TorchFunctionMode):
+class GroupedAttention(FunctionMode):
     """It costs the host some time at every operator, so it is for a pass that is being captured."""
 
     _has_grouped_keys = False  # from a `repeat_kv` that was skipped, until the attention that follows it

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from spec_plugins.runner.static.buckets import prompt_length_for
+from spec_plugins.utils.function_mode import FunctionMode
 
 
-class BucketedAttention(TorchFunctionMode):
+class BucketedAttention(FunctionMode):
     """Inside this mode, prompts of similar lengths give attention the same shapes and strides."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
