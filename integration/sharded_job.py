@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, TextStreamer
 from transformers.distributed import DistributedConfig
 
 from spec_plugins import enable, stateless
-from spec_plugins.runner.target import TargetRunner
+from spec_plugins.target.row_batch import RowBatch
 
 folder, case, rank = Path(sys.argv[1]), sys.argv[2], int(os.environ["RANK"])
 model = enable(AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2)))
@@ -54,7 +54,7 @@ def compose(whole):
     ids = inputs["prompt"]
     settings = {"attention_mask": inputs["attention_mask"], "pad_token_id": 0, "max_new_tokens": 24}
     settings["eos_token_id"] = int(plain.sequences[0, 12])
-    with patch.object(TargetRunner, "free", autospec=True, side_effect=TargetRunner.free) as free:
+    with patch.object(RowBatch, "free", autospec=True, side_effect=RowBatch.free) as free:
         rows = model.generate(ids, assistant=fixed(drafter, 7), **settings).tolist()
     assert rows == whole.generate(ids, **settings).tolist()
     assert free.called

@@ -46,6 +46,7 @@ class Verdict:
     trees: str | None = None
     static_shapes: str | None = None
     native: str | None = None
+    chunks: str | None = None  # a prompt that is read in parts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +138,9 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     # The model and its inputs.
     yield "the model is of another family, or has hooks, adapters or other code", (NATIVE,), call.native_reason
     yield "the cache does not hold one position for each token", _OWN_POSITIONS, not call.cache_is_aligned
-    yield "the model has recurrent or compressed layers", (*_OWN_POSITIONS, STATIC), traits.is_recurrent
+    yield "the model has recurrent or compressed layers", (TREES, STATIC), traits.is_recurrent
+    is_rectangular = traits.is_recurrent and not traits.is_hybrid
+    yield "its recurrent or compressed layers roll back only for the whole batch", _OWN_POSITIONS, is_rectangular
     yield "the model has an encoder", (JOIN, *_OWN_MASKS), traits.is_encoder_decoder
     yield "LLM.int8 picks its outliers anew in each pass", _OWN_MASKS, traits.has_llm_int8
     yield "the model is offloaded", (STATIC,), traits.is_offloaded
@@ -173,6 +176,7 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     too_early = "shared noise must not be drawn before a streamer or a custom criterion has heard the last token"
     yield too_early, (RAGGED,), call.shares_noise and call.has_observer
     yield "the cache is returned, with every row's padding", (LEAVE,), call.returns_cache
+    yield "the cache is returned, with recurrent states", (RAGGED,), call.returns_cache and traits.is_recurrent
 
     # What follows from the rules above.
     in_step = call.batch_size > 1 and not call.settings_by_request and not plan.allows(RAGGED)

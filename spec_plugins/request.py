@@ -14,6 +14,7 @@ from spec_plugins.runner.prefill import ModelInputs
 from spec_plugins.sampling.noise import Noise
 from spec_plugins.sampling.pipeline import LogitsPipeline
 from spec_plugins.stats import Origin, Tally
+from spec_plugins.target import Prompt
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -52,7 +53,8 @@ class EncoderInput(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Request:
-    inputs: ModelInputs  # the batch that its prompt is prefilled in
+    inputs: ModelInputs  # the call that it is a row of
+    prompt: Prompt
     row: int = 0  # its row in `inputs` and in `noise`
     params: SamplingParams
     pipeline: LogitsPipeline
@@ -75,11 +77,15 @@ class Request:
     error: Exception | None = None  # what ended it, if its `finish_reason` is "error"
     prompt_ids: list[int] = field(default_factory=list)  # without padding, once it is prefilled
     num_cached: int = 0  # of those, that came from the prefix cache
-    features: dict[int, list[Tensor]] = field(default_factory=dict)  # by layer, in parts; kept for the prefix cache
     by_drafter: dict[str, Tally] = field(default_factory=dict)
     num_passes: int = 0  # of the target, in which it gained a token that was not forced
     draft_states: dict[str, DraftState] = field(default_factory=dict)  # by the drafter's name
     drafter_ids: list[int] = field(default_factory=list)  # the drafters' copy of its prompt and output, unpadded
+
+    @property
+    def cache_length(self) -> int:
+        """What the target's KV cache holds of it between rounds: every position but that of its last token."""
+        return self.prompt.length + len(self.output_ids) - 1
 
     @property
     def draws_from_own_generator(self) -> bool:

@@ -79,7 +79,7 @@ def waits_by_step():
     found, step = [], Engine.step
 
     def counted(engine):
-        joins = bool(engine.scheduler.waiting or engine.scheduler.prefilling)
+        joins = bool(engine.scheduler.waiting) or len(engine.scheduler.admitted) > len(engine.scheduler.running)
         with waits() as count:
             finished = step(engine)
             found.extend([] if joins else [count()])

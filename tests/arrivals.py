@@ -32,7 +32,7 @@ def plain(model, prompt, seed, **settings):
     torch.manual_seed(seed)
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
-    return output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+    return output[0, len(prompt) :].tolist()
 
 
 def run_at_random(model, assistant, seed, count=10, start=(), **options):
@@ -49,10 +49,10 @@ def run_at_random(model, assistant, seed, count=10, start=(), **options):
                 engine.add(request)
             if cases and rng.random() < 0.15:
                 engine.abort(rng.choice(list(cases)))
-            lengths = [len(each.output_ids) for each in cases]
+            passes = [request.num_passes for request in cases]
             finished += engine.step()
             running.append(
-                sum(len(each.output_ids) > before + (not before) for each, before in zip(cases, lengths, strict=True))
+                sum(request.num_passes > max(1, before) for request, before in zip(cases, passes, strict=True))
             )
     assert Counter(finished) == Counter(each for each in cases if each.finish_reason != "abort")
     for request, (prompt, own) in cases.items():

@@ -174,7 +174,8 @@ class Pipeline:
             script = Script(self.script, tokenizer.eos_token_id)
             return make_request(ids, seed, logits_processor=[script, *logits_processor], **settings)
 
-        self.preparer = Preparer(model, tokenizer, scripted, max_length)
+        scripted.max_length = max_length
+        self.preparer = Preparer(model, tokenizer, scripted)
 
     @property
     def prompt(self):

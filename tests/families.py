@@ -43,6 +43,7 @@ SWITCHING = {
 RECURRENT = {
     "lfm2": {"family": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "qwen3_next": {"family": "qwen3_next", "layer_types": ["linear_attention", "full_attention"], **DELTA},
+    "qwen3_5": {"family": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], **DELTA},
     "bamba": {"family": "bamba", "attn_layer_indices": [1], **MAMBA, "initializer_range": 0.2},
     "falcon_h1": {"family": "falcon_h1", "mamba_d_ssm": 64, "head_dim": 16, **MAMBA, "initializer_range": 0.2},
     "mamba": {"family": "mamba", "initializer_range": 0.5, "tie_word_embeddings": False},

@@ -12,17 +12,14 @@ from transformers import AutoTokenizer
 import spec_plugins
 from spec_plugins import prompts
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.blocks import Block
-from spec_plugins.kernels.decoder import Decoder, LayerCache
+from spec_plugins.models.decoder import Decoder
 
 PROMPTS, MAX_TOKENS = 2, 128
 
 
 def native_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    decoder, count = Decoder(ModelTraits(model)), len(ids)
-    buffers = (torch.empty((2, 1, heads, count, size), dtype=dtype) for heads, size, dtype in decoder.kv_shapes)
-    caches = [LayerCache(keys, values, 0) for keys, values in buffers]
-    return decoder(decoder.embed(ids), torch.arange(count), [Block(0, 0, count)], caches, range(count))[0]
+    decoder = Decoder(ModelTraits(model))
+    return decoder.without_cache(decoder.embed(ids.tolist()))[0]
 
 
 @torch.no_grad()

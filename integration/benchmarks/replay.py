@@ -22,6 +22,7 @@ from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 from spec_plugins import Draft, DraftRequest
 from spec_plugins.engine.core import Engine
 from spec_plugins.engine.scheduler import Scheduler
+from spec_plugins.kv_cache.block_pool import BlockPool
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request, SamplingParams
 from spec_plugins.runner.costs import ASKING_SECONDS, RoundCosts
@@ -34,6 +35,7 @@ from spec_plugins.spec_decode.policy.adaptive import AdaptivePolicy
 from spec_plugins.spec_decode.proposer import Proposer
 from spec_plugins.spec_decode.sampler import Vocabulary
 from spec_plugins.stats import Speculation
+from spec_plugins.target import Prompt, PromptOutput, PromptOutputs
 from spec_plugins.utils.generators import OwnGenerators
 
 VOCAB = 1536
@@ -92,34 +94,28 @@ class ReplayedTarget:
     clock: Clock
     lengths: dict[int, int] = field(default_factory=dict)
     max_query_len: int = 128
+    is_paged: bool = True
 
     @property
     def batch_size(self) -> int:
         return len(self.lengths)
 
-    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+    def forward(self, batch: ForwardBatch, chunks: object) -> tuple[ForwardOutput, PromptOutputs]:
         self.clock.time += self.clock.cost("target", sum(map(len, batch.tokens.values())))
         logits, spans, start = [], {}, 0
         for slot, tokens in batch.tokens.items():
-            positions = [self.lengths[slot] + 1 + depth for depth in batch.depths(slot)]
+            positions = [
+                self.lengths[slot] - len(self.outputs[slot].prompt) + 1 + depth for depth in batch.depths(slot)
+            ]
             logits.append(self.outputs[slot].logits["target"][positions])
             spans[slot], start = slice(start, start + len(tokens)), start + len(tokens)
-        return ForwardOutput(torch.cat(logits), spans)
+        return ForwardOutput(torch.cat(logits), spans), {}
 
-    def truncate(self, lengths: Mapping[int, int], num_committed: int) -> None:
+    def commit(self, paths: object, lengths: Mapping[int, int], num_committed: int) -> None:
         self.lengths |= lengths
 
-    def free(self, slots: Collection[int]) -> None:
+    def free(self, slots: Collection[int], is_intact: bool) -> None:
         self.lengths = {slot: length for slot, length in self.lengths.items() if slot not in slots}
-
-    def allocate(self, slots: Sequence[int], prefill: object) -> None:
-        """It starts with every slot."""
-
-    def commit_accepted_path(self, paths: object) -> None:
-        """It has no cache."""
-
-    def close(self, length: int) -> None:
-        """It holds nothing."""
 
 
 class ReplayedRunner(BaseRunner):
@@ -181,11 +177,9 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
     costs = RoundCosts(lambda rows, width, _: scenario.step_seconds * clock.cost("target", rows * width), mean_rows, 0)
     policy = AdaptivePolicy(team, costs, VOCAB, max(len(each.logits["target"]) for each in outputs), ends_together=True)
     plan, stats = ExecutionPlan({Feature.DEVICE_VERIFY: "replayed"}), Speculation()
-    proposer = Proposer(
-        policy, plan, Vocabulary(VOCAB, frozenset()), DraftRunners(None, None), nullcontext(), stats, False
-    )
-    target = ReplayedTarget(outputs, clock, dict.fromkeys(range(len(outputs)), 0))
-    engine = Engine(plan, Scheduler(len(outputs)), proposer, target, stats, remembers=False)
+    proposer = Proposer(policy, plan, Vocabulary(VOCAB, frozenset()), DraftRunners(None, None), nullcontext(), stats)
+    target = ReplayedTarget(outputs, clock, {slot: len(output.prompt) for slot, output in enumerate(outputs)})
+    engine = Engine(plan, Scheduler(), proposer, target, BlockPool(), stats)
 
     requests, samples = [], scenario.mode != "greedy"
     for row, output in enumerate(outputs):
@@ -194,6 +188,7 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
         requests.append(
             Request(
                 inputs=SimpleNamespace(ids=ids),
+                prompt=Prompt.of(output.prompt),
                 params=SamplingParams(samples, len(output.logits["target"])),
                 pipeline=LogitsPipeline(processors, ids),
                 verifier=VERIFIERS[scenario.mode],
@@ -203,14 +198,8 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
             )
         )
     for request, output in zip(requests, outputs, strict=True):
-        prefill = SimpleNamespace(
-            ids=request.inputs.ids,
-            logits=output.logits["target"][:1],
-            hidden_states=[],
-            positions=SimpleNamespace(mask=None),
-        )
         engine.scheduler.admit(request)
-        engine.add_prefilled([request], prefill)
+        engine.start({request.slot: PromptOutput(output.logits["target"][0])})
     while engine.has_unfinished_requests:
         engine.step()
 

@@ -65,7 +65,13 @@ def parser() -> argparse.ArgumentParser:
     add("--max-num-seqs", **count, help="choices that run at once (default: 16 on a CPU, else 64)")
     add("--max-queue", **count, default=128, help="further ones that may wait (default: %(default)s)")
     add("--max-model-len", **count, help="tokens of a prompt and its answer (default: the model's, up to 32768)")
-    add("--prefill-chunk", **count, help="prompt tokens read between two rounds (default: 64 on a CPU, else 2048)")
+    add("--prefill-chunk", **count, help="prompt tokens that a step prefills (default: 64 on a CPU, else 2048)")
+    add(
+        "--kv-cache-gb",
+        type=_number(float, 1e-6),
+        metavar="N",
+        help="the KV cache's size, with the drafts' and the prefix cache (default: half of the free memory)",
+    )
 
     bench = command("bench", "time plain generate, transformers' own methods and this package, interleaved")
     bench.add_argument(

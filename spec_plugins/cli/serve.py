@@ -1,6 +1,7 @@
 """`spec-plugins serve`."""
 
 import ipaddress
+import math
 import os
 import signal
 import socket
@@ -15,11 +16,11 @@ from spec_plugins.cli import settings
 from spec_plugins.cli.arguments import API_KEY_VARIABLE
 from spec_plugins.config import AssistantConfig
 from spec_plugins.engine.builder import Resources
-from spec_plugins.engine.standalone import MakeRequest, default_num_seqs, standalone_engine
+from spec_plugins.engine.standalone import RequestFactory, default_num_seqs, standalone_engine
 from spec_plugins.errors import ConfigError, require
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.runner.mirror import follow
 from spec_plugins.runner.ranks import Ranks
+from spec_plugins.target.sharded import follow
 from spec_plugins.utils.terminal import say
 from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import is_first_process
@@ -42,10 +43,17 @@ def run(args: Namespace) -> None:
         raise ConfigError(
             f"--max-model-len is {length}, and the context of {args.model} holds {traits.context_length}."
         )
-    slots, chunk = args.max_num_seqs or default_num_seqs(traits), 64 if traits.input_device.type == "cpu" else 2048
-    assistant = _assistant(args, saved=getattr(model.generation_config, "assistant", None))
+    slots = args.max_num_seqs or default_num_seqs(traits)
     open_engine = partial(
-        standalone_engine, model, assistant, slots, length, Resources(), args.prefill_chunk or chunk, 1
+        standalone_engine,
+        model,
+        _assistant(args, saved=getattr(model.generation_config, "assistant", None)),
+        max_num_seqs=slots,
+        max_model_len=length,
+        resources=Resources(),
+        prefill_chunk=args.prefill_chunk or (64 if traits.input_device.type == "cpu" else 2048),
+        expected_rows=1,
+        kv_cache_bytes=args.kv_cache_gb and math.ceil(args.kv_cache_gb * 2**30),
     )
     if listener is not None:
         with listener:
@@ -74,11 +82,13 @@ def _serve(
     from spec_plugins.serve.preparation import Preparer
     from spec_plugins.serve.worker import EngineWorker
 
-    def start(make_request: MakeRequest) -> None:
+    def start(make_request: RequestFactory) -> None:
         host, port = listener.getsockname()[:2]
         origins = [origin.lower().rstrip("/") for origin in args.allow_origin]
         access = Access(args.host, ipaddress.ip_address(host).is_loopback, api_keys, origins, args.allow_host)
-        preparer = Preparer(model, tokenizer, make_request, length)
+        if make_request.max_length < length:
+            say(f"No request gets over {make_request.max_length} tokens, all that the KV cache holds (--kv-cache-gb).")
+        preparer = Preparer(model, tokenizer, make_request)
         backend = Backend(args.model, tokenizer, preparer, worker, Quota(max_choices, "choices"))
         server = HttpServer(build_app(backend, access), GRACE_SECONDS)
         for number in (signal.SIGINT, signal.SIGTERM):

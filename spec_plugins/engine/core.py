@@ -1,28 +1,28 @@
 """Speculative sampling (Chen et al. 2023, arXiv 2302.01318) over a changing batch: draft, score, verify, commit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
 from spec_plugins.engine.scheduler import Scheduler
-from spec_plugins.hf import compat
+from spec_plugins.kv_cache.block_pool import BlockPool
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
-from spec_plugins.runner.parallel import Target
-from spec_plugins.runner.prefill import Prefill
 from spec_plugins.spec_decode import verification
 from spec_plugins.spec_decode.proposer import Proposer
 from spec_plugins.spec_decode.tree import Tree
 from spec_plugins.spec_decode.verification import Trees, VerifyStrategy
 from spec_plugins.stats import Speculation, timed
+from spec_plugins.target import Chunk, PromptOutputs, Target
 from spec_plugins.utils.transfers import Downloads
+
+Groups = Sequence[Sequence[Request]]
 
 
 class Engine:
-    """Serves one thread. Between steps, the target's cache holds every token of a running request but its last.
+    """Serves one thread. Between steps, the target's KV cache holds every token of a running request but its last.
 
     After `step` has raised, only `close` may be called.
     """
@@ -33,48 +33,52 @@ class Engine:
         scheduler: Scheduler,
         proposer: Proposer,
         target: Target,
+        pool: BlockPool,
         stats: Speculation,
-        remembers: bool,
+        layers: Sequence[int] = (),
     ) -> None:
-        """If it `remembers`, a request that ends goes into the prefix cache."""
-        self.plan, self.stats, self.scheduler, self.proposer, self._remembers = (
-            plan,
-            stats,
-            scheduler,
-            proposer,
-            remembers,
-        )
-        self.target: Any = target  # only a `LiveTarget` reads prompts, as `add` needs
-        self._num_layers = 0  # of the target's hidden states, once a prefill has returned them
+        """`layers` are the target's hidden states that each pass returns."""
+        self.plan = plan
+        self.scheduler = scheduler
+        self.proposer = proposer
+        self.target = target
+        self.pool = pool
+        self.stats = stats
+        self._layers = layers
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.prefilling or self.scheduler.running)
+        return bool(self.scheduler.waiting or self.scheduler.admitted)
 
     def add(self, request: Request) -> None:
-        """Queue `request`. Later steps prefill it, as soon as the plan lets it join and a slot is free."""
+        """Queue `request`. Later steps prefill it, as soon as it has a slot and memory."""
         if request.finish_reason or request.slot >= 0 or request in self.scheduler.waiting:
             raise ValueError("A request can be added only once, and not after it was aborted.")
         self.scheduler.waiting.append(request)
 
     @torch.no_grad()
-    def add_prefilled(self, requests: Sequence[Request], prefill: Prefill) -> None:
-        """Start the rows of `prefill`, which the target has in the requests' slots, and sample their first tokens."""
+    def start(self, outputs: PromptOutputs) -> None:
+        """Run the admitted requests whose prompts the target has read, and sample the first token of each new one."""
+        scheduler = self.scheduler
+        prefilled = [request for request in scheduler.admitted if request.slot in outputs]
+        for request in prefilled:
+            scheduler.start(request)
+        requests = [request for request in prefilled if not request.output_ids]  # the others were preempted
+        if not requests:
+            return
         for request in requests:
-            self.scheduler.start(request)
-        self.stats.target_passes += 1
-        for request in requests:
-            self.proposer.add(request, prefill, self.target)
-        last_states = prefill.hidden_states[-1] if prefill.hidden_states else ()
-        self._num_layers = max(self._num_layers, len(last_states))
+            request.prompt_ids = request.prompt.unpadded_ids
+            self.stats.cached_tokens += request.num_cached
+            self.proposer.add(request, outputs[request.slot])
         spans = {request.slot: slice(row, row + 1) for row, request in enumerate(requests)}
-        output = ForwardOutput(prefill.logits, spans, dict(enumerate(each[..., -1, :] for each in last_states)))
+        output = ForwardOutput(torch.stack([outputs[slot].logits for slot in spans]), spans)
         trees = {request: Tree(-1) for request in requests}
-        strategy: VerifyStrategy = verification.Sequential(trees, output, self.scheduler.process_logits)
+        strategy: VerifyStrategy = verification.Sequential(trees, output, scheduler.process_logits)
         if self.plan.allows(Feature.DEVICE_VERIFY):
             strategy = self._strategy(trees, output, Downloads())
-        self._verify(strategy, requests, trees, output)
-        self.scheduler.end_round()
+        for group in [requests] if scheduler.ends_together else [[request] for request in requests]:
+            self._verify(strategy, group, trees, output)
+        scheduler.end_round()
         for request in requests:
             self.proposer.extend_ids(request, 0)
 
@@ -84,73 +88,66 @@ class Engine:
         request.finish_reason = request.finish_reason or "abort"
         if request in self.scheduler.waiting:
             self.scheduler.waiting.remove(request)
-        elif request in self.scheduler.prefilling:
-            self._drop_prompt(request)
-        elif request in self.scheduler.running:
+        elif request in self.scheduler.admitted:
             self._remove([request], is_intact=True)
 
     @torch.no_grad()
     def step(self) -> list[Request]:
-        """Read a chunk of the prompts, and run one round for the running requests. Return those that have finished."""
-        finished = self._read_prompts() + self._remove_finished()
-        if groups := self.scheduler.schedule():
-            self._run_round(groups)
+        """Prefill a chunk of the prompts, and run one round for the running requests. Return the finished ones."""
+        scheduler = self.scheduler
+        finished = self._remove_finished()
+        if self.target.is_paged:
+            groups = scheduler.schedule()
+            chunks = scheduler.schedule_prefills()
+        else:
+            for request, chunk in scheduler.schedule_prefills().items():
+                self._prefill_alone(request, chunk)
+            finished += self._remove_finished()
+            groups, chunks = scheduler.schedule(), {}
+        if groups:
+            self._run_round(groups, chunks)
+        elif chunks:
+            self.start(self._prefill(chunks))
         return finished + self._remove_finished()
 
     def close(self) -> None:
-        """Abort every request."""
+        """Abort every request, and free the KV cache."""
         scheduler = self.scheduler
-        for request in [*scheduler.waiting, *scheduler.prefilling]:
-            self.abort(request)
-        for request in scheduler.running:
+        for request in [*scheduler.waiting, *scheduler.admitted]:
             request.finish_reason = request.finish_reason or "abort"
-        if scheduler.running:
-            self._remove(scheduler.running, is_intact=False)
+        scheduler.waiting.clear()
+        try:
+            if scheduler.admitted:
+                self._remove(list(scheduler.admitted), is_intact=False)
+        finally:
+            self.target.close(scheduler.num_committed)
 
-    def _read_prompts(self) -> list[Request]:
-        """Return the requests whose prompts have failed."""
-        scheduler, failed = self.scheduler, []
-        capacity = scheduler.max_num_seqs if self.plan.allows(Feature.JOIN) else 1
-        while scheduler.can_admit(capacity):
-            scheduler.admit(request := scheduler.waiting.popleft())
-            inputs, request.num_cached = request.inputs, request.inputs.ids.shape[1]  # less what will be read
-            config = compat.without_tensors(inputs.generation_config)
-            self.target.add_prompt(request.slot, inputs.ids, dict(inputs.model_kwargs), config, request.scope)
-            inputs.model_kwargs.clear()  # or a finished request would hold its prompt's cache
-        budget = scheduler.prefill_budget
-        while scheduler.prefilling and budget > 0:
-            request = scheduler.next_to_prefill(self.target.num_unread)
-            try:
-                with timed(self.stats, "prompt"):
-                    count, prefill = self.target.read_prompt(request.slot, budget)
-            except Exception as error:
-                scheduler.fail([request], error)
-                self._drop_prompt(request)
-                failed.append(request)
-                continue
-            budget, request.num_cached = budget - count, request.num_cached - count
-            scheduler.num_prefilled += count
-            if prefill is not None:
-                self.stats.cached_tokens += request.num_cached
-                self.target.join(request.slot)
-                self.add_prefilled([request], prefill)
-                if scheduler.prefilling:  # they may start alike, as the choices of one request do
-                    self._remember(request)
-        return failed
+    def _prefill(self, chunks: Mapping[Request, Chunk]) -> PromptOutputs:
+        with timed(self.stats, "prompt"):
+            _, outputs = self.target.forward(ForwardBatch({}, layers=self._layers), _by_slot(chunks))
+        self.stats.target_passes += bool(outputs)
+        return outputs
 
-    def _drop_prompt(self, request: Request) -> None:
-        del self.scheduler.prefilling[request]
-        self.target.drop_prompt(request.slot)
+    def _prefill_alone(self, request: Request, chunk: Chunk) -> None:
+        """The model's own code reads this prompt, and may fail on it."""
+        try:
+            outputs = self._prefill({request: chunk})
+        except Exception as error:
+            self.scheduler.fail([request], error)
+        else:
+            self.start(outputs)
 
-    def _run_round(self, groups: Sequence[Sequence[Request]]) -> None:
+    def _run_round(self, groups: Groups, chunks: Mapping[Request, Chunk]) -> None:
         scheduler, target, stats = self.scheduler, self.target, self.stats
         with timed(stats, "draft"):
             deepest = target.max_query_len - 1
-            depths = {each: max(0, min(deepest, scheduler.max_draft_len(each))) for group in groups for each in group}
-            drafts = self.proposer.propose(depths, target.batch_size, grouped=len(groups) < len(depths))
+            requests = [request for group in groups for request in group]
+            depths = {request: max(0, min(deepest, scheduler.max_draft_len(request))) for request in requests}
+            drafts = self.proposer.propose(depths, target.batch_size, grouped=len(groups) < len(requests))
             trees = drafts.trees
         with timed(stats, "score"):
-            output, downloads = target.forward(self._forward_batch(trees)), Downloads()
+            output, prompt_outputs = target.forward(self._forward_batch(trees), _by_slot(chunks))
+            downloads = Downloads()
             self.proposer.prefetch(drafts, output, downloads)
             strategy = self._strategy(trees, output, downloads)
             stats.target_passes += 1
@@ -158,19 +155,18 @@ class Engine:
             for group in groups:
                 self._verify(strategy, group, trees, output)
             scheduler.end_round()
-            target.commit_accepted_path({request.slot: tree.path for request, tree in trees.items()})
-            lengths = {request.slot: len(request.output_ids) - 1 for request in scheduler.running}
-            target.truncate(lengths, scheduler.num_committed)
+            paths = {request.slot: tree.path for request, tree in trees.items()}
+            lengths = {request.slot: request.cache_length for request in scheduler.running}
+            target.commit(paths, lengths, scheduler.num_committed)
         with timed(stats, "draft"):
             self.proposer.update(drafts, output)
+        if prompt_outputs:
+            self.start(prompt_outputs)
 
     def _forward_batch(self, trees: Trees) -> ForwardBatch:
-        layers = self.proposer.layers
-        if any(request.params.output_hidden_states for request in trees):
-            layers = sorted({*layers, *range(self._num_layers)})
         tokens = {request.slot: [node.token for node in tree.nodes] for request, tree in trees.items()}
         parents = {request.slot: tree.parents for request, tree in trees.items() if not tree.is_chain}
-        return ForwardBatch(tokens, parents, layers=layers)
+        return ForwardBatch(tokens, parents, layers=self._layers)
 
     def _strategy(self, trees: Trees, output: ForwardOutput, downloads: Downloads) -> VerifyStrategy:
         process = self.scheduler.process_logits
@@ -189,30 +185,23 @@ class Engine:
         except Exception as error:
             self.scheduler.fail(group, error)
 
-    def _remember(self, request: Request) -> None:
-        if self._remembers and request.error is None:
-            features = {layer: torch.cat(parts) for layer, parts in request.features.items()}
-            self.target.remember(request.slot, request.prompt_ids, features)
-
     def _remove_finished(self) -> list[Request]:
-        if finished := [request for request in self.scheduler.running if request.finish_reason]:
+        finished = [request for request in self.scheduler.admitted if request.finish_reason]
+        if finished:
             self._remove(finished, is_intact=True)
         return finished
 
     def _remove(self, requests: Sequence[Request], is_intact: bool) -> None:
-        """Free all that `requests` hold, even if a drafter raises. The cache may be the caller's, so it goes first.
+        """Free all that `requests` hold, even if a drafter raises.
 
-        A round that was interrupted may have left the caches anyhow, and then nothing of them is kept.
+        An interrupted round leaves the KV caches in an unknown state. They are then not intact, and none of what they
+        hold goes into the prefix cache.
         """
-        for request in requests if is_intact else ():
-            self._remember(request)
-        for request in requests:
-            request.features = {}
-        scheduler = self.scheduler
-        scheduler.running = [request for request in scheduler.running if request not in requests]
+        self.scheduler.remove(requests)
         with ExitStack() as stack:
             stack.callback(self.proposer.remove, requests, is_intact)
-            if not scheduler.running:
-                self.target.close(scheduler.num_committed)
-            elif self.plan.allows(Feature.LEAVE):
-                self.target.free([request.slot for request in requests])
+            self.target.free([request.slot for request in requests], is_intact)
+
+
+def _by_slot(chunks: Mapping[Request, Chunk]) -> dict[int, Chunk]:
+    return {request.slot: chunk for request, chunk in chunks.items()}

@@ -1,5 +1,6 @@
 """Turn what `generate` has prepared into requests."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from spec_plugins.runner.prefill import ModelInputs
 from spec_plugins.sampling.noise import Noise
 from spec_plugins.sampling.pipeline import LogitsPipeline
 from spec_plugins.sampling.processors import for_row
+from spec_plugins.target import Prompt
 from spec_plugins.utils.generators import OwnGenerators
 
 
@@ -34,7 +36,9 @@ class PreparedCall(ModelInputs):
         max_new_tokens = self.criteria.max_length - self.ids.shape[1]
         return SamplingParams(bool(config.do_sample), max_new_tokens, stop_tokens, *outputs)
 
-    def requests(self, verifier: Verifier, generators: OwnGenerators | None = None) -> list[Request]:
+    def requests(
+        self, prompts: Sequence[Prompt], verifier: Verifier, generators: OwnGenerators | None = None
+    ) -> list[Request]:
         """Return one for each row. They draw from `generators`, or else from PyTorch's own."""
         ids, noise, encoded = self.ids, None, self.model_kwargs.get("encoder_outputs")
         if verifier.shares_noise and self.params.do_sample:
@@ -42,6 +46,7 @@ class PreparedCall(ModelInputs):
         return [
             Request(
                 inputs=self,
+                prompt=prompt,
                 row=row,
                 params=self.params,
                 pipeline=LogitsPipeline([for_row(each, row) for each in self.processors], ids[row, None]),
@@ -52,7 +57,7 @@ class PreparedCall(ModelInputs):
                 encoder_input=self._encoder_input(row),
                 encoder_output=None if encoded is None else encoded[0][row, None],
             )
-            for row in range(len(ids))
+            for row, prompt in enumerate(prompts)
         ]
 
     def _encoder_input(self, row: int) -> EncoderInput | None:

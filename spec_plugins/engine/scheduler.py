@@ -2,67 +2,53 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import count
 
 import torch
 from torch import Tensor
 
 from spec_plugins.request import Request
 from spec_plugins.sampling.criteria import are_predictable, take_host_ids
-
-IDLE_CHUNKS = 4
+from spec_plugins.target import Chunk
 
 
 class Scheduler:
-    """First come, first served, and each request advances by itself. A client may subclass it to tie them together."""
+    """Each request advances by itself. Subclasses admit new requests, or tie a call's rows together."""
 
     ends_together = False  # whether the client waits for the slowest request before it returns any
 
-    def __init__(self, max_num_seqs: int, prefill_chunk: int = sys.maxsize, max_positions: int = sys.maxsize) -> None:
-        """While any request runs, a step reads at most `prefill_chunk` tokens of prompts.
-
-        The KV cache is a rectangle as long as its longest row. No request joins if that would exceed `max_positions`.
-        """
-        self._max_positions = max_positions
-        self.max_num_seqs, self._prefill_chunk = max_num_seqs, prefill_chunk
+    def __init__(self) -> None:
         self.waiting: deque[Request] = deque()
-        self.prefilling: dict[Request, int] = {}  # each with the `num_prefilled` at which it got its slot
-        self.running: list[Request] = []
-        self.num_prefilled = 0  # prompt tokens, of all requests so far
+        self.admitted: list[Request] = []  # those that have a slot, the oldest first
+        self.running: list[Request] = []  # those of them whose prompts the target has read
+        self.num_preemptions = 0
 
     @property
     def num_committed(self) -> int:
         """How many of a request's cached new tokens are final. A subclass that drops tokens lowers it."""
         return sys.maxsize
 
-    @property
-    def prefill_budget(self) -> int:
-        """The prompt tokens of this step. With nothing to stall, a limit only lets an abort be noticed."""
-        return self._prefill_chunk * (1 if self.running else IDLE_CHUNKS)
-
     def load(self) -> int:
         """Return how many requests will run once the prompts are read."""
-        return min(self.max_num_seqs, len(self.running) + len(self.prefilling) + len(self.waiting))
-
-    def can_admit(self, capacity: int) -> bool:
-        """Return whether the first waiting request can have one of `capacity` slots. Alone it always can."""
-        if not self.waiting or len(requests := [*self.running, *self.prefilling, self.waiting[0]]) > capacity:
-            return False
-        longest = max(each.inputs.ids.shape[1] + len(each.output_ids) for each in requests)
-        return len(requests) == 1 or len(requests) * longest <= self._max_positions
+        return len(self.admitted)
 
     def admit(self, request: Request) -> None:
         """Give `request` the lowest free slot."""
-        request.slot = min(set(range(self.max_num_seqs)) - {each.slot for each in (*self.running, *self.prefilling)})
-        self.prefilling[request] = self.num_prefilled
-
-    def next_to_prefill(self, num_unread: Callable[[int], int]) -> Request:
-        """Take the shortest prompt first. One that has waited counts as shorter by what was read meanwhile."""
-        return min(self.prefilling, key=lambda request: num_unread(request.slot) + self.prefilling[request])
+        taken = {admitted.slot for admitted in self.admitted}
+        request.slot = next(slot for slot in count() if slot not in taken)
+        self.admitted.append(request)
 
     def start(self, request: Request) -> None:
-        del self.prefilling[request]
         self.running.append(request)
+
+    def remove(self, requests: Sequence[Request]) -> None:
+        self.admitted = [request for request in self.admitted if request not in requests]
+        self.running = [request for request in self.running if request not in requests]
+
+    def schedule_prefills(self) -> dict[Request, Chunk]:
+        """Return the prompt chunks of this step."""
+        return {}
 
     def fail(self, group: Sequence[Request], error: Exception) -> None:
         """End the requests whose own prompt, processors or criteria have raised. The others go on."""
@@ -114,6 +100,6 @@ def _criteria_stop(request: Request) -> bool:
         ids = torch.tensor([request.prompt_ids + request.output_ids], device="cpu")
     else:
         ids = request.pipeline.input_ids(request.output_ids)
-    scores = tuple(each.scores[None] for each in request.outputs) if params.output_scores else None
+    scores = tuple(output.scores[None] for output in request.outputs) if params.output_scores else None
     with request.generator:
         return bool(criteria(ids, scores))

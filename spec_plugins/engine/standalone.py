@@ -1,46 +1,78 @@
 """An engine for text requests that come and go, each with the settings of its own `generate` call."""
 
-import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, Protocol
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from spec_plugins.api.verifier import Verifier
 from spec_plugins.config import AssistantConfig
 from spec_plugins.engine.builder import EngineBuilder, Resources
+from spec_plugins.engine.continuous import IDLE_CHUNKS, ContinuousScheduler, Limits
 from spec_plugins.engine.core import Engine
 from spec_plugins.engine.inputs import PreparedCall
-from spec_plugins.engine.scheduler import Scheduler
 from spec_plugins.engine.support import check_supported
 from spec_plugins.errors import ConfigError, UnsupportedError
-from spec_plugins.hf import caches, compat
+from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.plan import Feature
+from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.request import Request
-from spec_plugins.runner.live import LiveTarget
-from spec_plugins.runner.mirror import MirroredTarget
-from spec_plugins.runner.prefill import Prefill
-from spec_plugins.runner.prefix_reuse import unsupported_model_reason
 from spec_plugins.runner.ranks import Ranks
 from spec_plugins.spec_decode.call import CallShape
 from spec_plugins.stats import Speculation
+from spec_plugins.target import Prompt, Target, reuse
+from spec_plugins.target.rows import PromptSource, RowSize, RowTarget
+from spec_plugins.target.sharded import ShardedTarget
 from spec_plugins.utils.generators import OwnGenerators
 from spec_plugins.utils.memory import available_memory
+from spec_plugins.utils.store import Store
 
-_KV_SHARE = 0.3  # of the memory that is free once the models are loaded
-ONE_SEQUENCE = {"num_return_sequences": 1, "num_beams": 1, "use_cache": True}  # whatever a checkpoint asks for
+_KV_SHARE = 0.5  # of the memory that is free once the models are loaded
+# These hold whatever a checkpoint asks for.
+ONE_SEQUENCE = {"num_return_sequences": 1, "num_beams": 1, "use_cache": True, "output_hidden_states": False}
+_PROMPT_SETTINGS = ONE_SEQUENCE | {"cache_implementation": "dynamic", "prefill_chunk_size": None, "max_length": None}
 
 
-class MakeRequest(Protocol):
+@dataclass(frozen=True)
+class RequestFactory:
+    """Threads may share it."""
+
+    traits: ModelTraits
+    config: AssistantConfig
+    plugins: Store
+    max_length: int  # of a request's prompt and output together: the context, or what fits in the KV cache alone
+
     def __call__(self, prompt_ids: Sequence[int], seed: int | None = None, **settings: Any) -> Request:
         """`settings` are keywords of `generate`. With a `seed`, the request draws from generators of its own.
 
         Its sample is then independent of other requests under the verifier `coupled`, or a fixed `draft_tokens`.
         """
+        vocab_size = self.traits.model.get_input_embeddings().weight.shape[0]
+        if not prompt_ids or not all(0 <= token < vocab_size for token in prompt_ids):
+            raise ConfigError(f"A request needs at least one prompt token, and each from 0 to {vocab_size - 1}.")
+        call = _prepare(self.traits, [prompt_ids], settings)
+        if call.criteria.max_length > self.max_length:
+            limit = f"{self.max_length}, which is all that the context or the KV cache holds"
+            raise ConfigError(f"The request may reach {call.criteria.max_length} tokens, past {limit}.")
+        verifier = resolve(self.config, call.params.do_sample, self.plugins)[1]
+        if seed is None and verifier.shares_noise:
+            seed = int(torch.randint(1 << 31, (), device="cpu"))
+        return call.requests([Prompt.of(prompt_ids)], verifier, None if seed is None else OwnGenerators(seed))[0]
+
+
+class _Setup(NamedTuple):
+    plan: ExecutionPlan
+    target: Target
+    vocab_size: int
+    uses_prefixes: bool
+    request_bytes: Callable[[int], int]  # the KV memory of one request, by its length
 
 
 def default_num_seqs(traits: ModelTraits) -> int:
@@ -54,65 +86,87 @@ def standalone_engine(
     max_num_seqs: int,
     max_model_len: int | None = None,
     resources: Resources | None = None,
-    prefill_chunk: int = sys.maxsize,
+    prefill_chunk: int = 2048,
     expected_rows: int | None = None,
-) -> Iterator[tuple[Engine, MakeRequest]]:
+    kv_cache_bytes: int | None = None,
+) -> Iterator[tuple[Engine, RequestFactory]]:
     """`max_model_len` bounds a request's prompt and output together. By default, no `Boundaries` lie within it.
 
-    Every rank of a sharded target enters this. The workers then only `follow` their engine's target.
+    The model is a decoder alone. Every rank of a sharded one enters this, and the workers then only `follow`.
     """
-    traits, config, resources = ModelTraits(model), AssistantConfig.parse(assistant), resources or Resources()
-    max_length, ranks = max_model_len or min(traits.first_boundary, 1 << 20), Ranks.of(model)
-    vocab_size = model.get_input_embeddings().weight.shape[0]
-
-    def make_request(prompt_ids: Sequence[int], seed: int | None = None, **settings: Any) -> Request:
-        if not prompt_ids or not all(0 <= token < vocab_size for token in prompt_ids):
-            raise ConfigError(f"A request needs at least one prompt token, and each from 0 to {vocab_size - 1}.")
-        call = _prepare(traits, [prompt_ids], settings)
-        if call.criteria.max_length > max_length:
-            raise ConfigError(f"The request may reach {call.criteria.max_length} tokens, past {max_length}.")
-        verifier = resolve(config, call.params.do_sample, resources.plugins)[1]
-        if seed is None and verifier.shares_noise:
-            seed = int(torch.randint(1 << 31, (), device="cpu"))
-        return call.requests(verifier, None if seed is None else OwnGenerators(seed))[0]
-
-    warm_up = _prepare(traits, [[1]] * max_num_seqs, {"max_new_tokens": max_length - 1, **ONE_SEQUENCE})
+    traits = ModelTraits(model)
+    config = AssistantConfig.parse(assistant)
+    resources = resources or Resources()
+    ranks = Ranks.of(model)
+    max_length = max_model_len or min(traits.first_boundary, 1 << 20)
     shape = CallShape(max_num_seqs, expected_rows=expected_rows, has_own_generators=True)
-    with closing(EngineBuilder.on_every_rank(traits, config, shape, resources, Speculation())) as builder:
+    with ExitStack() as stack:
+        builder = stack.enter_context(
+            closing(EngineBuilder.on_every_rank(traits, config, shape, resources, Speculation()))
+        )
+        if ranks:
+            builder.layers = ranks.share(builder.layers)
         verifier = resolve(config, False, resources.plugins)[1]
-        conditions: dict[str, Any] = {
-            "verifier": verifier,
-            "shares_noise": verifier.shares_noise,
-            "settings_by_request": True,
-        }
-        plan, probe = builder.plan(warm_up, **conditions)
-        layers, reuse = ranks.share(builder.layers) if ranks else builder.layers, None
-        if config.engine.prefix_cache and (reason := unsupported_model_reason(traits)):
-            warnings.warn(f"The target does not use the prefix cache: {reason}.", stacklevel=1)
-        elif config.engine.prefix_cache:
-            reuse = builder.prefix_reuse(layers)
-        live = LiveTarget(traits, builder.factory, plan, layers, reuse)
-        target = MirroredTarget(live, ranks) if ranks and ranks.is_driver else live
-        scheduler = Scheduler(max_num_seqs, prefill_chunk, _max_positions(traits, probe.prefill))
-        engine = builder.build(plan, scheduler, probe.prefill.logits.shape[-1], max_length, target, bool(reuse))
-        del probe, warm_up
+        setup = _set_up(builder, verifier, max_num_seqs, max_length, IDLE_CHUNKS * prefill_chunk)
+        plan, target = setup.plan, setup.target
         if slowdown := builder.slowdown(plan):
             warnings.warn(slowdown, stacklevel=1)
         if max_num_seqs > 1 and (reason := plan.reasons.get(Feature.JOIN)):
             warnings.warn(f"Requests run one at a time: {reason}.", stacklevel=1)
-        with ExitStack() as stack:
-            if isinstance(target, MirroredTarget):
-                stack.callback(target.dismiss_workers)
-            yield stack.enter_context(closing(engine)), make_request
+            max_num_seqs = 1
+
+        capacity = kv_cache_bytes or int(_KV_SHARE * (_free_memory(traits) + builder.pool.idle_bytes))
+        builder.pool.capacity = ranks.share(capacity) if ranks else capacity
+        lookahead = 1 + (builder.max_draft_len if builder.team else 0)
+        lengths = range(1 + lookahead, max_length + 1 + lookahead)
+        max_length = bisect(lengths, builder.pool.capacity, key=setup.request_bytes)
+        if max_length < 2:
+            raise ConfigError(f"A KV cache of {builder.pool.capacity} bytes holds no request of {traits.name}.")
+
+        if ranks and ranks.is_driver:
+            target = stack.enter_context(ShardedTarget(target, ranks))
+        # LLM.int8 would pick other outliers for an answer that it reads again as a prompt.
+        limits = Limits(max_num_seqs, prefill_chunk, lookahead, setup.uses_prefixes, can_resume=not traits.has_llm_int8)
+        scheduler = ContinuousScheduler(target, builder.drafts, limits)
+        engine = builder.build(plan, scheduler, setup.vocab_size, max_length, target, builder.layers)
+        yield stack.enter_context(closing(engine)), RequestFactory(traits, config, resources.plugins, max_length)
 
 
-def _max_positions(traits: ModelTraits, sample: Prefill) -> int:
-    """Return how many positions the KV cache may have when a request joins. Spare rows may double them."""
-    layers = filter(compat.holds_keys, caches.self_attention(sample.model_kwargs[compat.CACHE_KEY]).layers)
-    size = sum(each[0, ..., 0, :].nbytes for layer in layers for each in (layer.keys, layer.values) if each.numel())
+@torch.no_grad()
+def _set_up(builder: EngineBuilder, verifier: Verifier, max_num_seqs: int, max_length: int, max_chunk: int) -> _Setup:
+    """Probe and plan on a full batch of one-token prompts, and make the target."""
+    traits = builder.traits
+    warm_up = _prepare(traits, [[1]] * max_num_seqs, {"max_new_tokens": max_length - 1, **_PROMPT_SETTINGS})
+    probe = builder.probe(warm_up)
+    reason = reuse.unsupported_reason(traits, warm_up, max_length)
+    is_paged = probe.is_native and not traits.boundaries(0).lie_within(0, max_length)
+    sample = None if is_paged else probe.prefill(with_hidden_states=bool(builder.layers))
+    conditions = sample.conditions(max_length - 1) if sample else {"model_kwargs": warm_up.model_kwargs}
+    conditions |= {"verifier": verifier, "shares_noise": verifier.shares_noise, "settings_by_request": True}
+    plan = builder.plan(probe, batch_size=max_num_seqs, **conditions)
+
+    reason = reason or probe.verdict.blocks or probe.verdict.chunks
+    if builder.factory.engine.prefix_cache and reason:
+        warnings.warn(f"The target does not use the prefix cache: {reason}.", stacklevel=1)
+    uses_prefixes = bool(builder.factory.engine.prefix_cache) and not reason
+
+    if sample is None:
+        paged = builder.paged_target(uses_prefixes)
+        builder.pass_layers(len(paged.runner.groups) + 1)
+        request_bytes = partial(paged.runner.cache.peak_bytes, step=max_chunk)
+        return _Setup(plan, paged, paged.runner.decoder.vocab_size, uses_prefixes, request_bytes)
+    builder.pass_layers(len(sample.hidden_states[-1]) if sample.hidden_states else 0)
+    size = RowSize.of(sample)
+    settings = {"max_new_tokens": 1, **_PROMPT_SETTINGS}
+    source = PromptSource(lambda ids: _prepare(traits, [ids], settings), builder.pool, size, splits_prompts=not reason)
+    prefixes = builder.row_prefixes() if uses_prefixes else None
+    target = RowTarget(traits, builder.factory, plan, builder.layers, prefixes, source)
+    return _Setup(plan, target, sample.logits.shape[-1], uses_prefixes, lambda length: size.batch_bytes([length]))
+
+
+def _free_memory(traits: ModelTraits) -> int:
     device = traits.input_device
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
-    return int(_KV_SHARE * free / max(1, size))
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
 
 
 def _prepare(traits: ModelTraits, prompts: Sequence[Sequence[int]], settings: dict[str, Any]) -> PreparedCall:
@@ -126,9 +180,8 @@ def _prepare(traits: ModelTraits, prompts: Sequence[Sequence[int]], settings: di
         generation_config: Any,
         **rest: Any,
     ) -> PreparedCall:
-        encoder_inputs = ids if traits.is_encoder_decoder else None
         rest = compat.without_empty_media(model, rest)
-        return PreparedCall(input_ids, rest, generation_config, logits_processor, stopping_criteria, encoder_inputs)
+        return PreparedCall(input_ids, rest, generation_config, logits_processor, stopping_criteria, None)
 
     for name, value in settings.items():
         if isinstance(value, Tensor) or name in ("streamer", *compat.CACHE_KEYS):

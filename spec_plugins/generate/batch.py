@@ -18,6 +18,7 @@ from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.request import Request
 from spec_plugins.stats import publish
+from spec_plugins.target import Prompt
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p")
 # These are read by themselves, or mean nothing to continuous batching.
@@ -62,16 +63,19 @@ def generate_batch(
     with _evaluating(model), standalone_engine(model, assistant, slots, max_length, resources) as (engine, make):
         publish(engine.stats)
         order = []
+        prompts: dict[tuple[int, ...], Prompt] = {}  # requests that hold the same one share its prefill
         for index, ids in enumerate(inputs):
             for name in (*(f"req_{index}__child#{copy}" for copy in range(copies - 1)), f"req_{index}"):
                 order.append(output := GenerationOutput(name, list(ids), timestamps=[] if record_timestamps else None))
                 try:
-                    length = min(limit or max_length, max(1, max_length - len(ids)))
+                    length = limit or max(1, make.max_length - len(ids))
                     request = make(ids, None if seed is None else seed + len(order), max_new_tokens=length, **settings)
                 except ConfigError as error:
                     output.status, output.error = RequestStatus.FAILED, str(error)
                     continue
-                request.on_token, results[request] = _noting(request, output), output
+                request.prompt = prompts.setdefault(tuple(ids), request.prompt)
+                request.on_token = _noting(request, output)
+                results[request] = output
                 engine.add(request)
         with tqdm(total=len(results), disable=not progress_bar, unit="request") as bar:
             while engine.has_unfinished_requests:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from spec_plugins.config import AssistantConfig
@@ -13,20 +15,20 @@ from spec_plugins.engine.support import DEFAULT_NEW_TOKENS
 from spec_plugins.generate import report
 from spec_plugins.generate.attentions import add_attentions
 from spec_plugins.generate.output import OutputProcessor, has_observer
+from spec_plugins.generate.prefill import CallPrefill
 from spec_plugins.generate.scheduler import ColumnScheduler
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.plan import Feature
 from spec_plugins.plugins.resolve import resolve
-from spec_plugins.runner import prefix_reuse
-from spec_plugins.runner.parallel import ParallelRunner, Target, run_worker
-from spec_plugins.runner.prefix_reuse import PrefixReuse
+from spec_plugins.probe import Probe
 from spec_plugins.runner.ranks import Ranks
-from spec_plugins.runner.target import TargetRunner
 from spec_plugins.sampling.processors import is_stateless
 from spec_plugins.spec_decode.call import CallShape
 from spec_plugins.spec_decode.media import MediaPrompt
 from spec_plugins.stats import Speculation
+from spec_plugins.target import reuse
+from spec_plugins.target.sharded import ShardedTarget, follow
 from spec_plugins.utils.references import reaches
 
 
@@ -102,78 +104,78 @@ class Decoding:
             self.stats.target_passes += 1
         return output
 
+    @torch.no_grad()
     def _decode(self, builder: EngineBuilder, call: PreparedCall) -> tuple[dict[str, Any], tuple[Any, ...]]:
         """Return the model's inputs with the final cache, and what `OutputProcessor.finish` does, or () on a worker."""
         params, stats = call.params, self.stats
         verifier = resolve(self._config, params.do_sample, self._resources.plugins)[1]
         returns_cache = self._cache_is_given or bool(call.generation_config.return_dict_in_generate)
-        rows = call.requests(verifier)
-        stats.origins += [row.origins for row in rows]
-        reuse = self._prefix_reuse(builder, call)
-        spared, features = reuse.restore(call) if reuse else ([], {})
-        stats.cached_tokens += sum(spared)
-        plan, probe = builder.plan(
-            call,
-            reads_cache=self._cache_is_given and self._callbacks_hold_cache(call),
+        probe = builder.probe(call, reads_cache=self._cache_is_given and self._callbacks_hold_cache(call))
+        stateful = (type(processor).__name__ for processor in call.processors if not is_stateless(processor))
+        make_plan = partial(
+            builder.plan,
+            probe,
+            batch_size=len(call.ids),
             returns_cache=returns_cache,
             ids_on_other_device=call.ids.device != self._traits.input_device,
             verifier=verifier,
-            shares_noise=rows[0].noise is not None,
-            stateful_processor=next((type(each).__name__ for each in call.processors if not is_stateless(each)), None),
+            shares_noise=verifier.shares_noise and params.do_sample,
+            stateful_processor=next(stateful, None),
             has_observer=has_observer(call.criteria, self._streamer),
         )
-        report.note_paths(stats, plan, rows)
-        prefill = probe.prefill
-        prefill.hidden_states[:0] = [features] if features else []
-        shard = TargetRunner(range(len(rows)), prefill, plan, builder.factory, returns_cache, reuse)
+        prefilled = CallPrefill(builder, probe, call, returns_cache, self._uses_prefixes(call, probe)).run(make_plan)
+        plan, target = prefilled.plan, prefilled.target
         with probe.noting_faults(), ExitStack() as stack:
-            if self._ranks is not None and not self._ranks.is_driver:
-                run_worker(shard, self._ranks)
-                return prefill.model_kwargs, ()
-            target: Target = shard if self._ranks is None else stack.enter_context(ParallelRunner(shard, self._ranks))
             stack.callback(target.close, 0)  # the cache may be the caller's; the engine closes it if it gets that far
+            if self._ranks is not None and not self._ranks.is_driver:
+                follow(target, self._ranks)
+                return prefilled.model_kwargs, ()
+            if self._ranks is not None:
+                target = stack.enter_context(ShardedTarget(target, self._ranks))
+            rows = call.requests(prefilled.prompts, verifier)
+            stats.origins += [row.origins for row in rows]
+            stats.target_passes += 1
+            report.note_paths(stats, plan, rows)
             if slowdown := builder.slowdown(plan):
                 self._warn_once(slowdown)
-            output = OutputProcessor(call, prefill, self._streamer, on_host=plan.allows(Feature.DEVICE_VERIFY))
+            on_host = plan.allows(Feature.DEVICE_VERIFY)
+            output = OutputProcessor(call, prefilled.hidden_states, self._streamer, on_host)
             lockstep = len(rows) == 1 or not plan.allows(Feature.RAGGED)
             scheduler = ColumnScheduler(rows, call.processors, output, lockstep, returns_cache)
-            engine = builder.build(
-                plan, scheduler, prefill.logits.shape[-1], params.max_new_tokens, target, bool(reuse)
-            )
-            with closing(engine):
-                for row in rows:
+            layers = sorted({*builder.layers, *range(len(prefilled.hidden_states))})
+            vocab_size = len(prefilled.outputs[0].logits)
+            with closing(builder.build(plan, scheduler, vocab_size, params.max_new_tokens, target, layers)) as engine:
+                for row, num_cached in zip(rows, prefilled.num_cached, strict=True):
+                    row.num_cached = num_cached
                     scheduler.admit(row)
-                engine.add_prefilled(rows, prefill)
-                prefill.hidden_states.clear()  # a long prompt's are large
+                engine.start(prefilled.outputs)
+                prefilled.outputs.clear()  # a long prompt's hidden states are large
                 while engine.has_unfinished_requests:
                     engine.step()
             result = output.finish()
             report.note_counts(stats, call, rows, output.num_emitted)
             report.note_unused(stats, plan, builder.team, self._warn_once)
-        return prefill.model_kwargs, result
+        return prefilled.model_kwargs, result
 
     def _callbacks_hold_cache(self, call: PreparedCall) -> bool:
         cache = caches.self_attention(call.model_kwargs[compat.CACHE_KEY])
         return reaches([*call.processors, *call.criteria, self._streamer], [cache, *cache.layers])
 
-    def _prefix_reuse(self, builder: EngineBuilder, call: PreparedCall) -> PrefixReuse | None:
+    def _uses_prefixes(self, call: PreparedCall, probe: Probe) -> bool:
         """A cache that the caller passes takes the prefix cache's place, and then only the drafts use that."""
         if not self._config.engine.prefix_cache or self._cache_is_given:
-            return None
+            return False
         traits = self._traits
-        reason = (
-            (
-                (traits.is_sharded or traits.is_offloaded)
-                and "a change of its sharded or offloaded weights would not show"
-            )
-            or prefix_reuse.unsupported_model_reason(traits)
-            or prefix_reuse.unsupported_inputs_reason(traits, call, call.criteria.max_length)
-        )
-        if not reason:
-            return builder.prefix_reuse(builder.layers)
-        self.stats.reasons["prefix_cache"] = reason
-        self._warn_once(f"The target does not use the prefix cache: {reason}.")
-        return None
+        reason: str | None
+        if traits.is_sharded or traits.is_offloaded:
+            reason = "a change of its sharded or offloaded weights would not show"
+        else:
+            reason = reuse.unsupported_reason(traits, call, call.criteria.max_length)
+        reason = reason or probe.verdict.blocks or probe.verdict.chunks
+        if reason:
+            self.stats.reasons["prefix_cache"] = reason
+            self._warn_once(f"The target does not use the prefix cache: {reason}.")
+        return not reason
 
     def _new_builder(self) -> EngineBuilder:
         return EngineBuilder.on_every_rank(self._traits, self._config, self._shape, self._resources, self.stats)

@@ -9,7 +9,6 @@ from torch import Tensor
 from spec_plugins.engine.inputs import PreparedCall
 from spec_plugins.hf import compat
 from spec_plugins.request import Request
-from spec_plugins.runner.prefill import Prefill
 from spec_plugins.sampling.criteria import are_predictable, take_host_ids
 from spec_plugins.utils.transfers import to_device
 
@@ -20,7 +19,7 @@ def has_observer(criteria: Any, streamer: Any) -> bool:
 
 
 class OutputProcessor:
-    def __init__(self, call: PreparedCall, prefill: Prefill, streamer: Any, on_host: bool) -> None:
+    def __init__(self, call: PreparedCall, prompt_states: Sequence[Tensor], streamer: Any, on_host: bool) -> None:
         """`on_host` moves the ids to the host, where reading them needs no sync, unless a criterion may mind."""
         params, criteria = call.params, call.criteria
         self._device, self._criteria, self._streamer = call.ids.device, criteria, streamer
@@ -32,7 +31,7 @@ class OutputProcessor:
         self.pad_token = (compat.pad_token(call.generation_config) or 0) if pads else None
         self._scores: tuple[Tensor, ...] | None = () if params.output_scores else None
         self._logits: tuple[Tensor, ...] | None = () if params.output_logits else None
-        self._hidden_states = [prefill.hidden_states[-1] or None] if params.output_hidden_states else None
+        self._hidden_states = [tuple(prompt_states) or None] if params.output_hidden_states else None
 
     def emit_column(self, rows: Sequence[Request]) -> list[bool]:
         """Append the next column, with padding for a row that has none. Return which rows the criteria stop."""

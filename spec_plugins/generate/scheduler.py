@@ -23,7 +23,7 @@ class ColumnScheduler(Scheduler):
     def __init__(
         self, rows: Sequence[Request], processors: Any, output: OutputProcessor, lockstep: bool, returns_cache: bool
     ) -> None:
-        super().__init__(len(rows))
+        super().__init__()
         self._rows, self._processors, self._output, self._lockstep = rows, processors, output, lockstep
         # Plain decoding feeds a stopped row pad tokens. That matters only where a processor or the cache shows it.
         self._feeds_padding = lockstep or returns_cache

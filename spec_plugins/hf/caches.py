@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCache
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache, StaticCache
 
 from spec_plugins.hf import compat
 
@@ -51,6 +51,43 @@ def map_cross_attention(cache: Any, function: Callable[[Tensor], Tensor]) -> Any
     for layer in filter(compat.holds_keys, cross.layers):
         layer.keys, layer.values = function(layer.keys), function(layer.values)
     return pair
+
+
+def shallow_copy(cache: Any) -> Any:
+    """Return a self-attention cache with layer objects of its own, which share the original's tensors."""
+    twin = copy.copy(cache)
+    twin.layers = list(map(copy.copy, cache.layers))
+    return twin
+
+
+def contents(layer: Any, length: int) -> tuple[Tensor, Tensor, int]:
+    """Return the keys and values of a layer that has read `length` tokens, and the first position that it holds."""
+    keys, values = layer.keys[..., :length, :], layer.values[..., :length, :]
+    return keys, values, length - keys.shape[-2]
+
+
+def num_held(cache: Any, index: int) -> int:
+    """Return how many tokens a layer has read."""
+    return int(cache.layers[index].get_seq_length()) if index < len(cache.layers) else 0
+
+
+def extend(cache: Any, index: int, start: int, keys: Tensor, values: Tensor) -> None:
+    """Append the positions from `start` on to a layer. Its sliding window has passed any that it lacks before them."""
+    cache.layers += [DynamicLayer() for _ in range(index + 1 - len(cache.layers))]
+    num_skipped = start - num_held(cache, index)
+    cache.layers[index].update(keys, values)
+    compat.count_dropped_positions(cache.layers[index], num_skipped)
+
+
+def is_recurrent_layer(layer: Any) -> bool:
+    """Return whether a layer has recurrent or convolution states, and no keys."""
+    return type(layer).__name__ == "LinearAttentionLayer"
+
+
+def is_hybrid(cache: Any) -> bool:
+    """Return whether the layers are attention layers and recurrent ones, with no layer that is both."""
+    types = _layer_types(self_attention(cache))
+    return types - _ATTENTION == {"LinearAttentionLayer"} and bool(types & _ATTENTION - {"DummyLayer"})
 
 
 def is_recurrent(cache: Any) -> bool:

@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
+from functools import wraps
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnly
 CACHE_KEY = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
 CACHE_KEYS = ("cache", "past_key_values", "cache_params")  # what a caller may write
 PASS_MODULES = activations, masking_utils, sdpa_attention  # the files that every model's pass goes through
+
+StateName = tuple[str, int]  # "conv_states" or "recurrent_states", and which of a layer's it is
 
 # These call the standard `generate`, once or several times, and pass on the keywords that they do not know.
 _OUTER_LOOPS = {"WhisperGenerationMixin.generate"}
@@ -55,13 +59,6 @@ def without_empty_media(model: Any, model_kwargs: Mapping[str, Any]) -> dict[str
         if not (differences if mask is None else differences * mask[:, -differences.shape[1] :]).any():
             kept["position_ids"] = kept["position_ids"][0]
     return {name: value for name, value in kept.items() if name not in types}
-
-
-def without_tensors(generation_config: Any) -> Any:
-    """Return a copy that can go to another device's process. `prefill` needs none of the special tokens."""
-    config = copy.copy(generation_config)
-    vars(config).update({name: None for name, value in vars(config).items() if isinstance(value, Tensor)})
-    return config
 
 
 def stop_strings_as_criterion(settings: Any, named: dict[str, Any]) -> dict[str, Any]:
@@ -99,6 +96,15 @@ def pad_token(generation_config: Any) -> int | None:
 def prefill(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
     """Plain decoding's own pass over the prompt."""
     return model._prefill(ids, generation_config, model_kwargs)
+
+
+def prefill_inputs(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return what that pass would hand to `forward`, if it read the prompt in one chunk."""
+    twin, config = copy.copy(model), copy.copy(generation_config)
+    capture = wraps(model.forward)(lambda **inputs: inputs)  # transformers reads the signature
+    vars(twin).update(forward=capture, _compiled_call_impl=None, _forward_hooks=OrderedDict())
+    config.prefill_chunk_size = None
+    return prefill(twin, ids, config, dict(model_kwargs))
 
 
 def for_another_prompt(generation_config: Any) -> Any:
@@ -200,8 +206,10 @@ def global_hook_tables() -> list[dict[int, Any]]:
     return [torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks]
 
 
-def has_global_hooks() -> bool:
-    return any(global_hook_tables())
+def has_global_hooks(count_observers: bool = True) -> bool:
+    """The observers are those with which PyTorch's counters follow a pass. They change nothing."""
+    sources = {getattr(hook, "__module__", None) for table in global_hook_tables() for hook in list(table.values())}
+    return bool(sources if count_observers else sources - {"torch.utils.module_tracker"})
 
 
 def uncompiled(model: Any) -> Any:
@@ -255,6 +263,31 @@ def count_dropped_positions(layer: Any, count: int) -> None:
     if count:
         name = "cumulative_length_int" if hasattr(layer, "cumulative_length_int") else "cumulative_length"
         setattr(layer, name, getattr(layer, name) + count)
+
+
+def states(layer: Any) -> dict[StateName, Tensor]:
+    """Return a cache layer's convolution and recurrent states, each [batch, ...]."""
+    tables = {kind: getattr(layer, kind, {}) for kind in ("conv_states", "recurrent_states")}
+    return {(kind, index): state for kind in tables for index, state in tables[kind].items() if state is not None}
+
+
+def set_states(layer: Any, new_states: Mapping[StateName, Tensor], length: int) -> None:
+    """Give a layer its own copies of states that have read `length` tokens. A pass overwrites them in place."""
+    changed: dict[str, Any] = {name: dict(value) for name, value in vars(layer).items() if isinstance(value, dict)}
+    for (kind, index), state in new_states.items():
+        changed[kind][index] = state.clone()
+    if hasattr(layer, "cumulative_length_linear"):
+        changed["cumulative_length_linear"] = torch.full_like(layer.cumulative_length_linear, length)
+    vars(layer).update(changed)
+
+
+def recorded_state(layer: Any, name: StateName, num_undone: int) -> Tensor:
+    """Return a state of a recording layer, as it was so many tokens ago."""
+    kind, index = name
+    if kind == "conv_states":
+        stop = layer.conv_states[index].shape[-1] - num_undone
+        return layer.conv_states[index][..., stop - layer.conv_kernel_size[index] : stop]
+    return layer.recurrent_states_history[index][-num_undone] if num_undone else layer.recurrent_states[index]
 
 
 def start_recording(layer: Any) -> None:

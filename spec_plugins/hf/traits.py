@@ -134,6 +134,12 @@ class ModelTraits:
         return compat.has_global_hooks() or any(map(compat.forward_hooks, self.modules))
 
     @cached_property
+    def has_dropout(self) -> bool:
+        """Whether a module in training mode has a dropout rate above zero."""
+        settings = (setting for module in self.modules if module.training for setting in vars(module).items())
+        return any(isinstance(rate, float) and rate > 0 for name, rate in settings if name == "p" or "drop" in name)
+
+    @cached_property
     def has_adapters_by_row(self) -> bool:
         """Whether peft's hooks hand the layers a value for each row, as they do for `adapter_names`."""
         hooks = (hook for module in self.modules for hook in list(module._forward_pre_hooks.values()))
@@ -153,6 +159,11 @@ class ModelTraits:
     @cached_property
     def is_recurrent(self) -> bool:
         return caches.is_recurrent(self.default_cache)
+
+    @cached_property
+    def is_hybrid(self) -> bool:
+        """Whether it mixes attention layers with recurrent ones in such a way that each row can have its own length."""
+        return caches.is_hybrid(self.default_cache) and self.supports_ragged_rows and not self.is_encoder_decoder
 
     @cached_property
     def index_group_sizes(self) -> frozenset[int]:

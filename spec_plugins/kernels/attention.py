@@ -1,14 +1,15 @@
 """Checked calls of the attention kernel, for the native runner and in place of PyTorch's own attention."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from spec_plugins.kernels import native
-from spec_plugins.kernels.formats import FLOAT_FORMATS
+from spec_plugins.kernels.formats import BLOCK_SIZE, FLOAT_FORMATS
+from spec_plugins.kernels.kv_views import LayerCache
 from spec_plugins.kernels.operands import Operand, Strided, float_field, require
 from spec_plugins.kernels.program import Call, Count, Replay
 
@@ -22,50 +23,85 @@ def lanes_for(*widths: int) -> int:
     """Return the most lanes that divide all `widths`."""
     cpu = native.cpu()
     assert cpu is not None
-    require((lanes := math.gcd(cpu.lanes, *widths)) >= 4, "heads whose size is a multiple of 4")
+    lanes = math.gcd(cpu.lanes, *widths)
+    require(lanes >= 4, "heads and rotations whose size is a multiple of 4")
     return lanes
 
 
 class Spans:
     """Runs of a pass's tokens, each in one row of the batch. The kernel indexes with them, so only `assign` writes."""
 
-    def __init__(self, tokens: int, rows: int, group: int) -> None:
+    def __init__(self, tokens: int, rows: int, group: int, max_keys: int) -> None:
         """`group` query heads share a key head."""
-        self.tokens, self.rows, self.group, self.max_len = tokens, rows, group, max(1, _QUERIES // group)
-        self._table = np.zeros((tokens, 3), dtype=np.int64)
-        self.operand, self.count = Operand(torch.from_numpy(self._table)), Count(tokens)
+        self.tokens = tokens
+        self.rows = rows
+        self.group = group
+        self.count = Count(tokens)
+        self.length = Count(max_keys)  # the keys of the longest row
+        self._max_len = max(1, _QUERIES // group)
+        self._table = np.zeros((tokens, 4), dtype=np.int64)
+        self.operand = Operand(torch.from_numpy(self._table))
 
-    def assign(self, runs: Iterable[tuple[int, int]]) -> None:
-        """Each run is a row and its number of tokens, in the order of the pass."""
-        spans, first = [], 0
-        for row, count in runs:
-            require(0 <= row < self.rows and 0 < count <= self.tokens - first, "tokens and rows that exist")
-            spans += [(first + at, min(self.max_len, count - at), row) for at in range(0, count, self.max_len)]
+    def assign(self, runs: Sequence[tuple[int, int]], is_causal: bool) -> None:
+        """`runs` has each row's number of tokens and of keys. If `is_causal`, its tokens are the last of its keys."""
+        spans = []
+        first = 0
+        for row, (count, num_keys) in enumerate(runs):
+            require(row < self.rows and 0 < count <= self.tokens - first, "tokens and rows that exist")
+            require(num_keys >= (count if is_causal else 1), "keys for each token")
+            for start in range(0, count, self._max_len):
+                stop = min(count, start + self._max_len)
+                spans.append((first + start, stop - start, row, num_keys - count + stop if is_causal else num_keys))
             first += count
+        self.length.set(max(num_keys for _, num_keys in runs))
         self.count.set(len(spans))
         self._table[: len(spans)] = spans
 
-    def scratch_bytes(self, length: int, size: int) -> int:
-        return 4 * (MASK_SLACK * (size + 1) + self.max_len * self.group * (3 * MASK_SLACK + size + length))
+    def scratch_bytes(self, size: int) -> int:
+        query_floats = 3 * MASK_SLACK + size + self.length.limit
+        return 4 * (MASK_SLACK * (size + 1) + self._max_len * self.group * query_floats)
 
 
-def attend(x: Operand, cache: tuple[Strided, ...], mask: Strided, spans: Spans, length: Count, *scales: float) -> Call:
-    """Replace each query in `x` [tokens, heads, size] by its result. `scales` are the scores' factor and soft cap.
+def attend_paged(
+    x: Operand, cache: LayerCache, block_tables: Operand, mask: Strided, spans: Spans, scale: float, soft_cap: float
+) -> Call:
+    """Replace each query in `x` [tokens, heads, size] by its result. `block_tables` has a row for each of `spans`."""
+    table_width = spans.length.limit // BLOCK_SIZE
+    require(x.sizes(3)[2] == cache.head_size and spans.length.limit % BLOCK_SIZE == 0, "whole heads and blocks")
+    tables = block_tables.expect(torch.long, spans.rows, table_width), table_width
+    strides = 0, cache.head_stride, cache.head_size
+    storage = cache.key_base, *strides, cache.value_base, *strides, *tables
+    return _attend(x, cache.dtype, cache.heads, True, storage, mask, spans, scale, soft_cap)
 
-    `cache` is the keys and the values, [rows, key heads, positions, size]. `mask` is [tokens, heads, positions].
-    """
-    (tokens, heads, size), (keys, values) = x.sizes(3), cache
-    require(len(keys.shape) == 4 and keys.dtype in FLOAT_FORMATS, "float keys of four dimensions")
-    key_heads, positions = keys.shape[1:3]
-    for each in cache:
-        each.expect(keys.dtype, spans.rows, key_heads, positions, size)
-    mask.expect(torch.float32, tokens, heads, mask.shape[-1])
-    require(length.limit <= min(positions, mask.shape[-1] - MASK_SLACK), "keys and a mask for each position")
+
+def attend_rows(x: Operand, keys: Strided, values: Strided, mask: Strided, spans: Spans, scale: float) -> Call:
+    """The same for `keys` and `values` [rows, key heads, positions, size] with any strides."""
+    require(len(keys.shape) == 4, "keys of four dimensions")
+    key_heads = keys.shape[1]
+    for operand in (keys, values):
+        operand.expect(keys.dtype, spans.rows, key_heads, spans.length.limit, x.sizes(3)[2])
+    storage: Call = keys, *keys.strides, values, *values.strides, 0, 0
+    return _attend(x, keys.dtype, key_heads, False, storage, mask, spans, scale, 0.0)
+
+
+def _attend(
+    x: Operand,
+    dtype: torch.dtype,
+    key_heads: int,
+    is_paged: bool,
+    storage: Call,
+    mask: Strided,
+    spans: Spans,
+    *scales: float,
+) -> Call:
+    """`mask` is [tokens, heads, positions]. `scales` are the scores' factor and their soft cap."""
+    tokens, heads, size = x.sizes(3)
+    require(dtype in FLOAT_FORMATS, "float keys")
     require((spans.tokens, spans.group * key_heads) == (tokens, heads), "whole groups of query heads")
-    operator = native.compiled("attention", FLOAT_FORMATS[keys.dtype], size, lanes_for(size))["attend"]
-    sizes = spans.operand, spans.count, heads, key_heads
-    stored: Call = keys, *keys.strides, values, *values.strides, length, mask, *mask.strides
-    return operator, x, *sizes, *stored, *map(float_field, scales)
+    mask.expect(torch.float32, tokens, heads, spans.length.limit + MASK_SLACK)
+    operator = native.compiled("attention", FLOAT_FORMATS[dtype], size, lanes_for(size), is_paged)["attend"]
+    sizes = spans.operand, spans.count, heads, key_heads, spans.length
+    return operator, x, *sizes, *storage, mask, *mask.strides, *map(float_field, scales)
 
 
 class EagerAttention:
@@ -116,14 +152,12 @@ class _Prepared:
         self._queries = queries.transpose(1, 2)
         self._mask = torch.from_numpy(added[..., :length].transpose(0, 2, 1, 3))
         self._cache = Strided(key), Strided(value)
-        spans = Spans(rows * count, rows, heads // key.shape[1])
-        spans.assign((row, count) for row in range(rows))
+        spans = Spans(rows * count, rows, heads // key.shape[1], length)
+        spans.assign([(count, length)] * rows, is_causal=False)
         mask = Strided(torch.from_numpy(added.reshape(rows * count, mask_heads, -1)).expand(-1, heads, -1))
-        scales = size**-0.5 if scale is None else scale, 0.0
-        call = attend(
-            Operand(queries).view(rows * count, heads, size), self._cache, mask, spans, Count(length), *scales
-        )
-        self._replay = Replay([call], spans.scratch_bytes(length, size))
+        x = Operand(queries).view(rows * count, heads, size)
+        call = attend_rows(x, *self._cache, mask, spans, size**-0.5 if scale is None else scale)
+        self._replay = Replay([call], spans.scratch_bytes(size))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         self._replay.rebind(self._cache[0], key)

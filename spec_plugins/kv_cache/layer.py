@@ -1,5 +1,6 @@
 """One attention layer's keys and values, in buffers that grow in place."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
+
+from spec_plugins.hf import caches
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels.formats import BLOCK_SIZE
 
 _HEADROOM = 256
 
@@ -31,10 +36,12 @@ class GrowingLayer(DynamicLayer):
     @classmethod
     def from_hf_layer(cls, original: Any, length: int, window: int | None) -> "GrowingLayer":
         """Take over what a dynamic or static layer holds. `window` is the model's."""
-        keys, values = original.keys[..., :length, :], original.values[..., :length, :]
+        if isinstance(original, cls):
+            return copy.copy(original)
+        keys, values, start = caches.contents(original, length)
         # The original's limit may be a static length below the window. If it is above, the caller gets as much back.
         window = max(window, original.get_max_length()) if window and original.is_sliding else None
-        layer = cls(window, length - keys.shape[-2])
+        layer = cls(window, start)
         layer.update(keys, values)
         if type(original) is DynamicLayer:  # so the prompt is held once, and no interrupt can find the original empty
             original.keys, original.values = layer.keys, layer.values
@@ -69,7 +76,9 @@ class GrowingLayer(DynamicLayer):
         """Make the buffers reach position `stop`. New ones leave behind what no window can reach any more."""
         if self.kv_buffers and self.start + self.kv_buffers[0].shape[-2] >= stop:
             return
-        start = self.start if self.window is None else max(self.start, self.committed_len - self.window)
+        start = self.start
+        if self.window is not None:  # the prefix cache takes the window's first block whole
+            start = max(start, self.committed_len - self.window - BLOCK_SIZE)
         size = _capacity(stop - start)
         allocate = Tensor.new_zeros if len(like[0]) > 1 else Tensor.new_empty  # a mask does not hide a NaN in a gap
         buffers = tuple(allocate(each, (*each.shape[:-2], size, each.shape[-1])) for each in like)
@@ -132,6 +141,15 @@ class GrowingLayer(DynamicLayer):
         sources = (positions - shifts * (positions < self.end) - self.start).clamp_min(0)
         rows = torch.arange(len(shifts), device=shifts.device)[:, None]
         return [buffer.transpose(1, -2)[rows, sources].transpose(1, -2) for buffer in self.kv_buffers]
+
+
+def growing_cache(traits: ModelTraits) -> Any:
+    """Return the model's default cache, empty, with attention layers that grow in place."""
+    cache = caches.default(traits.model)
+    for index, layer in enumerate(cache.layers):
+        if isinstance(layer, DynamicLayer):
+            cache.layers[index] = GrowingLayer(traits.cache_windows[index])
+    return cache
 
 
 def _capacity(length: int) -> int:

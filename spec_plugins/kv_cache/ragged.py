@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from spec_plugins.errors import UnsupportedError
-from spec_plugins.hf import compat
+from spec_plugins.hf import caches, compat
 from spec_plugins.kv_cache.layer import GrowingLayer
 from spec_plugins.kv_cache.slab import BufferShape, KVSlab
 from spec_plugins.utils.transfers import to_device
@@ -25,10 +25,9 @@ KVBuffers = Sequence[tuple[Tensor, ...]]  # each layer's keys and values, [batch
 
 
 class RaggedKVCache:
-    """Implements `KVCache`, and lends its buffers to the runners that write into them directly."""
+    """Implements `RowCache`, and lends its buffers to the runners that write into them directly."""
 
     is_ragged = True
-    min_length = 0
 
     def __init__(self, hf_cache: Any, lengths: dict[int, int], original: Any = None) -> None:
         self.hf_cache, self.lengths, self._original = hf_cache, lengths, original
@@ -57,6 +56,9 @@ class RaggedKVCache:
     @property
     def max_length(self) -> int:
         return max(self.lengths.values())
+
+    def can_truncate(self, lengths: Mapping[int, int]) -> bool:
+        return True
 
     def num_dropped(self, slot: int) -> int:
         """Return how many of the slot's first positions a sliding window has lost. The buffers may still span them."""
@@ -117,24 +119,20 @@ class RaggedKVCache:
         return rows
 
     def fork(self) -> "RaggedKVCache":
-        hf_cache = copy.copy(self.hf_cache)
-        hf_cache.layers = [copy.copy(layer) for layer in self.hf_cache.layers]
-        fork = RaggedKVCache(hf_cache, dict(self.lengths))
-        fork._slab = self._slab
+        fork = copy.copy(self)
+        fork.hf_cache = caches.shallow_copy(self.hf_cache)
+        fork.lengths = dict(self.lengths)
         return fork
 
     def write_back(self, length: int) -> None:
-        self._original.layers += [DynamicLayer() for _ in self.hf_cache.layers[len(self._original.layers) :]]
-        for original, layer in zip(self._original.layers, self.hf_cache.layers, strict=True):
-            if layer is not original:
-                held = int(original.get_seq_length())
-                first = max(held, layer.start)
+        for index, layer in enumerate(self.hf_cache.layers):
+            if isinstance(layer, GrowingLayer) and layer.kv_buffers:
+                first = max(caches.num_held(self._original, index), layer.start)
                 if first < length:
-                    original.update(*layer.span(first, length))
-                    compat.count_dropped_positions(original, first - held)
+                    caches.extend(self._original, index, first, *layer.span(first, length))
                 # Free one layer before the next is copied.
                 layer.kv_buffers = layer.with_spare_rows = ()
-                layer.keys, layer.values = original.keys, original.values
+                layer.keys, layer.values = self._original.layers[index].keys, self._original.layers[index].values
 
     def empty_original(self) -> None:
         """For a cache that no one will read. It shares the first buffers, and would keep them when outgrown."""

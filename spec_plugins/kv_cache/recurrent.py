@@ -14,14 +14,14 @@ _RECTANGULAR = "Recurrent states roll back only for the whole batch, so their ro
 
 
 class RecurrentStateCache:
-    """Implements `KVCache` for rows of one length. Each truncation drops the recorded past."""
+    """Implements `RowCache` for rows of one length. Each truncation drops the recorded past."""
 
     is_ragged = False
 
     def __init__(self, hf_cache: Any, lengths: dict[int, int], survives_errors: bool = False) -> None:
         """A cache that `survives_errors` copies its states before each pass, and restores them if the pass raises."""
         self.hf_cache, self.lengths, self._survives_errors = hf_cache, lengths, survives_errors
-        self.min_length = self.max_length
+        self._min_length = self.max_length
         self._saved_length: int | None = None  # before the last pass
         self._saved_layers: list[Any] = []
         for layer in hf_cache.layers:
@@ -52,6 +52,9 @@ class RecurrentStateCache:
         if count > num_undoable:  # a draft model is catching up, and will not go back
             self.truncate(self.lengths)
 
+    def can_truncate(self, lengths: Mapping[int, int]) -> bool:
+        return min(lengths.values()) >= self._min_length
+
     def truncate(self, lengths: Mapping[int, int], committed_len: int = 0) -> None:
         length, current = max(lengths.values()), self.max_length
         if length == self._saved_length:  # Mamba overwrites the first state that it records
@@ -59,7 +62,8 @@ class RecurrentStateCache:
             current = length
         self.hf_cache.crop(length - current)
         self._saved_length, self._saved_layers = None, []
-        self.lengths, self.min_length = dict.fromkeys(self.lengths, length), length
+        self.lengths = dict.fromkeys(self.lengths, length)
+        self._min_length = length
 
     def commit_path(self, paths: Mapping[int, Sequence[int]]) -> None:
         raise UnsupportedError(_RECTANGULAR)

@@ -6,7 +6,7 @@ A block must get the logits of single steps, in the right shape, and a rollback 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import astuple, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ import torch
 from spec_plugins.errors import ForwardError, describe
 from spec_plugins.hf import code, compat, hooks
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.kernels.routing import routed
+from spec_plugins.models.decoder import Decoder
 from spec_plugins.plan import Verdict
 from spec_plugins.probe import description, samples
 from spec_plugins.probe.checks import STEPS, WIDE, Trial
@@ -23,11 +23,11 @@ from spec_plugins.probe.samples import Sample
 from spec_plugins.probe.stand_in import can_be_shallow, stand_in
 from spec_plugins.quantization import coupling
 from spec_plugins.runner.factory import RunnerFactory
-from spec_plugins.runner.native_prefill import cache_mismatch
-from spec_plugins.runner.prefill import ModelInputs, prefill
+from spec_plugins.runner.prefill import ModelInputs, Prefill, prefill
 from spec_plugins.runner.ranks import Ranks
 from spec_plugins.sampling.processors import is_stateless
 from spec_plugins.stats import Speculation, timed
+from spec_plugins.target import cache_adapter
 from spec_plugins.utils.generators import OwnGenerators
 
 _LONG = 1024  # the long sample has this many, times a power of 4, so that most calls share its verdict
@@ -42,11 +42,10 @@ class _Untried(Exception):
 
 
 class Probe:
-    """Runs one call's `prefill`, which shows the attributes that are state, then probes.
+    """The trial of one call's model. Its verdicts in `cache` last while the code and settings stay the same.
 
-    A model that suits the native runner has no state. It gets only the check in `description`, and gets it
-    before the prefill, which that runner makes.
-    The verdicts in `cache` outlive the call, while the model's code and settings stay the same.
+    A model that suits the native runner has no state, and gets only the check in `description`. For code from the hub,
+    run `prefill` before reading `verdict`: that pass shows which attributes are state.
     """
 
     def __init__(
@@ -56,33 +55,47 @@ class Probe:
         inputs: ModelInputs,
         max_new_tokens: int,
         reads_cache: bool,
-        with_hidden_states: bool,
-        skip_padding: bool,
         stats: Speculation,
         cache: dict[Any, Any],
     ) -> None:
         """`reads_cache` says that a processor, a criterion or a streamer holds the cache that the caller gave."""
-        engine = factory.engine
-        self._traits, self._engine, self._inputs, self._stats, self._cache = traits, engine, inputs, stats, cache
+        self._traits = traits
+        self._factory = factory
+        self._engine = factory.engine
+        self._inputs = inputs
+        self._stats = stats
+        self._cache = cache
         self._key: Hashable = None  # of this call's verdicts; None if a known fault made probing needless
+        self._has_run = False
         with timed(stats, "setup"):
             self._length = samples.prompt_end(inputs) + max_new_tokens
-            self._is_custom, self._has_run = code.is_custom(traits.modules, traits.model), False
+            self._is_custom = code.is_custom(traits.modules, traits.model)
             # Unknown code may keep state in its attributes, and may depend on the size of a pass, as a capacity does.
             self._facts_before = code.facts(traits) if self._is_custom else None
             self._rows = len(inputs.ids) if self._is_custom else min(2, len(inputs.ids))
-            fault = self._known_fault(reads_cache)
-            plan = factory.plan(traits, inputs.model_kwargs)
-            native = None if fault else factory.decoder(traits, plan)
-            mismatch = self._native_mismatch(native) if native else None
-            native = None if mismatch else native
-            call = None if native or fault else samples.snapshot(traits.model, inputs)
-        with timed(stats, "prompt"):
-            kernels = "off" if fault else engine.kernels
-            with nullcontext() if fault else factory.prefill_context(traits, plan):
-                self.prefill = prefill(traits, kernels, inputs, with_hidden_states, native, skip_padding)
-        with timed(stats, "setup"):
-            self.verdict = replace(self._verdict(call), native=mismatch) if call else Verdict(blocks=fault)
+            self._fault = self._known_fault(reads_cache)
+            self._plan = factory.plan(traits, inputs.model_kwargs)
+            decoder = None if self._fault else factory.decoder(traits, self._plan)
+            self._mismatch = self._native_mismatch(decoder) if decoder else None
+            self.is_native = decoder is not None and not self._mismatch
+            self._call = None if self.is_native or self._fault else samples.snapshot(traits.model, inputs)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        if self._call is None:
+            return Verdict(blocks=self._fault)
+        with timed(self._stats, "setup"):
+            return replace(self._verdict(self._call), native=self._mismatch)
+
+    def prefill(self, with_hidden_states: bool) -> Prefill:
+        """Run transformers' own pass over the call's prompts."""
+        with timed(self._stats, "prompt"), self.prefill_context():
+            return prefill(
+                self._traits, "off" if self._fault else self._engine.kernels, self._inputs, with_hidden_states
+            )
+
+    def prefill_context(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._fault else self._factory.prefill_context(self._traits, self._plan)
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:
@@ -109,7 +122,8 @@ class Probe:
         return None
 
     def _native_mismatch(self, decoder: Decoder) -> str | None:
-        if reason := cache_mismatch(decoder, self._inputs.model_kwargs.get(compat.CACHE_KEY), len(self._inputs.ids)):
+        given = self._inputs.model_kwargs.get(compat.CACHE_KEY)
+        if reason := cache_adapter.mismatch(decoder, given, len(self._inputs.ids)):
             return reason
         key = "native", hash(frozenset(code.facts(self._traits)))
         if (verdict := self._cache.get(key)) is None:

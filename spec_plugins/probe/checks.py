@@ -1,6 +1,7 @@
-"""Compare each kind of pass that speculation makes with plain decoding's single steps, through `TargetRunner`."""
+"""Compare each kind of pass that speculation makes with plain decoding's single steps, through `RowBatch`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ from spec_plugins.runner.prefill import Prefill, prefill
 from spec_plugins.runner.ranks import Ranks
 from spec_plugins.runner.static.context import StaticContext
 from spec_plugins.runner.static.workspaces import WorkspacePool
-from spec_plugins.runner.target import TargetRunner
 from spec_plugins.stats import Speculation
+from spec_plugins.target.row_batch import RowBatch
 
 WIDE = 32  # the longest block of `draft_tokens="auto"`
 STEPS = 3
@@ -61,10 +62,12 @@ class Trial:
         if may_hide_a_fault and (reason := _failure(self._check_early_layers, target, "a block")):
             return Verdict(blocks=reason)
 
-        def check(feature: Feature, method: Callable[[TargetRunner, str], None], on: TargetRunner, what: str) -> Any:
+        def check(feature: Feature, method: Callable[[RowBatch, str], None], on: RowBatch, what: str) -> Any:
             return _failure(method, on, what) if self._width >= 2 * STEPS and plan.allows(feature) else None
 
         is_batch = self._rows > 1
+        if is_batch and self._traits.is_hybrid:
+            target = self._after_one_block()
         ragged = check(Feature.RAGGED, self._check_ragged_rows, target, "rows of two lengths") if is_batch else None
         trees = None if ragged else check(Feature.TREES, self._check_tree, target, "a tree")
         static = None
@@ -77,11 +80,28 @@ class Trial:
                 static = check(Feature.TREES, self._check_tree, static_target, "a tree of static shape")
         changing = None
         if is_batch and self._thorough and not ragged:
-            target = self._start(Verdict())[0] if trees else target  # a check that fails may stop halfway
+            if trees or self._traits.is_hybrid:  # a check that fails may stop halfway
+                target = self._after_one_block()
             changing = check(Feature.LEAVE, self._check_smaller_batch, target, "a batch that a row has left")
-        return Verdict(ragged_rows=ragged, changing_batch=changing, trees=trees, static_shapes=static)
+        chunks = _failure(self._check_chunks, target, "a prompt in two chunks") if self._traits.is_hybrid else None
+        return Verdict(ragged_rows=ragged, changing_batch=changing, trees=trees, static_shapes=static, chunks=chunks)
 
-    def _check_blocks(self, target: TargetRunner, what: str) -> None:
+    def _after_one_block(self) -> RowBatch:
+        """Return a new batch, since recurrent states go back no further than their last pass."""
+        target = self._start(Verdict())[0]
+        self._forward(target, [row[: min(STEPS, self._width)] for row in self._text])
+        return target
+
+    def _check_chunks(self, _: RowBatch, what: str) -> None:
+        """A prompt takes a parallel scan, which may ignore the state that it starts from."""
+        first = prefill(self._traits, "off", self._sample.copy())
+        ids = torch.cat([first.ids, first.ids.new_tensor([row[:STEPS] for row in self._text])], dim=1)
+        model_kwargs = compat.continued(self._traits.model, first.model_kwargs, STEPS)
+        model_kwargs.setdefault("attention_mask", torch.ones_like(ids))
+        second = prefill(self._traits, "off", replace(self._sample, ids=ids, model_kwargs=model_kwargs))
+        self._compare(second.logits, self._steps[:, -1], f"it gives {what} other logits than single steps")
+
+    def _check_blocks(self, target: RowBatch, what: str) -> None:
         width = min(self._width, target.max_query_len)
         if (count := min(STEPS, width)) < 2:
             return
@@ -103,7 +123,7 @@ class Trial:
         self._truncate(target, width - 1)
         self._compare(wide[:, -1:], self._forward(target, [row[width - 1 : width] for row in self._text]), cause)
 
-    def _check_early_layers(self, _: TargetRunner, what: str) -> None:
+    def _check_early_layers(self, _: RowBatch, what: str) -> None:
         """Rounding builds up with depth, so the first layers' cached values show a fault that the logits would hide."""
         target, prefilled, _plan = self._start(Verdict())
         if min(self._width, target.max_query_len) >= STEPS:
@@ -113,13 +133,13 @@ class Trial:
             for ours, plain in zip(*map(_early_values, both), strict=True):
                 self._compare(ours, plain, f"it caches other values in {what} than in single steps", _EARLY_TOLERANCE)
 
-    def _check_ragged_rows(self, target: TargetRunner, what: str) -> None:
+    def _check_ragged_rows(self, target: RowBatch, what: str) -> None:
         """Let the first row run ahead, which leaves the others a gap in the cache."""
         target.truncate({row: 1 if row else STEPS for row in range(self._rows)}, 0)
         logits = self._forward(target, [row[1:STEPS] for row in self._text])
         self._compare(logits[1:], self._steps[1:, 1:], f"it gives {what} other logits than single steps")
 
-    def _check_tree(self, target: TargetRunner, what: str) -> None:
+    def _check_tree(self, target: RowBatch, what: str) -> None:
         """Give the second token a sibling before it, commit the path, and read the third."""
         self._truncate(target, 0)
         tree = self._forward(target, [[row[0], junk[1], row[1]] for row, junk in self._pairs()], parents=[-1, 0, 0])
@@ -127,7 +147,7 @@ class Trial:
         logits = torch.cat([tree[:, ::2], self._forward(target, [row[2:3] for row in self._text])], dim=1)
         self._compare(logits, self._steps, f"it gives {what} other logits than single steps")
 
-    def _check_smaller_batch(self, target: TargetRunner, what: str) -> None:
+    def _check_smaller_batch(self, target: RowBatch, what: str) -> None:
         """Remove the first row, which gives every other row a new index."""
         self._truncate(target, 1)
         target.free([0])
@@ -135,20 +155,22 @@ class Trial:
         logits = torch.stack([output.logits_of(row) for row in range(1, self._rows)])
         self._compare(logits, self._steps[1:, 1:2], f"it gives {what} other logits than the whole batch")
 
-    def _start(self, verdict: Verdict, static: bool = False) -> tuple[TargetRunner, Prefill, ExecutionPlan]:
+    def _start(self, verdict: Verdict, static: bool = False) -> tuple[RowBatch, Prefill, ExecutionPlan]:
         engine = EngineConfig(kernels="off", trees=self._engine.trees, static=static, auto_static=False)
         prefilled = prefill(self._traits, "off", self._sample.copy())
         known = prefilled.conditions(2 * STEPS)
-        plan = ExecutionPlan.make(Conditions(**known, engine=engine, verdict=verdict, settings_by_request=True))
+        plan = ExecutionPlan.make(
+            Conditions(**known, traits=self._traits, engine=engine, verdict=verdict, settings_by_request=True)
+        )
         factory = RunnerFactory(StaticContext(engine, WorkspacePool(), Speculation()), self._traits)
-        return TargetRunner(range(self._rows), prefilled, plan, factory, returns_cache=True), prefilled, plan
+        return RowBatch(range(self._rows), prefilled, plan, factory, returns_cache=True), prefilled, plan
 
-    def _forward(self, target: TargetRunner, blocks: Sequence[Sequence[int]], parents: Sequence[int] = ()) -> Tensor:
+    def _forward(self, target: RowBatch, blocks: Sequence[Sequence[int]], parents: Sequence[int] = ()) -> Tensor:
         trees = dict.fromkeys(range(self._rows), parents) if parents else {}
         output = target.forward(ForwardBatch(dict(enumerate(blocks)), trees))
         return torch.stack([output.logits_of(row) for row in range(self._rows)])
 
-    def _truncate(self, target: TargetRunner, length: int) -> None:
+    def _truncate(self, target: RowBatch, length: int) -> None:
         target.truncate(dict.fromkeys(range(self._rows), length), 0)
 
     def _pairs(self) -> list[tuple[list[int], list[int]]]:
@@ -169,7 +191,7 @@ def agree(logits: Tensor, expected: Tensor, tolerance: tuple[float, float]) -> b
     return bool(((logits - expected).norm(dim=-1) <= of_spread * spread + of_norm * expected.norm(dim=-1)).all())
 
 
-def _failure(check: Callable[[TargetRunner, str], None], target: TargetRunner, what: str) -> str | None:
+def _failure(check: Callable[[RowBatch, str], None], target: RowBatch, what: str) -> str | None:
     try:
         check(target, what)
     except (_Mismatch, ForwardError) as error:

@@ -1,6 +1,6 @@
-"""Check that the native runner, which follows a family's description, computes what the model's own forward does.
+"""Check that the native runner, which runs a builder's program, computes what the model's own forward does.
 
-Every layer's mask, rotation and activation is compared with its description. Then the layers run, as far as it takes to
+Every layer's mask, rotation and activation is compared with the program's. Then the layers run, as far as it takes to
 meet each kind of layer, and each is compared by itself: in the logits, one layer's fault may pass for rounding.
 
 Both run with float32 activations, whatever the weights' dtype, so that 16-bit rounding hides no difference. The sample
@@ -16,12 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_plugins.errors import describe
-from spec_plugins.hf.families import FAMILIES
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.blocks import Block
-from spec_plugins.kernels.decoder import Decoder, LayerCache
-from spec_plugins.kernels.decoder_weights import DecoderWeights
 from spec_plugins.kernels.quantized import IntegerLinear
+from spec_plugins.models.decoder import Decoder
 from spec_plugins.probe import samples
 from spec_plugins.probe.checks import FLOAT32_TOLERANCE, ROUGH_TOLERANCE, agree
 from spec_plugins.probe.stand_in import stand_in
@@ -46,7 +43,7 @@ def mismatch(traits: ModelTraits) -> str | None:
 def _structural_mismatch(traits: ModelTraits) -> str | None:
     """Run the model with layers that compute nothing, and only note what they are given."""
     model = _with_short_window(traits, shallow=False)
-    weights = DecoderWeights(ModelTraits(model))
+    decoder = Decoder(ModelTraits(model))
     given: list[dict[str, Any]] = []
 
     def note(hidden: Tensor, **inputs: Any) -> Tensor:
@@ -55,24 +52,23 @@ def _structural_mismatch(traits: ModelTraits) -> str | None:
 
     for layer in model.model.layers:
         layer.forward = note
-    hidden = torch.zeros((1, _TOKENS, weights.head.weight.K), device="cpu")
+    hidden = torch.zeros((1, _TOKENS, decoder.width), device="cpu")
     model.model(inputs_embeds=hidden, use_cache=False)
-    if len(given) != len(weights.layers):
+    if len(given) != len(decoder.attentions):
         return "the native runner would run another number of layers than its own forward"
 
     positions = torch.arange(_TOKENS, device="cpu")
     distances = positions[:, None] - positions
     values = torch.linspace(-12, 12, 97, device="cpu")
-    activation_name = FAMILIES[type(model).__name__].activation
-    for index, (layer, described, inputs) in enumerate(zip(model.model.layers, weights.layers, given, strict=False)):
+    steps = zip(model.model.layers, decoder.attentions, decoder.builder.activations, given, strict=False)
+    for index, (layer, described, (activation, operator), inputs) in enumerate(steps):
         visible = (distances >= 0) & (distances < (described.window or _TOKENS))
         mask = distances >= 0 if inputs["attention_mask"] is None else inputs["attention_mask"][0, 0]
         rotation = None if described.rope is None else model.model.rotary_emb(hidden, positions[None], *described.rope)
-        activated = getattr(layer.mlp, activation_name)(values.clone())
         agreements = {
             "mask": layer.self_attn.is_causal and torch.equal(mask if mask.dtype is torch.bool else mask == 0, visible),
             "rotation": rotation is None or all(map(torch.equal, rotation, inputs["position_embeddings"])),
-            "activation": torch.allclose(activated, _ACTIVATIONS[weights.activation](values), atol=2e-6),
+            "activation": torch.allclose(activation(values.clone()), _ACTIVATIONS[operator](values), atol=2e-6),
         }
         for part, agrees in agreements.items():
             if not agrees:
@@ -82,16 +78,9 @@ def _structural_mismatch(traits: ModelTraits) -> str | None:
 
 def _numerical_mismatch(traits: ModelTraits) -> str | None:
     model = _with_short_window(traits, shallow=True)
-    decoder = Decoder(ModelTraits(model))
-    decoder.weights.head.weight.keep_float32_inputs()
-    for described in decoder.weights.layers:
-        for linear in (*described.qkv, described.out, *described.gate_up, described.down):
-            linear.weight.keep_float32_inputs()
-    embeddings = decoder.embed(torch.tensor(samples.tokens(model, 1, _TOKENS, 0)[0], device="cpu")).float()
-    buffers = (embeddings.new_empty((2, 1, heads, _TOKENS, size)) for heads, size, _ in decoder.kv_shapes)
-    caches = [LayerCache(keys, values, 0) for keys, values in buffers]
-    positions, taps = torch.arange(_TOKENS, device="cpu"), range(len(caches))
-    logits, layer_inputs = decoder(embeddings, positions, [Block(0, 0, _TOKENS)], caches, range(_TOKENS), taps)
+    decoder = Decoder(ModelTraits(model), rounds_inputs=False)
+    embeddings = decoder.embed(samples.tokens(model, 1, _TOKENS, 0)[0]).float()
+    logits, layer_inputs = decoder.without_cache(embeddings, taps=range(len(decoder.attentions)))
 
     outputs: list[Tensor] = []
 

@@ -19,7 +19,7 @@ from spec_plugins.probe.stand_in import stand_in
 from spec_plugins.runner import calibration, cost_files, device_rates
 from spec_plugins.runner.costs import PASS_TOKENS
 from spec_plugins.runner.factory import RunnerFactory
-from spec_plugins.runner.interface import ForwardBatch, ModelRunner
+from spec_plugins.runner.interface import ForwardBatch, RowRunner
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.runner.static import graphs
 from spec_plugins.runner.static.buckets import WIDTHS
@@ -69,7 +69,7 @@ def _measure(original: ModelTraits, engine: EngineConfig) -> list[float] | None:
     """Run on a stand-in, so that no hook sees the passes and the model keeps no trace of them."""
     traits = ModelTraits(stand_in(original, shallow=False))
     factory, seconds = RunnerFactory(StaticContext(engine, WorkspacePool(), Speculation()), traits), list[float]()
-    runners: dict[int, ModelRunner] = {}  # by batch size; only the latest is kept
+    runners: dict[int, RowRunner] = {}  # by batch size; only the latest is kept
     try:
         for index, count in enumerate(PASS_TOKENS):
             if seconds and seconds[-1] > _STEEP * seconds[0]:
@@ -81,7 +81,7 @@ def _measure(original: ModelTraits, engine: EngineConfig) -> list[float] | None:
                 state = DecoderState.empty(traits, range(rows), {})
                 runners[rows] = factory.for_target(traits, state, factory.plan(traits, state.model_kwargs))
             with OwnGenerators() if traits.model.training else nullcontext():  # for dropout
-                if not runners[rows].state.cache.max_length:
+                if not runners[rows].cache.max_length:
                     runners[rows].forward(_batch(traits, rows, _CONTEXT))
                 found = device_rates.steady_seconds(partial(_pass, runners[rows], _batch(traits, rows, width)))
             if found is None:
@@ -98,6 +98,6 @@ def _batch(traits: ModelTraits, rows: int, width: int) -> ForwardBatch:
     return ForwardBatch({row: tokens[row::rows] for row in range(rows)})
 
 
-def _pass(runner: ModelRunner, batch: ForwardBatch) -> Tensor:
-    runner.state.cache.truncate(dict.fromkeys(batch.tokens, _CONTEXT))
+def _pass(runner: RowRunner, batch: ForwardBatch) -> Tensor:
+    runner.cache.truncate(dict.fromkeys(batch.tokens, _CONTEXT))
     return runner.forward(batch).logits

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from spec_plugins.config import Kernels
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, routing
-from spec_plugins.kernels.decoder_weights import linears
+from spec_plugins.kernels.graph import linear
 from spec_plugins.kernels.operands import Operand
 from spec_plugins.kernels.program import Count, Program
 from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
@@ -150,7 +150,7 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], is_
 
 def _native_products(layers: list[Any], rows: int) -> Callable[[], None]:
     """Return the products of `layers`, which have one shape, as the native runner makes them: in one program."""
-    weights, count = [linears(layer)[0].weight for layer in layers], Count(rows)
+    weights, count = [linear(layer).weight for layer in layers], Count(rows)
     x = torch.arange(rows * weights[0].K, dtype=torch.float32, device="cpu").sin().view(rows, -1)
     inputs, packed, y = map(Operand, (x, x.clone(), x.new_zeros((rows, weights[0].N))))
     return Program(call for w in weights for call in (w.pack(inputs, packed, count), w.product(packed, y, count))).run

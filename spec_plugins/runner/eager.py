@@ -20,6 +20,7 @@ from spec_plugins.utils.transfers import pad_tokens, to_device, upload
 class EagerRunner:
     def __init__(self, traits: ModelTraits, state: DecoderState, kernels: Kernels, is_target: bool = False) -> None:
         self.state = state
+        self.cache = state.cache
         self._traits, self._model, self._kernels = traits, traits.model, kernels
         self._routed = routed(traits, kernels)
         self._stepwise = is_target and traits.has_llm_int8  # a draft's block need not equal its single steps

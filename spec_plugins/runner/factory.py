@@ -1,19 +1,20 @@
 """Compose each model's runner from the eager one and the wrappers that the model can take."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from spec_plugins import models
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels import decoder_weights
-from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.kernels.operands import LayoutError
+from spec_plugins.kv_cache.block_pool import BlockPool
+from spec_plugins.models.decoder import Decoder
 from spec_plugins.plan import Conditions, ExecutionPlan, Feature
 from spec_plugins.runner.costs import ModelCost, TimePasses
 from spec_plugins.runner.eager import EagerRunner
-from spec_plugins.runner.interface import ModelRunner
-from spec_plugins.runner.native import NativeRunner
+from spec_plugins.runner.interface import RowRunner
+from spec_plugins.runner.native import NativeRowRunner, PagedRunner
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.runner.static.context import StaticContext
 from spec_plugins.runner.static.runner import StaticRunner, prompt_attention
@@ -58,7 +59,7 @@ class RunnerFactory:
         """Return why the native runner cannot take the model, if it cannot."""
         if traits not in self._decoders:
             try:
-                self._decoders[traits] = decoder_weights.unsupported_reason(traits) or Decoder(traits)
+                self._decoders[traits] = models.unsupported_reason(traits) or Decoder(traits)
             except (AttributeError, LayoutError) as error:
                 self._decoders[traits] = f"its layers do not fit the description ({str(error).rstrip('.')})"
         return found if isinstance(found := self._decoders[traits], str) else None
@@ -70,34 +71,46 @@ class RunnerFactory:
     def prefill_context(self, traits: ModelTraits, plan: ExecutionPlan) -> AbstractContextManager[Any]:
         return prompt_attention(traits) if plan.allows(Feature.STATIC) else nullcontext()
 
-    def for_target(self, traits: ModelTraits, state: DecoderState, plan: ExecutionPlan) -> ModelRunner:
+    def for_target(self, traits: ModelTraits, state: DecoderState, plan: ExecutionPlan) -> RowRunner:
         return self._wrap(EagerRunner(traits, state, self.engine.kernels, is_target=True), traits, plan, "target")
 
-    def for_draft(self, traits: ModelTraits, state: DecoderState) -> ModelRunner:
+    def for_draft(self, traits: ModelTraits, state: DecoderState) -> RowRunner:
         eager = EagerRunner(traits, state, self.engine.kernels)
         return self._wrap(eager, traits, self.plan(traits, state.model_kwargs), "draft")
 
-    def for_fork(self, runner: ModelRunner, traits: ModelTraits) -> ModelRunner:
-        """Wrap a fork of the target's runner, which is static already if it is to be."""
-        if traits not in self._fork_plans:
-            self._fork_plans[traits] = self.plan(traits, runner.state.model_kwargs)
-        return self._native(runner, traits, self._fork_plans[traits], "draft") or runner
+    def paged(self, traits: ModelTraits, part: str, pool: BlockPool, model_key: Hashable, **layout: Any) -> PagedRunner:
+        """Return a runner on `pool` for a model that `is_native`. `part` is "target" or "draft"."""
+        decoder = self._decoders[traits]
+        assert isinstance(decoder, Decoder)
+        note_path(self._stats, part, _NATIVE_PATHS[part], None)
+        return PagedRunner.on_pool(decoder, pool, model_key, **layout)
 
-    def _wrap(self, runner: ModelRunner, traits: ModelTraits, plan: ExecutionPlan, part: str) -> ModelRunner:
+    def fork_decoder(self, traits: ModelTraits, model_kwargs: Mapping[str, Any]) -> Decoder | None:
+        """Return the native program of a copy of the target, if it has one."""
+        if traits not in self._fork_plans:
+            self._fork_plans[traits] = self.plan(traits, model_kwargs)
+        decoder = self.decoder(traits, self._fork_plans[traits])
+        if decoder is not None:
+            note_path(self._stats, "draft", _NATIVE_PATHS["draft"], None)
+        return decoder
+
+    def for_fork(self, runner: RowRunner, traits: ModelTraits) -> RowRunner:
+        """Wrap a fork of the target's runner, which is static already if it is to be."""
+        decoder = self.fork_decoder(traits, runner.state.model_kwargs)
+        return (
+            runner if decoder is None else NativeRowRunner(runner, decoder, partial(self._fall_back, traits, "draft"))
+        )
+
+    def _wrap(self, runner: RowRunner, traits: ModelTraits, plan: ExecutionPlan, part: str) -> RowRunner:
         if plan.allows(Feature.STATIC):
             pads_rows = part == "draft" or plan.allows(Feature.LEAVE)
             return StaticRunner(runner, traits, self.static_context, part, pads_rows)
-        if native := self._native(runner, traits, plan, part):
-            return native
+        if decoder := self.decoder(traits, plan):
+            note_path(self._stats, part, _NATIVE_PATHS[part], None)
+            return NativeRowRunner(runner, decoder, partial(self._fall_back, traits, part))
         wanted = Feature.STATIC if self.engine.is_static or traits.input_device.type != "cpu" else Feature.NATIVE
         note_path(self._stats, part, "eager", plan.reasons.get(wanted) or self.native_reason(traits))
         return runner
-
-    def _native(self, runner: ModelRunner, traits: ModelTraits, plan: ExecutionPlan, part: str) -> ModelRunner | None:
-        if (decoder := self.decoder(traits, plan)) is None:
-            return None
-        note_path(self._stats, part, _NATIVE_PATHS[part], None)
-        return NativeRunner(runner, decoder, partial(self._fall_back, traits, part))
 
     def _fall_back(self, traits: ModelTraits, part: str, reason: str) -> None:
         self._decoders[traits] = reason

@@ -10,6 +10,7 @@ from torch import Tensor
 from spec_plugins.errors import ForwardError
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kv_cache import KVCache, RowCache
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.utils.transfers import Token
 
@@ -83,18 +84,28 @@ class ForwardOutput:
 
 
 class ModelRunner(Protocol):
-    """A model on a `DecoderState`. The native and static runners wrap another, which takes the passes they cannot."""
+    """A model on a KV cache."""
 
-    state: DecoderState
+    @property
+    def cache(self) -> KVCache: ...
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
         """Append the batch's tokens to the cache, and return their outputs."""
 
-    def fork(self, traits: ModelTraits) -> "ModelRunner":
-        """Return a runner for a copy of the model, on a fork of the state."""
-
     def close(self) -> None:
         """Release what other calls can use."""
+
+
+class RowRunner(ModelRunner, Protocol):
+    """A model on contiguous rows. The native and static runners wrap another, which takes the passes they cannot."""
+
+    state: DecoderState
+
+    @property
+    def cache(self) -> RowCache: ...
+
+    def fork(self, traits: ModelTraits) -> "RowRunner":
+        """Return a runner for a copy of the model, on a fork of the state."""
 
 
 def checked_outputs(

@@ -1,25 +1,154 @@
-"""The runner whose pass is one native program. A CPU's eager pass spends much of its time in Python."""
+"""The runners whose pass is one native program. A CPU's eager pass spends much of its time in Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.blocks import Block
-from spec_plugins.kernels.decoder import Decoder, LayerCache
+from spec_plugins.kernels.kv_views import KVView, PagedView, RowView
 from spec_plugins.kernels.operands import LayoutError
+from spec_plugins.kernels.segments import Segment
+from spec_plugins.kv_cache.block_manager import BlockManager, BlockSpec
+from spec_plugins.kv_cache.block_pool import BlockPool
 from spec_plugins.kv_cache.ragged import RaggedKVCache
-from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
+from spec_plugins.models.decoder import Decoder
+from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, RowRunner
 
 
-class NativeRunner:
-    """Takes chains, trees and rows of any lengths, with no padding. `inner` takes over if the tensors do not fit."""
+class Placement(NamedTuple):
+    """What a row's prompt decides of the tokens after it."""
 
-    def __init__(self, inner: ModelRunner, decoder: Decoder, on_fallback: Callable[[str], None]) -> None:
+    attended: np.ndarray | None = None  # its attention mask, as bools
+    position_offset: float = 0  # a token's position id, less its index in the KV cache
+
+
+class FlatBatch:
+    """The tokens of one native pass, end to end and with no padding."""
+
+    def __init__(self) -> None:
+        self.segments: list[Segment] = []
+        self.ids: list[int] = []
+        self.position_ids: list[float] = []
+        self.outputs: list[int] = []  # the tokens that need logits
+        self.tokens: dict[int, slice] = {}  # by slot
+        self.spans: dict[int, slice] = {}  # by slot, in `outputs`
+
+    def add(
+        self, slot: int, segment: Segment, ids: Sequence[int], position_ids: Sequence[float], num_outputs: int
+    ) -> None:
+        stop = len(self.ids) + len(ids)
+        self.tokens[slot] = slice(len(self.ids), stop)
+        self.spans[slot] = slice(len(self.outputs), len(self.outputs) + num_outputs)
+        self.segments.append(segment)
+        self.ids += ids
+        self.position_ids += position_ids
+        self.outputs += range(stop - num_outputs, stop)
+
+    def add_tokens(self, batch: ForwardBatch, slot: int, row: int, length: int, placement: Placement) -> None:
+        """Add a slot's chain or tree, which follows `length` cached positions."""
+        ids = list(map(int, batch.tokens[slot]))
+        ancestors = np.array(batch.ancestors(slot, len(ids))) if slot in batch.parents else None
+        segment = Segment(row, length, length + len(ids), placement.attended, ancestors)
+        position_ids = [placement.position_offset + length + depth for depth in batch.depths(slot)]
+        self.add(slot, segment, ids, position_ids, len(ids) - batch.first_output(slot))
+
+    def run(
+        self, decoder: Decoder, view: KVView, layers: Sequence[int], embeddings: Tensor | None = None
+    ) -> tuple[ForwardOutput, dict[int, Tensor]]:
+        """Return the outputs, and by layer the hidden states of all tokens."""
+        if embeddings is None:
+            embeddings = decoder.embed(self.ids)
+        position_ids = torch.tensor(self.position_ids, device="cpu")
+        logits, states = decoder(embeddings, position_ids, self.segments, view, self.outputs, layers)
+        by_layer = dict(zip(layers, states, strict=True))
+        output = ForwardOutput(logits, self.spans, {layer: state[self.outputs] for layer, state in by_layer.items()})
+        return output, by_layer
+
+
+class PagedRunner:
+    """A native model on blocks of the pool. Layers with the same shape and window form a group."""
+
+    def __init__(self, decoder: Decoder, cache: BlockManager) -> None:
+        self.decoder = decoder
+        self.cache = cache
+        self.placements: dict[int, Placement] = {}  # by slot, where the prompt has padding or positions of its own
+        kinds = list(dict.fromkeys(decoder.kv_specs))
+        self.groups = list(map(kinds.index, decoder.kv_specs))  # by layer
+        self._view = PagedView(self.groups, [spec.shape for spec in cache.specs], decoder.dtype)
+
+    @classmethod
+    def on_pool(
+        cls, decoder: Decoder, pool: BlockPool, model_key: Hashable, num_features: int = 0, slides: bool = True
+    ) -> "PagedRunner":
+        """With `num_features`, a last group holds so many hidden states. Unless it `slides`, no position is dropped."""
+        specs = [
+            BlockSpec(2 * decoder.kv_specs.count(kind), kind.heads, kind.head_size, decoder.dtype, kind.window)
+            for kind in dict.fromkeys(decoder.kv_specs)
+        ]
+        if not slides:
+            specs = [spec._replace(window=None) for spec in specs]
+        if num_features:
+            specs.append(BlockSpec(num_features, 1, decoder.width, decoder.dtype))
+        return cls(decoder, BlockManager(pool, specs, model_key))
+
+    def planes(self, layer: int) -> slice:
+        """Return where a layer's keys and values lie in the blocks of its group."""
+        first = 2 * self.groups[:layer].count(self.groups[layer])
+        return slice(first, first + 2)
+
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        return self.run(self.flatten(batch), batch.layers)[0]
+
+    def flatten(self, batch: ForwardBatch) -> FlatBatch:
+        flat = FlatBatch()
+        for slot, tokens in batch.tokens.items():
+            if tokens:
+                flat.add_tokens(batch, slot, slot, self.cache.lengths[slot], self.placements.get(slot, Placement()))
+        return flat
+
+    def run(
+        self, flat: FlatBatch, layers: Sequence[int], embeddings: Tensor | None = None
+    ) -> tuple[ForwardOutput, dict[int, Tensor]]:
+        """Append the segments of `flat`, whose rows are slots, to the cache."""
+        for segment in flat.segments:
+            self.cache.allocate(segment.row, segment.start, segment.stop)
+        self._view.tables = {slot: self.cache.tables(slot) for slot in flat.tokens}
+        try:
+            result = flat.run(self.decoder, self._view, layers, embeddings)
+        except LayoutError:  # a callback has moved a weight's memory, as `share_memory_` does
+            self.decoder = Decoder(self.decoder.traits)
+            result = flat.run(self.decoder, self._view, layers, embeddings)
+        finally:
+            self._view.tables = {}
+        self.cache.lengths.update((segment.row, segment.stop) for segment in flat.segments)
+        return result
+
+    def fork(self, decoder: Decoder) -> "PagedRunner":
+        """Return a runner for a copy of the model with the same layers, which writes past this one's sequences."""
+        fork = PagedRunner(decoder, self.cache.fork())
+        fork.placements = self.placements
+        return fork
+
+    def close(self) -> None:
+        for slot in list(self.cache.lengths):
+            self.cache.free(slot)
+
+
+class NativeRowRunner:
+    """A native model on the contiguous rows of `inner`, which takes over if the tensors do not fit.
+
+    It serves the quantized copy of an eager target, and a call whose RoPE frequencies change on the way.
+    """
+
+    def __init__(self, inner: RowRunner, decoder: Decoder, on_fallback: Callable[[str], None]) -> None:
         """`on_fallback` hears why they did not."""
         self.state = inner.state
-        self._inner, self._on_fallback = inner, on_fallback
+        self.cache = inner.cache
+        self._inner = inner
+        self._on_fallback = on_fallback
         self._decoder: Decoder | None = decoder
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
@@ -31,41 +160,26 @@ class NativeRunner:
                 self._on_fallback(str(error))
         return self._inner.forward(batch)
 
-    def fork(self, traits: ModelTraits) -> ModelRunner:
+    def fork(self, traits: ModelTraits) -> RowRunner:
         return self._inner.fork(traits)
 
     def close(self) -> None:
-        if self._decoder is not None:
-            self._decoder.release()
         self._inner.close()
 
     def _forward(self, decoder: Decoder, batch: ForwardBatch) -> ForwardOutput:
-        cache, positions = self.state.cache, self.state.positions
+        cache, positions = self.cache, self.state.positions
         assert isinstance(cache, RaggedKVCache)
-        blocks, spans = [], {}
-        ids: list[int] = []
-        position_ids: list[int] = []
-        outputs: list[int] = []
+        flat = FlatBatch()
         for row, (slot, length) in enumerate(cache.lengths.items()):
-            if count := len(batch.tokens.get(slot, ())):
-                ancestors = np.array(batch.ancestors(slot, count)) if slot in batch.parents else None
-                blocks.append(Block(row, length, length + count, positions.attended[row], ancestors))
-                wanted = range(len(ids) + batch.first_output(slot), len(ids) + count)
-                spans[slot] = slice(len(outputs), len(outputs) + len(wanted))
-                outputs += wanted
-                ids += map(int, batch.tokens[slot])
-                position_ids += (positions.row_offsets[row] + length + depth for depth in batch.depths(slot))
+            if batch.tokens.get(slot):
+                flat.add_tokens(
+                    batch, slot, row, length, Placement(positions.attended[row], positions.row_offsets[row])
+                )
         # LongRoPE takes every row's frequencies from the highest position in the batch, an idle row's too.
-        position_ids.append(max(map(sum, zip(positions.row_offsets, cache.lengths.values(), strict=True))) - 1)
-        embeddings, rope_ids = decoder.embed(torch.tensor(ids, device="cpu")), torch.tensor(position_ids, device="cpu")
-        caches = layer_caches(cache, decoder, batch.query_len)
-        logits, states = decoder(embeddings, rope_ids, blocks, caches, outputs, batch.layers)
+        flat.position_ids.append(max(map(sum, zip(positions.row_offsets, cache.lengths.values(), strict=True))) - 1)
+        shapes = [(spec.heads, spec.head_size, decoder.dtype) for spec in decoder.kv_specs]
+        layers = cache.reserve(batch.query_len, shapes)
+        view = RowView([(layer.kv_buffers[0], layer.kv_buffers[1], layer.start) for layer in layers])
+        output, _ = flat.run(decoder, view, batch.layers)
         cache.advance([len(batch.tokens.get(slot, ())) for slot in cache.lengths])
-        by_layer = {layer: each[outputs] for layer, each in zip(batch.layers, states, strict=True)}
-        return ForwardOutput(logits, spans, by_layer)
-
-
-def layer_caches(cache: RaggedKVCache, decoder: Decoder, count: int) -> list[LayerCache]:
-    """Return the buffers of `cache`, with capacity for `count` more positions in each row."""
-    layers = cache.reserve(count, decoder.kv_shapes)
-    return [LayerCache(each.kv_buffers[0], each.kv_buffers[1], each.start) for each in layers]
+        return output

@@ -1,9 +1,8 @@
-"""The target's pass over the prompt. It is transformers' own, so it takes every input that `generate` does."""
+"""The eager pass over a prompt. It is transformers' own, so it takes every input that `generate` does."""
 
 import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,10 +12,8 @@ from torch.utils._pytree import tree_map_only
 from spec_plugins.config import Kernels
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import Boundaries, ModelTraits
-from spec_plugins.kernels.decoder import Decoder
 from spec_plugins.kernels.routing import routed
 from spec_plugins.quantization.outliers import SeparateOutliers
-from spec_plugins.runner.native_prefill import with_native_forward
 from spec_plugins.runner.positions import Positions
 
 
@@ -44,14 +41,22 @@ class Prefill:
     positions: Positions
     boundaries: Boundaries
 
-    @cached_property
-    def host_ids(self) -> list[list[int]]:
-        return self.ids.tolist()
+    @classmethod
+    def of(
+        cls, traits: ModelTraits, ids: Tensor, model_kwargs: dict[str, Any], logits: Tensor, hidden_states: list[Any]
+    ) -> "Prefill":
+        """`model_kwargs` have the filled cache."""
+        cache = model_kwargs.pop(compat.CACHE_KEY)
+        if ids.device != traits.input_device:  # plain decoding then moves every input at every step
+            model_kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(traits.input_device), model_kwargs)
+        model_kwargs[compat.CACHE_KEY] = cache
+        length = int(cache.get_seq_length())
+        positions = Positions.after_prompt(traits, model_kwargs, len(ids), length, explicit=len(ids) > 1)
+        return cls(ids, model_kwargs, length, logits, hidden_states, positions, traits.boundaries(positions.max_offset))
 
     def conditions(self, max_new_tokens: int) -> dict[str, Any]:
         """Return the fields of `Conditions` that the prompt decides."""
         return {
-            "traits": self.positions.traits,
             "model_kwargs": self.model_kwargs,
             "cache_is_aligned": caches.holds_exactly(self.model_kwargs[compat.CACHE_KEY], self.length),
             "counts_own_positions": self.positions.left_to_the_model,
@@ -60,18 +65,9 @@ class Prefill:
         }
 
 
-def prefill(
-    traits: ModelTraits,
-    kernels: Kernels,
-    inputs: ModelInputs,
-    with_hidden_states: bool = False,
-    native: Decoder | None = None,
-    skip_padding: bool = False,
-) -> Prefill:
-    """With `skip_padding`, a `native` pass leaves zeros at left padding, in the cache and in the hidden states."""
-    model, ids, model_kwargs, device = traits.model, inputs.ids, dict(inputs.model_kwargs), traits.input_device
-    if native is not None:
-        model, kernels = with_native_forward(traits, native, model_kwargs.get("attention_mask"), skip_padding), "off"
+def prefill(traits: ModelTraits, kernels: Kernels, inputs: ModelInputs, with_hidden_states: bool = False) -> Prefill:
+    model, ids = traits.model, inputs.ids
+    model_kwargs = dict(inputs.model_kwargs)
     if with_hidden_states:
         model_kwargs |= traits.hidden_state_kwargs
     chunks: list[tuple[Tensor, ...]] = []
@@ -84,14 +80,9 @@ def prefill(
 
     for name in traits.hidden_state_kwargs:  # each later pass says whether it needs them
         model_kwargs.pop(name, None)
-    given_cache = model_kwargs.pop(compat.CACHE_KEY, None)
-    if ids.device != device:  # plain decoding then moves every input at every step
-        model_kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), model_kwargs)
-    model_kwargs[compat.CACHE_KEY] = cache = outputs.get(compat.CACHE_KEY, given_cache)
-    length = int(cache.get_seq_length())
-    positions = Positions.after_prompt(traits, model_kwargs, len(ids), length, explicit=len(ids) > 1)
+    model_kwargs[compat.CACHE_KEY] = outputs.get(compat.CACHE_KEY, model_kwargs.get(compat.CACHE_KEY))
     logits = outputs.logits[:, -1].clone()  # a view would hold the logits of the whole prompt
-    return Prefill(ids, model_kwargs, length, logits, chunks, positions, traits.boundaries(positions.max_offset))
+    return Prefill.of(traits, ids, model_kwargs, logits, chunks)
 
 
 def _separate_prompts(traits: ModelTraits, inputs: ModelInputs) -> AbstractContextManager[Any]:

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kv_cache import KVCache
+from spec_plugins.kv_cache import RowCache
+from spec_plugins.kv_cache.hybrid import HybridCache
 from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.kv_cache.recurrent import RecurrentStateCache
 from spec_plugins.runner.positions import Positions
@@ -19,14 +20,14 @@ from spec_plugins.utils.transfers import upload
 
 @dataclass
 class DecoderState:
-    cache: KVCache  # for an encoder-decoder, only the self-attention half of the cache in `model_kwargs`
+    cache: RowCache  # for an encoder-decoder, only the self-attention half of the cache in `model_kwargs`
     positions: Positions
     model_kwargs: dict[str, Any]  # as they stood for the prompt
 
     @classmethod
     def empty(cls, traits: ModelTraits, slots: Sequence[int], encoder_kwargs: Mapping[str, Any]) -> "DecoderState":
         """Return a draft model's state before its first token."""
-        cache: KVCache = RaggedKVCache.empty(slots)
+        cache: RowCache = RaggedKVCache.empty(slots)
         if traits.is_recurrent:
             cache = RecurrentStateCache(caches.default(traits.model), dict.fromkeys(slots, 0))
         whole = caches.with_empty_cross_attention(cache.hf_cache, has_encoder=bool(encoder_kwargs))
@@ -39,11 +40,13 @@ class DecoderState:
     ) -> "DecoderState":
         """Take over the cache in `model_kwargs`, which holds `length` positions of each row."""
         original = caches.self_attention(model_kwargs[compat.CACHE_KEY])
-        cache: KVCache
-        if caches.is_recurrent(original):
+        cache: RowCache
+        traits = positions.traits
+        if caches.is_recurrent(original) and not traits.is_hybrid:
             cache = RecurrentStateCache(original, dict.fromkeys(slots, length), survives_errors=is_returned)
         else:
-            cache = ragged = RaggedKVCache.from_hf_cache(original, slots, length, positions.traits.cache_windows)
+            kind = HybridCache if traits.is_hybrid else RaggedKVCache
+            cache = ragged = kind.from_hf_cache(original, slots, length, traits.cache_windows)
             if not is_returned:
                 ragged.empty_original()
         return cls(cache, positions, dict(model_kwargs))

@@ -48,7 +48,7 @@ class Choice:
         self._text_length = 0
         self.arrived_at = time.monotonic()
         self.first_token_at = 0.0
-        self.prompt_length = self.request.inputs.ids.shape[1]
+        self.prompt_length = self.request.prompt.length
         self.request.on_token = self._on_token
 
     def _on_token(self) -> None:

@@ -21,6 +21,8 @@ class Metrics:
         shared: dict[str, Any] = {"namespace": _PREFIX, "registry": registry}
         self.running = Gauge("running", "Choices that have a slot.", **shared)
         self.waiting = Gauge("waiting", "Choices that wait for a slot.", **shared)
+        self.kv_cache = Gauge("kv_cache_bytes", "The KV cache's memory.", ["state"], **shared)
+        self.num_preemptions = 0  # of the running engine
         self._finished = Counter("finished", "Choices that have ended.", ["reason"], **shared)
         self._tokens = Counter("tokens", "Tokens of the choices that have ended.", ["kind"], **shared)
         self._first_token = Histogram("time_to_first_token_seconds", "From arrival.", buckets=_SECONDS, **shared)
@@ -47,6 +49,7 @@ class Metrics:
         yield CounterMetricFamily(
             f"{_PREFIX}_target_passes", "Rounds, and prompts that were read.", stats.target_passes
         )
+        yield CounterMetricFamily(f"{_PREFIX}_preemptions", "Choices that lost their KV cache.", self.num_preemptions)
         for label, tallies in (("position", dict(enumerate(stats.by_position))), ("drafter", dict(stats.by_drafter))):
             for count in ("drafted", "accepted"):
                 family = CounterMetricFamily(f"{_PREFIX}_{count}_by_{label}", f"Tokens {count}.", labels=[label])

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from spec_plugins.config import MIN_TEMPERATURE
-from spec_plugins.engine.standalone import ONE_SEQUENCE, MakeRequest
+from spec_plugins.engine.standalone import ONE_SEQUENCE, RequestFactory
 from spec_plugins.errors import ConfigError, SpecPluginsError
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.prompts.control_tokens import ControlTokens
@@ -42,10 +42,10 @@ class _Task:
 class Preparer:
     """Threads may share it."""
 
-    def __init__(self, model: Any, tokenizer: Any, make_request: MakeRequest, max_model_len: int) -> None:
+    def __init__(self, model: Any, tokenizer: Any, make_request: RequestFactory) -> None:
         self._tokenizer = tokenizer
         self._make_request = make_request
-        self._max_length = max_model_len
+        self._max_length = make_request.max_length
         self._defaults = model.generation_config
         self._vocab_size = ModelTraits(model).config.vocab_size
         stops = self._defaults.eos_token_id
@@ -77,7 +77,7 @@ class Preparer:
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         markup = task.dialect.markup
         hidden_tokens = {token for token, name in self._control_tokens.special.items() if name not in markup}
-        choices = []
+        choices: list[Choice] = []
         for index in range(body.num_choices):
             row, copy = divmod(index, body.n)
             ids = task.prompts[row]
@@ -89,6 +89,8 @@ class Preparer:
                 )
             except (SpecPluginsError, ValueError) as error:
                 raise ApiError(str(error)) from error
+            if copy:  # the choices of one prompt share its prefill
+                request.prompt = choices[-1].request.prompt
             request.prediction = prediction
             request.scope = scope
             parser = OutputParser(task.dialect, task.rendered, task.tools, task.single_call)

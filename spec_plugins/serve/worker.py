@@ -9,15 +9,15 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from spec_plugins.engine.core import Engine
-from spec_plugins.engine.standalone import MakeRequest
+from spec_plugins.engine.standalone import RequestFactory
 from spec_plugins.errors import describe
 from spec_plugins.request import Request
-from spec_plugins.runner.mirror import MirroredTarget
 from spec_plugins.serve.choice import Choice
 from spec_plugins.serve.metrics import Metrics
 from spec_plugins.serve.protocol import ApiError
+from spec_plugins.target.sharded import ShardedTarget
 
-OpenEngine = Callable[[], AbstractContextManager[tuple[Engine, MakeRequest]]]
+OpenEngine = Callable[[], AbstractContextManager[tuple[Engine, RequestFactory]]]
 
 _IDLE_SECONDS = 10.0  # between two signs of life to a sharded target's workers
 _logger = logging.getLogger("spec_plugins.serve")
@@ -47,7 +47,7 @@ class EngineWorker:
     def stop(self) -> None:
         self._inbox.put(None)
 
-    def run(self, on_ready: Callable[[MakeRequest], None]) -> None:
+    def run(self, on_ready: Callable[[RequestFactory], None]) -> None:
         """Serve until `stop`. Call it on the thread that loaded the model: another would get a second OpenMP pool."""
         try:
             goes_on = self._serve(on_ready)
@@ -59,7 +59,7 @@ class EngineWorker:
             for request in list(self._choices):
                 self._end(request, ApiError("The engine has stopped.", status=503))
 
-    def _serve(self, on_ready: Callable[[MakeRequest], None] | None) -> bool:
+    def _serve(self, on_ready: Callable[[RequestFactory], None] | None) -> bool:
         """Run one engine. Return True if a round has failed, and a new engine is to take the waiting requests."""
         with self._open_engine() as (engine, make_request):
             self.metrics.stats, reported = engine.stats, set[str]()
@@ -74,7 +74,7 @@ class EngineWorker:
                         reported.add(failure)
                 return False
             except Exception as error:
-                if isinstance(engine.target, MirroredTarget):
+                if isinstance(engine.target, ShardedTarget):
                     raise
                 waiting = [self._choices[request] for request in engine.scheduler.waiting]
                 engine.scheduler.waiting.clear()
@@ -92,14 +92,18 @@ class EngineWorker:
                     return False
                 command(engine)
             except queue.Empty:
-                if isinstance(engine.target, MirroredTarget):
+                if isinstance(engine.target, ShardedTarget):
                     engine.target.flush()
         self._note_load(engine)
         return True
 
     def _note_load(self, engine: Engine) -> None:
-        self.metrics.running.set(len(engine.scheduler.running) + len(engine.scheduler.prefilling))
+        self.metrics.running.set(len(engine.scheduler.admitted))
         self.metrics.waiting.set(len(engine.scheduler.waiting))
+        self.metrics.num_preemptions = engine.scheduler.num_preemptions
+        pool = engine.pool
+        for state, nbytes in (("used", pool.used_bytes), ("cached", pool.idle_bytes), ("limit", pool.capacity)):
+            self.metrics.kv_cache.labels(state).set(nbytes)
 
     def _add(self, choices: Sequence[Choice], engine: Engine) -> None:
         for choice in choices:

@@ -13,11 +13,11 @@ from spec_plugins.api.drafter import BatchSampler, Call, DraftRequest, DraftRunn
 from spec_plugins.errors import UnsupportedError
 from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kv_cache.prefix import PrefixCache
+from spec_plugins.kv_cache.block_pool import BlockPool
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.static.drafter_workspace import DrafterWorkspace
 from spec_plugins.spec_decode.batch_sampler import batch_sampler
-from spec_plugins.spec_decode.draft_runner import DraftRunners
+from spec_plugins.spec_decode.draft_runners import DraftRunners
 from spec_plugins.spec_decode.media import MediaPrompt
 from spec_plugins.utils.memory import total_memory
 from spec_plugins.utils.store import Store
@@ -41,13 +41,13 @@ class CallShape:
 
 class DraftCall(Call):
     def __init__(
-        self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, store: Store, prefixes: PrefixCache
+        self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, store: Store, pool: BlockPool
     ) -> None:
         self.expected_rows = shape.expected_rows or shape.batch_size
         self.target, self.device, self.tokenizer = traits.model, traits.input_device, shape.tokenizer
         self.rows, self.prompt_length, self.max_new_tokens = shape.batch_size, shape.prompt_length, shape.max_new_tokens
         self._traits, self._shape, self._factory, self._store = traits, shape, factory, store
-        self.runners = DraftRunners(factory, prefixes)  # for the core alone, as `close` is
+        self.runners = DraftRunners(factory, pool)  # for the core alone, as `close` is
         self.on_device = factory.engine.stays_on(self.device)
         self._workspaces: WeakSet[DrafterWorkspace] = WeakSet()
         self.is_native = factory.is_native(traits)

@@ -1,16 +1,19 @@
 """The rows of a draft model that share one KV cache, with the tokens that each has read."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from spec_plugins.errors import ForwardError, describe
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kv_cache.prefix import num_common
 from spec_plugins.runner.costs import max_query_len
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
 from spec_plugins.utils.transfers import Token
 
+Runner = TypeVar("Runner", bound=ModelRunner, covariant=True)
 Sequences = Mapping[int, list[int]]  # by row
 
 _RECENT = 64  # a sequence nearly always differs from the cached one within this many tokens of its end
@@ -18,8 +21,8 @@ _UNKNOWN = -2  # an embedding that stands for no token is -1
 _MAX_SPREAD = 16  # blocks whose lengths differ by more get their logits in a pass of their own
 
 
-class DraftBatch:
-    def __init__(self, traits: ModelTraits, runner: ModelRunner, tokens: dict[int, list[int]]) -> None:
+class DraftBatch(Generic[Runner]):
+    def __init__(self, traits: ModelTraits, runner: Runner, tokens: dict[int, list[int]]) -> None:
         self.runner, self.tokens = runner, tokens
         self._name, self._vocab_size = traits.name, traits.config.vocab_size
 
@@ -31,16 +34,16 @@ class DraftBatch:
             return length
         start = max(0, length - _RECENT)
         start = start if cached[:start] == sequence[:start] else 0
-        return next(index for index in range(start, length) if cached[index] != sequence[index])
+        return start + num_common(cached[start:length], sequence[start:length])
 
     def truncate_for(self, sequences: Sequences, num_logits: int) -> bool:
         """Truncate each row to its matching prefix. Return False if the cache cannot go back so far."""
-        cache = self.runner.state.cache
+        cache = self.runner.cache
         matched = {
             row: self.match_prefix(row, each, num_logits) for row, each in sequences.items() if row in self.tokens
         }
         lengths = {row: cache.lengths[row] - len(self.tokens[row]) + count for row, count in matched.items()}
-        if min(lengths.values()) < cache.min_length:
+        if not cache.can_truncate(lengths):
             return False
         if not lengths.items() <= cache.lengths.items():
             cache.truncate(lengths)
@@ -50,7 +53,7 @@ class DraftBatch:
 
     def length_after(self, sequences: Sequences) -> int:
         """Return the cache's length during the next pass, which writes every row's block after the longest row."""
-        return self.runner.state.cache.max_length + max(map(len, self._unread(sequences).values()))
+        return self.runner.cache.max_length + max(map(len, self._unread(sequences).values()))
 
     def forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
         """Read the rest of each sequence, after `truncate_for`. Return each row's logits [num_logits, vocab]."""
@@ -71,7 +74,7 @@ class DraftBatch:
 
         Until `note_draws` has their values, `tokens` holds one that matches no other.
         """
-        idle = {} if self.runner.state.cache.is_ragged else self.tokens  # every row then reads as many as the others
+        idle = {} if self.runner.cache.is_ragged else self.tokens  # every row then reads as many as the others
         blocks: dict[int, list[Token]] = {
             row: [draws.get(row, 0)] for row in self.tokens if row in draws or row in idle
         }
@@ -84,15 +87,6 @@ class DraftBatch:
         """Fill in the values of the tokens that `forward_draws` has read, so that the accepted ones stay cached."""
         for row in draws.keys() & self.tokens.keys() if any(draws.values()) else ():
             self.tokens[row][-len(draws[row]) :] = draws[row]
-
-    def merge(self, other: "DraftBatch") -> None:
-        self.runner.state.allocate(other.runner.state)
-        self.tokens |= other.tokens
-        other.runner.close()
-
-    def free(self, rows: Set[int]) -> None:
-        self.runner.state.free(rows)
-        self.tokens = {row: tokens for row, tokens in self.tokens.items() if row not in rows}
 
     def _unread(self, sequences: Sequences) -> dict[int, list[int]]:
         return {row: each[len(self.tokens[row]) :] for row, each in sequences.items() if row in self.tokens}

@@ -1,39 +1,27 @@
 """Cut the target's hidden states into each request's `Features`."""
 
 from collections.abc import Sequence
-from itertools import compress
 
-import torch
 from torch import Tensor
 
 from spec_plugins.api.drafter import Features
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardOutput
-from spec_plugins.runner.prefill import Prefill
 from spec_plugins.spec_decode.tree import Tree
+from spec_plugins.target import PromptOutput
 from spec_plugins.utils.transfers import upload
 
 
-def prompt_ids(request: Request, prefill: Prefill) -> list[int]:
-    """Return the request's prompt without padding. The mask may also cover a cache or embeddings before the ids."""
-    ids, mask = prefill.host_ids[request.row], prefill.positions.attended[request.row]
-    if mask is None or len(mask) < len(ids):
-        return list(ids)
-    return list(compress(ids, mask[len(mask) - len(ids) :]))
-
-
-def of_prompt(request: Request, prefill: Prefill, layers: Sequence[int]) -> Features:
+def of_prompt(request: Request, output: PromptOutput, layers: Sequence[int]) -> Features:
     """Return the features of the positions that the prefill read. It skips those that a given cache holds."""
     if not layers:
         return Features(tokens=list(request.drafter_ids), hidden_states={}, row=request.slot)
-    chunks, row = prefill.hidden_states, request.row
-    states = {layer: torch.cat([chunk[layer][..., row, :, :] for chunk in chunks], dim=-2) for layer in layers}
-    count, ids, mask = states[layers[0]].shape[-2], prefill.host_ids[row], prefill.positions.attended[row]
+    count = output.hidden_states[layers[0]].shape[-2]
+    ids, mask = request.prompt.token_ids, request.prompt.attended
     ids = ids[len(ids) - count :] if len(ids) >= count else [-1] * count
-    if mask is not None:
-        unpadded = mask[-count:].nonzero()[0].tolist()
-        ids, states = [ids[index] for index in unpadded], {key: _rows(each, unpadded) for key, each in states.items()}
-    return Features(tokens=ids, hidden_states=states, row=request.slot)
+    unpadded = list(range(count)) if mask is None else mask[-count:].nonzero()[0].tolist()
+    states = {layer: _rows(output.hidden_states[layer], unpadded) for layer in layers}
+    return Features(tokens=[ids[index] for index in unpadded], hidden_states=states, row=request.slot)
 
 
 def of_accepted_path(

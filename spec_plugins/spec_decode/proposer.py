@@ -8,21 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from spec_plugins.api.drafter import Features, Feedback, Scored
+from spec_plugins.api.drafter import Feedback, Scored
 from spec_plugins.config import MAX_DRAFT_TOKENS
-from spec_plugins.errors import PluginError
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardOutput
-from spec_plugins.runner.parallel import Target
-from spec_plugins.runner.prefill import Prefill
 from spec_plugins.spec_decode import exactness, features
-from spec_plugins.spec_decode.draft_runner import DraftRunners
+from spec_plugins.spec_decode.draft_runners import DraftRunners
 from spec_plugins.spec_decode.draft_step import DraftContext, DraftStep
 from spec_plugins.spec_decode.policy import DraftPolicy
 from spec_plugins.spec_decode.sampler import Vocabulary
 from spec_plugins.spec_decode.tree import Node, Tree
 from spec_plugins.stats import Speculation, Tally, count_token
+from spec_plugins.target import PromptOutput
 from spec_plugins.utils.transfers import Downloads
 
 
@@ -46,13 +44,10 @@ class Proposer:
         runners: DraftRunners,
         isolation: AbstractContextManager[Any],
         stats: Speculation,
-        keeps_features: bool,
     ) -> None:
-        """The drafters' own code runs inside `isolation`. If it `keeps_features`, each request collects its own."""
+        """The drafters' own code runs inside `isolation`."""
         self._policy, self._plan, self._vocabulary, self._drafters = policy, plan, vocabulary, policy.drafters
         self._runners, self._isolation, self._stats = runners, isolation, stats
-        self.layers = sorted({layer for each in self._drafters for layer in each.layers})
-        self._keeps_features = keeps_features
         for drafter in self._drafters:
             stats.by_drafter.setdefault(drafter.name, Tally())
 
@@ -60,21 +55,13 @@ class Proposer:
     def failures(self) -> list[str]:
         return [each.failure_warning for each in self._drafters if each.failure]
 
-    def add(self, request: Request, prefill: Prefill, target: Target) -> None:
+    def add(self, request: Request, output: PromptOutput) -> None:
         """Give a request that was just prefilled its drafter states."""
-        request.prompt_ids = features.prompt_ids(request, prefill)
         request.drafter_ids = list(request.prompt_ids)
-        self._runners.add(request, target)
-        for drafter in self._drafters:
-            layers = drafter.layers
-            if layers and not all(-(count := len(prefill.hidden_states[-1])) <= layer < count for layer in layers):
-                found = f"the target has {count} hidden states"
-                raise PluginError(f"The drafter {drafter.name!r} has target_layers={layers}, and {found}.")
-            with self._isolation:
-                drafter.states.assign(request).on_prefill(features.of_prompt(request, prefill, layers))
-        if self._keeps_features:
-            request.features = {layer: [] for layer in self.layers}
-            self._keep(request, features.of_prompt(request, prefill, self.layers))
+        self._runners.add(request)
+        with self._isolation:
+            for drafter in self._drafters:
+                drafter.states.assign(request).on_prefill(features.of_prompt(request, output, drafter.layers))
 
     def extend_ids(self, request: Request, start: int) -> None:
         """Pass the output from `start` on to the drafters' copy."""
@@ -174,8 +161,6 @@ class Proposer:
                 state.learn(replace(scored, top_logits=top[0], top_tokens=top[1]) if state.num_top_logits else scored)
         self.extend_ids(request, start)
         count = len(request.origins) - start  # a client may have dropped the round's last tokens
-        if request.features and count > 0:
-            self._keep(request, features.of_accepted_path(request, tree, count, output, self.layers))
         for drafter, state in states:
             if count > 0:
                 state.on_accept(features.of_accepted_path(request, tree, count, output, drafter.layers))
@@ -185,11 +170,6 @@ class Proposer:
             if continues:
                 counts = {"drafted": drafted, "accepted": accepted}
                 state.observe(Feedback(tokens=request.drafter_ids, **counts, row=slot, scope=request.scope))
-
-    @staticmethod
-    def _keep(request: Request, new: Features) -> None:
-        for layer, parts in request.features.items():
-            parts.append(new.hidden_states[layer])
 
 
 def _surest_drafter(node: Node) -> str:

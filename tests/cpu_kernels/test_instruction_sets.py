@@ -12,9 +12,10 @@ from spec_plugins import quantized_copy
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import formats, native, products
 from spec_plugins.kernels.attention import EagerAttention
-from spec_plugins.kernels.blocks import Block
-from spec_plugins.kernels.decoder import Decoder, LayerCache
+from spec_plugins.kernels.kv_views import RowView
 from spec_plugins.kernels.operands import Operand
+from spec_plugins.kernels.segments import Segment
+from spec_plugins.models.decoder import Decoder
 
 emulator = pytest.importorskip("emulator", reason="needs llvmlite")
 FLOATS = list(formats.FLOAT_FORMATS)
@@ -136,10 +137,10 @@ def test_a_whole_pass(isa, build, tolerance):
     decoder = Decoder(ModelTraits(model))
 
     def logits(*stops):
-        cache = [LayerCache(*torch.empty((2, 1, h, 19, size), dtype=t), 0) for h, size, t in decoder.kv_shapes]
+        view = RowView([(*torch.empty((2, 1, h, 19, size), dtype=decoder.dtype), 0) for h, size, _ in decoder.kv_specs])
         for start, stop in zip((0, *stops), stops, strict=False):
-            tokens, block = decoder.embed(ids[start:stop]), Block(0, start, stop)
-            yield decoder(tokens, torch.arange(start, stop), [block], cache, range(stop - start))[0]
+            tokens, segment = decoder.embed(ids[start:stop].tolist()), Segment(0, start, stop)
+            yield decoder(tokens, torch.arange(start, stop), [segment], view, range(stop - start))[0]
 
     (whole,) = logits(19)
     assert torch.equal(torch.cat(list(logits(1, 7, 8, 19))), whole)
@@ -164,7 +165,7 @@ def test_the_code_for_other_systems_needs_no_library(machine):
     generators += [(name, fmt) for name in ("float_product", "integer_product") for fmt in ("int8", "int4")]
     for fmt in ("bfloat16", "float16"):
         generators += [(name, fmt) for name in ("float_product", "transposed_product", "rounding")]
-        generators.append(("attention", fmt, 256, machine.lanes))
+        generators += [("attention", fmt, 256, machine.lanes, is_paged) for is_paged in (False, True)]
     for name, *arguments in generators:
         source = import_module(f"spec_plugins.kernels.codegen.{name}").build(machine, *arguments)
         module, target = native.optimized(source, machine, jit=False)

@@ -8,11 +8,12 @@ from helpers import assert_same, batch, fixed, generate, tiny
 from spec_plugins import enable, quantized_copy
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, routing
-from spec_plugins.kernels.blocks import Block
-from spec_plugins.kernels.decoder import Decoder, LayerCache
+from spec_plugins.kernels.kv_views import RowView
 from spec_plugins.kernels.operands import LayoutError, Operand
 from spec_plugins.kernels.products import Weight
 from spec_plugins.kernels.quantized import NativeLinear
+from spec_plugins.kernels.segments import Segment
+from spec_plugins.models.decoder import Decoder
 
 pytestmark = pytest.mark.skipif(native.cpu() is None, reason="the native kernel does not run on this machine")
 
@@ -124,8 +125,8 @@ def step():
 
     @torch.no_grad()
     def run(place=(1, 7), start=0, shape=(2, 2, 8, 32), dtype=torch.float32, layers=2):
-        caches = [LayerCache(*torch.zeros((2, *shape), dtype=dtype), start) for _ in range(layers)]
-        return decoder(torch.ones(1, 128), torch.tensor([0]), [Block(*place, place[1] + 1)], caches, [0])[0]
+        view = RowView([(*torch.zeros((2, *shape), dtype=dtype), start) for _ in range(layers)])
+        return decoder(torch.ones(1, 128), torch.tensor([0]), [Segment(*place, place[1] + 1)], view, [0])[0]
 
     run.model = copy
     assert run().shape == (1, 48)

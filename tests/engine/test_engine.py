@@ -1,17 +1,14 @@
 """The engine, with requests that come and go."""
 
-import weakref
-
 import pytest
 import torch
 from arrivals import assistants, plain, run_at_random
-from families import decoder, seq2seq, served
+from families import decoder, served
 from helpers import VOCAB, fixed, priced, tiny
 from spec_drafters.model import ModelDrafter
 
 from spec_plugins import ConfigError, Drafter, DraftState, UnsupportedError, stateless
 from spec_plugins.engine.standalone import standalone_engine
-from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.plan import Feature
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -44,16 +41,18 @@ def test_prompts_are_read_in_chunks_from_their_cached_prefixes(family, assistant
     monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 3)
     chosen = assistants(lambda seed: decoder(family, seed))[assistant]
     chosen["engine"] = chosen.get("engine", {}) | {"prefix_cache": True}
-    engine, running = run_at_random(decoder(family), chosen, 2, 14, start=[3, 1, 4, 1, 5], prefill_chunk=3)
+    engine, running = run_at_random(decoder(family), chosen, 2, 14, start=[3, 1, 4, 1, 5] * 4, prefill_chunk=3)
     assert max(running) > 1
-    assert engine.stats.cached_tokens > 8 or family == "gemma3"  # whose window has mostly lost the shared start
+    assert engine.stats.cached_tokens > 8 * 16
     assert engine.stats.acceptance_rate > 0.9  # the twin's cached prefixes are right too
 
 
-def test_what_a_window_has_dropped_is_not_taken_for_cached_after_a_shorter_row_joins():
-    model, long = decoder("mistral"), list(range(1, 31))
-    with standalone_engine(model, fixed("ngram", engine={"prefix_cache": True}), 2) as (engine, make_request):
-        for prompts in ([long, [40]], [long[:12], [*long, 4]]):
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_prompt_resumes_where_a_window_has_long_passed(fused):
+    model, long = decoder("mistral"), [1 + index % 47 for index in range(80)]
+    assistant = fixed("ngram", engine={"prefix_cache": True, "fused": fused})
+    with standalone_engine(model, assistant, 2) as (engine, make_request):
+        for prompts in ([long, [40]], [long[:28], [*long, 4]]):
             requests = [make_request(prompt, max_new_tokens=20) for prompt in prompts]
             for request in requests:
                 engine.add(request)
@@ -61,16 +60,7 @@ def test_what_a_window_has_dropped_is_not_taken_for_cached_after_a_shorter_row_j
             while engine.has_unfinished_requests:
                 engine.step()
     assert [request.output_ids for request in requests] == [plain(model, prompt, 0) for prompt in prompts]
-    assert [request.num_cached for request in requests] == [0, 30]
-
-
-def test_a_long_row_keeps_out_the_requests_that_would_outgrow_the_memory(monkeypatch):
-    monkeypatch.setattr("spec_plugins.engine.standalone._max_positions", lambda *_: 250)
-    with standalone_engine(tiny(), fixed("ngram", 0), 8) as (engine, make_request):
-        for length, new_tokens in ((100, 4), *[(2, 9)] * 5):
-            engine.add(make_request([1] * length, max_new_tokens=new_tokens))
-        sizes = [(engine.step(), len(engine.scheduler.running))[1] for _ in range(4)]
-    assert sizes == [2, 2, 1, 5]
+    assert [request.num_cached for request in requests] == [27, 80]
 
 
 @pytest.mark.parametrize(("requests", "drafts"), [(1, True), (2, True), (12, False)])
@@ -90,28 +80,38 @@ def test_under_load_a_draft_model_reads_nothing(requests, drafts, large, monkeyp
     assert bool(engine.stats.drafted) == drafts
 
 
-def test_a_long_prompt_stalls_neither_a_running_request_nor_a_short_prompt():
-    with standalone_engine(tiny(), fixed("ngram", 0), 3, prefill_chunk=10) as (engine, make_request):
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_long_prompt_stalls_neither_a_running_request_nor_a_short_prompt(fused):
+    head_start = 0 if fused else 1  # an eager prompt has a pass of its own, before the round of the same step
+    with standalone_engine(tiny(), fixed("ngram", 0, engine={"fused": fused}), 3, prefill_chunk=10) as (
+        engine,
+        make_request,
+    ):
         running, long, short = (make_request([1] * length, max_new_tokens=40) for length in (2, 100, 4))
         for request in (running, long, short):
             engine.add(request)
             engine.step()
-        assert (len(running.output_ids), len(long.output_ids), len(short.output_ids)) == (4, 0, 2)
+        assert (len(running.output_ids), len(long.output_ids), len(short.output_ids)) == (
+            3 + head_start,
+            0,
+            1 + head_start,
+        )
         for _ in range(8):
             engine.step()
         assert not long.output_ids
         engine.step()
-        assert (len(running.output_ids), len(long.output_ids)) == (13, 2)
+        assert (len(running.output_ids), len(long.output_ids)) == (12 + head_start, 1 + head_start)
 
 
 @pytest.mark.parametrize("fails_at", ["prompt", 0, 3])
 def test_one_requests_failure_harms_no_other(fails_at):
     model = tiny()
-    with standalone_engine(model, fixed("model", model=tiny()), 3) as (engine, make_request):
+    assistant = fixed("model", model=tiny(), engine={"fused": fails_at != "prompt"})
+    with standalone_engine(model, assistant, 3) as (engine, make_request):
         failing = [lambda ids, scores: 1 / 0 if ids.shape[1] - 2 == fails_at else scores]
         first, bad, last = (make_request([5, row], logits_processor=failing * (row == 2)) for row in (1, 2, 3))
         if fails_at == "prompt":
-            bad.inputs.ids[0, 0] = VOCAB
+            bad.prompt.token_ids[0] = VOCAB
         finished = [engine.add(request) for request in (first, bad, last)][:0]
         while engine.has_unfinished_requests:
             finished += engine.step()
@@ -128,12 +128,9 @@ def test_a_fused_draft_follows_the_batch(drafter):
     assert engine.stats.acceptance_rate > 0.5
 
 
-@pytest.mark.parametrize(
-    ("family", "reason"), [("lfm2", "recurrent"), ("t5", "an encoder"), ("longrope", "RoPE frequencies")]
-)
+@pytest.mark.parametrize(("family", "reason"), [("falcon_h1", "recurrent"), ("longrope", "RoPE frequencies")])
 def test_where_no_request_can_join_they_take_turns(family, reason):
-    build = seq2seq if family == "t5" else served
-    engine, running = run_at_random(build(family), fixed("model", model=build(family)), 3, 5, max_model_len=96)
+    engine, running = run_at_random(served(family), fixed("model", model=served(family)), 3, 5, max_model_len=96)
     assert reason in engine.plan.reasons[Feature.JOIN]
     assert max(running) == 1
     assert engine.stats.accepted
@@ -215,9 +212,9 @@ def test_a_state_gets_a_second_request_in_a_slot_only_if_it_can_tell(batches, he
     assert sum(len(state.left) for state in drafter.states) == 5 - states  # a state's last request finishes it
 
 
-def test_a_request_returns_its_scores_and_hidden_states():
+def test_a_request_returns_its_scores():
     model = tiny()
-    wanted = {"return_dict_in_generate": True, "output_scores": True, "output_hidden_states": True, "max_new_tokens": 9}
+    wanted = {"return_dict_in_generate": True, "output_scores": True, "max_new_tokens": 9}
     with standalone_engine(model, fixed("self"), 2) as (engine, make_request):
         requests = [make_request([4, 4, 9]), make_request([5, 9], **wanted)]
         for request in requests:
@@ -226,9 +223,8 @@ def test_a_request_returns_its_scores_and_hidden_states():
             engine.step()
     expected = model.generate(torch.tensor([[5, 9]]), **wanted)
     assert not requests[0].outputs
-    for ours, scores, states in zip(requests[1].outputs, expected.scores, expected.hidden_states, strict=True):
+    for ours, scores in zip(requests[1].outputs, expected.scores, strict=True):
         torch.testing.assert_close(ours.scores, scores[0], atol=1e-3, rtol=0)
-        torch.testing.assert_close(list(ours.hidden_states), [each[0, -1] for each in states], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -247,14 +243,12 @@ def test_a_request_that_is_refused(prompt, settings, error, cause):
         make_request(prompt, **settings)
 
 
-def test_a_request_runs_once_and_then_holds_no_cache():
+def test_a_request_runs_once():
     with standalone_engine(decoder("mistral"), "ngram", 2) as (engine, make_request):
         finished, aborted = make_request([1, 2], max_new_tokens=1), make_request([1])
-        cache = weakref.ref(finished.inputs.model_kwargs[CACHE_KEY])
         engine.add(finished)
         engine.abort(aborted)
         assert engine.step() == [finished]
-        assert cache() is None
         for request in (finished, aborted):
             with pytest.raises(ValueError, match="only once"):
                 engine.add(request)

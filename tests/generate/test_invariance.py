@@ -102,8 +102,8 @@ def test_a_prompt_that_takes_several_chunks_and_a_window_that_drops_keys(monkeyp
     model, inputs = enable(tiny(family="gemma3_text", **NATIVE["gemma3_text"])), batch(30, 17)
     inputs |= {"output_logits": True, "max_new_tokens": 40}
     wanted = generate(model, NO_DRAFTS, **inputs)
-    monkeypatch.setattr("spec_plugins.kernels.decoder.MAX_TOKENS", 7)
-    monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 2)
+    monkeypatch.setattr("spec_plugins.models.decoder.MAX_TOKENS", 7)
+    monkeypatch.setattr("spec_plugins.models.decoder._MIN_CAPACITY", 16)
     ours = generate(model, fixed(branching(batch_oracle(wanted, 30)), 12), **inputs)
     assert torch.equal(torch.stack(ours.logits), torch.stack(wanted.logits))
     assert ours.speculation.accepted

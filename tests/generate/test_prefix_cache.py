@@ -9,6 +9,7 @@ import torch
 from families import decoder, served
 from helpers import PROMPT, VOCAB, assert_same, batch, fixed, generate, tiny
 from peft import LoraConfig, get_peft_model
+from torch.utils.flop_counter import FlopCounterMode
 
 from spec_plugins import ConfigError, disable, enable, stateless
 from spec_plugins.hf.compat import CACHE_KEY
@@ -55,6 +56,38 @@ def test_the_next_turn_reads_only_what_is_new(model):
     assert cached(enable(disable(model))) == 0
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "mistral"])
+def test_each_row_resumes_from_a_system_prompt_that_its_window_has_passed(family, fused):
+    model, system = enable(decoder(family)), batch(70)["prompt"]
+    assistant = fixed("ngram", engine={"prefix_cache": True, "fused": fused})
+    generate(model, assistant, torch.cat([system, batch(50, seed=1)["prompt"]], 1), max_new_tokens=40)
+    rows = batch(72, 9)
+    rows["prompt"][0, :70] = system
+    ours = generate(model, assistant, **rows, **SCORED)
+    assert ours.speculation.cached_tokens >= 70
+    assert_same(ours, generate(model, False, **rows, **SCORED), rows["attention_mask"])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "lfm2"])
+def test_the_samples_of_one_prompt_share_its_prefill(family):
+    model, assistant = enable(served(family)), {"draft_tokens": 0, "verifier": "coupled", "engine": {"kernels": "off"}}
+
+    def sample(chosen, count):
+        torch.manual_seed(0)
+        return generate(model, chosen, **batch(200), do_sample=True, num_return_sequences=count, max_new_tokens=2)
+
+    def flops(count):
+        sample(assistant, count)  # the probe runs here
+        with FlopCounterMode(display=False) as counter:
+            sample(assistant, count)
+        return counter.get_total_flops()
+
+    assert family == "lfm2" or flops(8) < 1.2 * flops(1)  # PyTorch's counter fails on LFM2
+    assert_same(sample(assistant, 8), sample(False, 8))
+    assert_same(sample(assistant | {"engine": {}}, 8), sample(False, 8))
+
+
 def test_it_never_crosses_changed_weights_or_adapters(model):
     assert (cached(model), cached(model)) == (0, 8)
     model.model.layers[0].self_attn.k_proj.weight.data[3, 7] += 1  # no version counts this, and no sample sees it
@@ -75,10 +108,10 @@ def test_it_never_crosses_changed_weights_or_adapters(model):
 
 
 def test_it_keeps_to_its_bytes_and_drops_what_was_used_longest_ago(model):
-    size = 2 * 16 * (2 * 2 * 2 * 16 * 4 + 8)  # two sequences of 16 positions
+    size = 2 * 16 * (2 * 2 * 2 * 16 * 4 + (0 if native.cpu() else 8))  # two sequences of 16 positions
     one, two, three = ({"prompt": PROMPT + shift} for shift in range(3))
     assert [cached(model, size, **each) for each in (one, two, one, three, one, two)] == [0, 0, 8, 0, 8, 0]
-    assert model.generate._resources.prefixes.nbytes == size
+    assert model.generate._resources.pool.idle_bytes == size
     assert cached(model, 100, **three) == cached(model, 100, **three) == 0
     with pytest.raises(ConfigError, match="number of bytes"):
         warm(model, -1)
@@ -113,10 +146,12 @@ def test_a_head_drafts_as_it_does_cold(kind, tmp_path):
     torch.testing.assert_close(*found, atol=1e-3, rtol=0)
 
 
-def test_an_interrupted_call_leaves_nothing(model):
+def test_an_interrupted_call_keeps_only_whole_blocks_that_it_had_committed(model):
+    prompt = batch(20)["prompt"]
     with pytest.raises(ZeroDivisionError):
-        warm(model, logits_processor=[lambda ids, scores: scores if ids.shape[1] < 12 else 1 / 0])
-    assert cached(model) == 0
+        warm(model, prompt=prompt, logits_processor=[lambda ids, scores: scores if ids.shape[1] < 23 else 1 / 0])
+    assert model.generate._resources.pool.used_bytes == 0
+    assert cached(model, prompt=prompt) == 16
 
 
 @pytest.mark.parametrize(
@@ -132,9 +167,9 @@ def test_an_interrupted_call_leaves_nothing(model):
     ],
 )
 def test_where_it_cannot_serve_it_says_so(cause, settings):
-    model = enable(served("lfm2") if cause == "recurrent" else tiny())
+    model = enable(served("falcon_h1") if cause == "recurrent" else tiny())
     if cause == "forward hooks":
         model.model.layers[0].register_forward_hook(stateless(lambda *_: None))
     with pytest.warns(UserWarning, match=f"does not use the prefix cache: .*{cause}"):
         assert not any(warm(model, **settings).speculation.cached_tokens for _ in range(2))
-    assert model.generate._resources.prefixes.nbytes == 0
+    assert model.generate._resources.pool.idle_bytes == 0

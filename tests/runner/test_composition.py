@@ -9,10 +9,10 @@ from spec_plugins import Speculation, quantized_copy
 from spec_plugins.config import EngineConfig
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native
-from spec_plugins.kernels.decoder import Decoder
+from spec_plugins.models.decoder import Decoder
 from spec_plugins.runner.eager import EagerRunner
 from spec_plugins.runner.interface import ForwardBatch
-from spec_plugins.runner.native import NativeRunner
+from spec_plugins.runner.native import NativeRowRunner
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.runner.static.context import StaticContext
 from spec_plugins.runner.static.runner import StaticRunner
@@ -32,7 +32,7 @@ def stacked(model, wrappers):
     if "static" in wrappers:
         context = StaticContext(EngineConfig(static=True), WorkspacePool(), Speculation())
         runner = StaticRunner(runner, traits, context, "draft")
-    return NativeRunner(runner, Decoder(traits), pytest.fail) if "native" in wrappers else runner
+    return NativeRowRunner(runner, Decoder(traits), pytest.fail) if "native" in wrappers else runner
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A pass as one native program, for drafts and for targets."""
 
-from dataclasses import replace
 from functools import wraps
 
 import pytest
@@ -12,11 +11,14 @@ from transformers import AttentionMaskInterface, masking_utils
 from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.llama import modeling_llama
 
-from spec_plugins import enable, quantize, quantized_copy, record, stateless
-from spec_plugins.hf import families
+from spec_plugins import enable, models, quantize, quantized_copy, record, stateless
 from spec_plugins.hf.compat import CACHE_KEY
 from spec_plugins.kernels import native
-from spec_plugins.kernels.decoder import Decoder
+from spec_plugins.kernels.graph import Norm
+from spec_plugins.kernels.operands import Operand
+from spec_plugins.models.decoder import Decoder
+from spec_plugins.models.gemma import Gemma3
+from spec_plugins.models.llama import Llama
 
 pytestmark = pytest.mark.skipif(native.cpu() is None, reason="the native kernel does not run on this machine")
 
@@ -77,12 +79,6 @@ def test_it_gives_the_models_own_logits(name):
     assert compare(copy, copy, **batch(37)) == compare(copy, copy, **batch(3, 18, 1)) == "fused"
 
 
-def test_a_cache_that_outgrows_its_room(monkeypatch):
-    monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 2)
-    copy = quantized_copy(wide())
-    assert compare(copy, copy, max_new_tokens=12) == "fused"
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("returns_cache", [True, False])
 def test_a_target_gives_plain_decodings_outputs(name, returns_cache):
@@ -115,7 +111,7 @@ def with_own_forward(model):
     ("reason", "build"),
     [
         ("not one of the families", lambda: tiny(family="gpt2")),
-        ("the activation gelu", lambda: wide(hidden_act="gelu")),
+        ("of type GELUActivation", lambda: wide(hidden_act="gelu")),
         ("a multiple of 32 inputs", lambda: wide(intermediate_size=100)),
         ("a multiple of 4", lambda: wide(head_dim=2, num_attention_heads=16, num_key_value_heads=16)),
         ("hooks", lambda: changed(lambda model: model.model.norm.register_forward_hook(stateless(lambda *_: None)))),
@@ -135,11 +131,14 @@ def test_any_other_model_runs_eagerly_and_the_plan_says_why(reason, build):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("wrong", [{"head_norms": ()}, {"norm_offset": 0.0}, {"mlp_norms": ("input_layernorm",)}])
-def test_a_wrong_description_fails_the_probe(monkeypatch, wrong, dtype):
-    monkeypatch.setitem(
-        families.FAMILIES, "Gemma3ForCausalLM", replace(families.FAMILIES["Gemma3ForCausalLM"], **wrong)
-    )
+@pytest.mark.parametrize("wrong", ["heads", "layer", "norm"])
+def test_a_wrong_builder_fails_the_probe(monkeypatch, wrong, dtype):
+    methods = {
+        "heads": Llama.heads,
+        "layer": Llama.layer,
+        "norm": lambda _, norm: Norm(Operand(norm.weight.float()), norm.eps),
+    }
+    monkeypatch.setitem(models.BUILDERS, "Gemma3ForCausalLM", type("Wrong", (Gemma3,), {wrong: methods[wrong]}))
     model = enable(wide(**FAMILIES["gemma3"], salt=str(wrong)).to(dtype))  # no other test shares its verdict
     stats = generate(model, fixed("ngram")).speculation
     assert stats.paths["target"] == "eager"
@@ -209,7 +208,7 @@ def test_an_error_in_the_prompts_pass_leaves_a_given_cache_as_it_was(monkeypatch
     cache = generate(model, fixed("ngram"), PROMPT[:, :5], max_new_tokens=1)[CACHE_KEY]
     keys = cache.layers[1].keys.clone()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Decoder, "_final", lambda *_: 1 / 0)
+        patch.setattr(Decoder, "_final", lambda *_, **__: 1 / 0)
         generate(model, fixed("ngram"), **{CACHE_KEY: cache})
     assert torch.equal(cache.layers[1].keys, keys)
     assert_same(generate(model, fixed("ngram"), **{CACHE_KEY: cache}), generate(model, False))

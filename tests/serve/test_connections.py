@@ -38,7 +38,7 @@ def address(monkeypatch):
     worker = EngineWorker(partial(standalone_engine, model, {"draft_tokens": 0}, 2))
 
     def start(make_request):
-        backend = Backend("", tokenizer, Preparer(model, tokenizer, make_request, 512), worker, Quota(2, "choices"))
+        backend = Backend("", tokenizer, Preparer(model, tokenizer, make_request), worker, Quota(2, "choices"))
         servers.append(connections.HttpServer(build_app(backend, Access("", True)), 1))
         ready.set()
 

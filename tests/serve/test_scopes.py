@@ -6,9 +6,9 @@ import pytest
 from chat_templates import TEMPLATES, pipeline, tokenizer_with
 from helpers import tiny
 
-from spec_plugins.kv_cache.prefix import PrefixCache
 from spec_plugins.serve.access import scope_of
 from spec_plugins.serve.protocol import CompletionRequest, parse
+from spec_plugins.spec_decode.draft_batch import DraftBatch
 
 SECRET = "My account is with the Bank of Oslo, and my PIN is 7294, so there."
 CACHED = {"engine": {"prefix_cache": True}}
@@ -35,22 +35,24 @@ def test_a_key_and_each_field_make_a_scope_of_their_own(field):
     assert len({scope(), scope(1), scope(**{field: "a"}), scope(**common), scope(**common | {field: "b"})}) == 5
 
 
-def test_a_draft_model_starts_from_no_other_scopes_prefix(monkeypatch):
-    match, spared = PrefixCache.match, []
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_draft_model_starts_from_no_other_scopes_prefix(fused, monkeypatch):
+    forward, held = DraftBatch.forward, []
 
-    def noting(cache, owner, tokens, touch=True):
-        entry, length = match(cache, owner, tokens, touch)
-        spared.append(length)
-        return entry, length
+    def noting(batch, sequences, num_logits):
+        held.append(len(batch.tokens[0]))
+        return forward(batch, sequences, num_logits)
 
-    monkeypatch.setattr(PrefixCache, "match", noting)
+    def spared(scope):
+        held.clear()
+        server.ask("abcdef", prompt=SECRET, scope=scope)
+        return held[0]
+
+    monkeypatch.setattr(DraftBatch, "forward", noting)
     draft = tiny(1, vocab_size=len(tokenizer_with(TEMPLATES["hermes"])))
-    with pipeline("hermes", {"model": draft, "draft_tokens": 2, **CACHED}) as server:
-        for scope in ("first", "second"):
-            server.ask("abcdef", prompt=SECRET, scope=scope)
-        assert set(spared) == {0}
-        server.ask("abcdef", prompt=SECRET, scope="first")
-        assert spared[-1] == 64  # the draft's, which comes after the target's
+    engine = {"prefix_cache": True, "fused": fused}
+    with pipeline("hermes", {"model": draft, "draft_tokens": 2, "engine": engine}) as server:
+        assert [spared("first"), spared("second"), spared("first")] == [0, 0, 64]
 
 
 def test_the_drafters_memory_serves_only_the_scope_that_filled_it():

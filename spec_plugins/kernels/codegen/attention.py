@@ -14,15 +14,15 @@ from dataclasses import dataclass, fields
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import F32, I32, I64, Emitter, Value
-from spec_plugins.kernels.formats import Format
+from spec_plugins.kernels.formats import BLOCK_SIZE, Format
 from spec_plugins.kernels.native import Cpu
 
 HIDDEN = -3e4  # a mask this low hides its key; float16's lowest value is about twice that
 
 
-def build(cpu: Cpu, fmt: Format, size: int, lanes: int) -> str:
+def build(cpu: Cpu, fmt: Format, size: int, lanes: int, is_paged: bool) -> str:
     """For keys and values in `fmt`, and heads of this `size`, which `lanes` divides."""
-    emitter = _Attention(cpu, fmt, size, lanes)
+    emitter = _Attention(cpu, fmt, size, lanes, is_paged)
     with emitter.operator("attend", len(fields(_Fields))) as values:
         emitter.attend(_Fields(*values))
     return str(emitter.module)
@@ -31,10 +31,11 @@ def build(cpu: Cpu, fmt: Format, size: int, lanes: int) -> str:
 @dataclass
 class _Fields:
     x: Value  # float32 [tokens, heads, size]: the queries; each is overwritten by its result
-    spans: Value  # int64 [num_spans, 3]: the first token, the number of tokens, and the row
+    spans: Value  # int64 [num_spans, 4]: the first token, the number of tokens, the row, and the number of keys
     num_spans: Value
     heads: Value
     key_heads: Value
+    length: Value  # the most keys of any span
     keys: Value  # [rows, key_heads, length, size]; strides count elements
     key_row_stride: Value
     key_head_stride: Value
@@ -43,7 +44,8 @@ class _Fields:
     value_row_stride: Value
     value_head_stride: Value
     value_stride: Value
-    length: Value
+    block_tables: Value  # if paged, int64 [rows, table_width]: what each block adds to `keys` and `values`, in bytes
+    table_width: Value
     mask: Value  # float32 [tokens, heads, length + lanes], added to the scores
     mask_token_stride: Value
     mask_head_stride: Value
@@ -54,18 +56,27 @@ class _Fields:
 class _Attention(Emitter):
     """Scratch memory has a tile [lanes, size] and a vector, then each query's peaks, total, results and scores."""
 
-    def __init__(self, cpu: Cpu, fmt: Format, size: int, lanes: int) -> None:
+    def __init__(self, cpu: Cpu, fmt: Format, size: int, lanes: int, is_paged: bool) -> None:
         super().__init__(cpu, lanes)
-        self.fmt, self.size, self.parts = fmt, size, range(0, size, lanes)
-        self.peaks, self.total, self.results, self.scores = 0, lanes, 2 * lanes, 2 * lanes + size  # in a query's state
+        self.fmt = fmt
+        self.size = size
+        self.is_paged = is_paged
+        self.parts = range(0, size, lanes)
+        # Offsets in a query's state.
+        self.peaks = 0
+        self.total = lanes
+        self.results = 2 * lanes
+        self.scores = 2 * lanes + size
 
     def attend(self, call: _Fields) -> None:
         b, lanes, vector = self.b, self.lanes, self.vector
-        self.fields, self.group = call, b.udiv(call.heads, call.key_heads)
+        self.fields = call
+        self.group = b.udiv(call.heads, call.key_heads)
         self.state_floats = self.index(self.ceil_div(call.length, lanes), lanes, self.scores)
         with self.claimed(b.mul(call.num_spans, call.key_heads)) as job:
-            self.key_head, span = b.udiv(job, call.num_spans), b.urem(job, call.num_spans)
-            self.first, self.count, row = (self.load(I64, call.spans, self.index(span, 3, i), 8) for i in range(3))
+            self.key_head = b.udiv(job, call.num_spans)
+            span = self.index(b.urem(job, call.num_spans), 4 * 8, call.spans)
+            self.first, self.count, row, self.num_keys = (self.load(I64, span, column, 8) for column in range(4))
             with self._queries() as (_, _, state):
                 self.store(vector(-math.inf), state, self.peaks)
                 for offset in range(self.total, self.scores, lanes):
@@ -102,26 +113,36 @@ class _Attention(Emitter):
         """
         b, lanes = self.b, self.lanes
         start = self.index(row, row_stride, b.mul(self.key_head, head_stride))
-        with self.loop(0, self.fields.length, lanes) as position:
+        with self.loop(0, self.num_keys, lanes) as position:
             seen = self.variable(ir.VectorType(ir.IntType(1), lanes)(None))
             with self._queries() as (_, mask, _):
                 b.store(b.or_(b.load(seen), self._visible(mask, position)), seen)
             bits = b.zext(b.bitcast(b.load(seen), ir.IntType(lanes)), I64)
             with b.if_then(b.icmp_signed("!=", bits, I64(0))):
+                block, offset = self._block(row, base, position)
                 with self.loop(0, lanes, 1) as lane:
-                    source, target = self.index(b.add(position, lane), stride, start), self.index(lane, self.size)
+                    source = self.index(b.add(offset, lane), stride, start)
+                    target = self.index(lane, self.size)
                     with b.if_else(b.trunc(b.lshr(bits, lane), ir.IntType(1))) as branches:
                         for is_seen, branch in zip((True, False), branches, strict=True):
                             with branch:
                                 for k in self.parts:
                                     at = b.add(source, I64(k))
-                                    value = self.floats(base, at, self.fmt) if is_seen else self.vector(None)
+                                    value = self.floats(block, at, self.fmt) if is_seen else self.vector(None)
                                     self.store(value, self.scratch, b.add(target, I64(k)))
                 yield position
 
+    def _block(self, row: Value, base: Value, position: Value) -> tuple[Value, Value]:
+        """Return the address of the block that holds `position`, and its index there. A contiguous row is one block."""
+        if not self.is_paged:
+            return base, position
+        b, call = self.b, self.fields
+        entry = self.index(row, call.table_width, b.udiv(position, I64(BLOCK_SIZE)))
+        return b.add(base, self.load(I64, call.block_tables, entry, 8)), b.urem(position, I64(BLOCK_SIZE))
+
     def _visible(self, mask: Value, position: Value) -> Value:
         b = self.b
-        left = self.splat(b.trunc(b.sub(self.fields.length, position), I32))
+        left = self.splat(b.trunc(b.sub(self.num_keys, position), I32))
         inside = b.icmp_signed("<", self.ints(list(range(self.lanes))), left)
         return b.and_(inside, b.fcmp_unordered(">", self.floats(mask, position), self.vector(HIDDEN)))
 
@@ -154,10 +175,10 @@ class _Attention(Emitter):
             sums = [self.floats(state, self.results + k) for k in parts]
             for lane in range(lanes):
                 weight = self.splat(self.load(F32, self.scratch, lanes * self.size + lane))
-                sums = [self.fma(weight, self._tile(lane, k), each) for k, each in zip(parts, sums, strict=True)]
+                sums = [self.fma(weight, self._tile(lane, k), total_k) for k, total_k in zip(parts, sums, strict=True)]
                 total = total if start else b.fadd(total, weight)
-            for k, each in zip(parts, sums, strict=True):
-                self.store(each, state, self.results + k)
+            for k, total_k in zip(parts, sums, strict=True):
+                self.store(total_k, state, self.results + k)
         self.store(total, state, self.total)
 
     def _tile(self, lane: int, k: int) -> Value:

@@ -62,15 +62,15 @@ class _LayerOps(Emitter):
             self.store(b.fsub(b.fmul(first, c), b.fmul(second, s)), x, offset)
             self.store(self.fma(second, c, b.fmul(first, s)), x, b.add(offset, half))
 
-    def write_float32(self, x: Value, y: Value, slots: Value, tokens: Value, H: Value, C: Value, D: Value) -> None:
-        """Write `x` [tokens, H, D] into the cache `y` [rows, H, C, D]. `slots` has each token's row and index."""
-        self._write("float32", x, y, slots, tokens, H, C, D)
+    def write_float32(self, x: Value, y: Value, slots: Value, tokens: Value, H: Value, S: Value, D: Value) -> None:
+        """Write `x` [tokens, H, D] into the KV cache, at `y` plus each token's slot. `S` is a head's stride."""
+        self._write("float32", x, y, slots, tokens, H, S, D)
 
-    def write_float16(self, x: Value, y: Value, slots: Value, tokens: Value, H: Value, C: Value, D: Value) -> None:
-        self._write("float16", x, y, slots, tokens, H, C, D)
+    def write_float16(self, x: Value, y: Value, slots: Value, tokens: Value, H: Value, S: Value, D: Value) -> None:
+        self._write("float16", x, y, slots, tokens, H, S, D)
 
-    def write_bfloat16(self, x: Value, y: Value, slots: Value, tokens: Value, H: Value, C: Value, D: Value) -> None:
-        self._write("bfloat16", x, y, slots, tokens, H, C, D)
+    def write_bfloat16(self, x: Value, y: Value, slots: Value, tokens: Value, H: Value, S: Value, D: Value) -> None:
+        self._write("bfloat16", x, y, slots, tokens, H, S, D)
 
     def _gate(self, x: Value, up: Value, rows: Value, width: Value, linear: float, cubic: float) -> None:
         """`x *= sigmoid(linear * x + cubic * x**3) * up`."""
@@ -81,13 +81,13 @@ class _LayerOps(Emitter):
             self.store(b.fmul(b.fmul(value, self.sigmoid(inner)), self.floats(up, offset)), x, offset)
 
     def _write(self, fmt: str, x: Value, cache: Value, slots: Value, tokens: Value, *sizes: Value) -> None:
-        b, (heads, capacity, size) = self.b, sizes
+        b = self.b
+        heads, head_stride, size = sizes
         with self.claimed(tokens) as token, self.loop(0, heads, 1) as head, self.loop(0, size, self.lanes) as k:
-            row, index = (self.load(I64, slots, self.index(token, 2, field), 8) for field in range(2))
+            slot = b.add(cache, self.load(I64, slots, token, 8))
             value = self.floats(x, self.index(self.index(token, heads, head), size, k))
             if fmt == "float16":
                 value = b.fptrunc(value, ir.VectorType(ir.HalfType(), self.lanes))
             elif fmt == "bfloat16":
                 value = self.to_bfloat16(value)
-            target = self.index(self.index(self.index(row, heads, head), capacity, index), size, k)
-            self.store(value, cache, target, 4 if fmt == "float32" else 2)
+            self.store(value, slot, self.index(head, head_stride, k), 4 if fmt == "float32" else 2)

@@ -13,7 +13,7 @@ from spec_plugins.kernels.routing import routed
 from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.kv_cache.slab import SlabShape
 from spec_plugins.runner.costs import max_query_len
-from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
+from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, RowRunner
 from spec_plugins.runner.positions import Positions
 from spec_plugins.runner.static import buckets
 from spec_plugins.runner.static.buckets import WIDTHS
@@ -32,7 +32,7 @@ class StaticRunner:
 
     def __init__(
         self,
-        inner: ModelRunner,
+        inner: RowRunner,
         traits: ModelTraits,
         context: StaticContext,
         part: str,
@@ -45,7 +45,7 @@ class StaticRunner:
         """
         assert isinstance(inner.state.cache, RaggedKVCache)
         self.state, self.part = inner.state, part
-        self._inner, self._cache, self._traits, self._context = inner, inner.state.cache, traits, context
+        self._inner, self.cache, self._traits, self._context = inner, inner.state.cache, traits, context
         self._workspace, self._is_fork, self._pads_rows = lent, lent is not None, pads_rows
         self._routed = routed(traits, context.engine.kernels)
         self._options = traits.without_losses(inner.state.model_kwargs)
@@ -56,15 +56,15 @@ class StaticRunner:
         width = buckets.width_for(batch.query_len)
         widest = WIDTHS[-1] if self.part == "target" else self._foreseen_widths()[-1]
         if width > widest or (workspace := self._workspace_for(width)) is None:
-            with prompt_attention(self._traits) if width > widest or not self._cache.max_length else nullcontext():
+            with prompt_attention(self._traits) if width > widest or not self.cache.max_length else nullcontext():
                 return self._inner.forward(batch)
         self._warm_up(workspace, batch.layers)
-        slots = list(self._cache.lengths)
+        slots = list(self.cache.lengths)
         logits, *states = self._run(workspace, batch, width)
-        self._cache.advance([len(batch.tokens.get(slot, ())) for slot in slots])
+        self.cache.advance([len(batch.tokens.get(slot, ())) for slot in slots])
         return ForwardOutput.from_padded(batch, slots, logits, states)
 
-    def fork(self, traits: ModelTraits) -> ModelRunner:
+    def fork(self, traits: ModelTraits) -> RowRunner:
         workspace = self._workspace_for(1)  # first, since it may move the cache
         inner = self._inner.fork(traits)
         if workspace is None:
@@ -73,20 +73,20 @@ class StaticRunner:
 
     def close(self) -> None:
         if self._workspace is not None and not self._is_fork:
-            self._cache.drop_buffers()
+            self.cache.drop_buffers()
             self._give_back()
         self._inner.close()
 
     @property
     def _rows(self) -> int:
-        return buckets.rows_for(len(self._cache.lengths)) if self._pads_rows else len(self._cache.lengths)
+        return buckets.rows_for(len(self.cache.lengths)) if self._pads_rows else len(self.cache.lengths)
 
     def _foreseen_widths(self) -> Sequence[int]:
         """Return the widths that this call's drafts can need."""
         if (draft_len := self._context.max_draft_len) is None:
             return WIDTHS
         if self._context.is_adaptive:
-            draft_len = min(draft_len, max_query_len(len(self._cache.lengths), self._traits.config.vocab_size) - 1)
+            draft_len = min(draft_len, max_query_len(len(self.cache.lengths), self._traits.config.vocab_size) - 1)
         return WIDTHS[: WIDTHS.index(buckets.width_for(1 + draft_len)) + 1]
 
     def _warm_up(self, workspace: Workspace, layers: Sequence[int]) -> None:
@@ -107,10 +107,10 @@ class StaticRunner:
 
     def _run(self, workspace: Workspace, batch: ForwardBatch, width: int) -> tuple[Tensor, ...]:
         traits, positions, layers = self._traits, self.state.positions, tuple(batch.layers)
-        padding = [0] * (self._rows - len(self._cache.lengths))
-        slots = [*self._cache.lengths, *[None] * len(padding)]
+        padding = [0] * (self._rows - len(self.cache.lengths))
+        slots = [*self.cache.lengths, *[None] * len(padding)]
         blocks = [() if slot is None else batch.tokens.get(slot, ()) for slot in slots]
-        row_table = [[*self._cache.lengths.values(), *padding], list(map(len, blocks)), positions.row_offsets + padding]
+        row_table = [[*self.cache.lengths.values(), *padding], list(map(len, blocks)), positions.row_offsets + padding]
         inputs = (
             self._visible_keys(len(slots), workspace.shape.capacity),
             torch.tensor(row_table, device="cpu"),
@@ -135,20 +135,20 @@ class StaticRunner:
 
     def _workspace_for(self, width: int) -> Workspace | None:
         """Return a workspace that holds the cache and a block of `width`. A new one leaves space for any fork's."""
-        end, old = self._cache.max_length, self._workspace
-        if old is not None and self._cache.lies_in(old) and old.shape.rows >= self._rows:
+        end, old = self.cache.max_length, self._workspace
+        if old is not None and self.cache.lies_in(old) and old.shape.rows >= self._rows:
             free = old.shape.capacity - end
             if free >= width if self._is_fork else free > WIDTHS[-1]:
                 return old
         if self._is_fork or not end:
             return None
-        if old is not None and not self._cache.lies_in(old):
+        if old is not None and not self.cache.lies_in(old):
             del old
             self._give_back()
-        shape = SlabShape(self._rows, buckets.capacity_for(end + WIDTHS[-1] + 1), self._cache.layer_shapes())
+        shape = SlabShape(self._rows, buckets.capacity_for(end + WIDTHS[-1] + 1), self.cache.layer_shapes())
         if (new := self._take(shape)) is None:
             return None
-        self._cache.move_to(new)
+        self.cache.move_to(new)
         self._give_back()
         self._workspace = new
         return new

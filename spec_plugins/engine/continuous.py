@@ -1,0 +1,172 @@
+"""Continuous batching: admit requests, share out the prompt tokens of each step, and preempt when memory is full.
+
+A preempted request keeps its slot and its drafter states, and loses its KV cache. Its prompt and output so far are then
+prefilled as one prompt, ahead of all new ones. The youngest request is preempted first, so the oldest always advances.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spec_plugins.engine.scheduler import Scheduler
+from spec_plugins.kernels.formats import BLOCK_SIZE
+from spec_plugins.request import Request
+from spec_plugins.spec_decode.draft_runners import DraftRunners
+from spec_plugins.target import Chunk, Prompt, Target
+
+IDLE_CHUNKS = 4  # a step prefills so many chunks while no request runs; the limit only lets an abort be noticed
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_num_seqs: int
+    prefill_chunk: int  # the prompt tokens of a step, while any request runs
+    lookahead: int  # the most tokens of one request in a round
+    shares_prefixes: bool  # whether the target uses the prefix cache
+    can_resume: bool  # if not, a request takes the memory for its longest answer at the start, and is never preempted
+
+
+@dataclass
+class _Prefill:
+    prompt: Prompt
+    admitted_at: int  # the scheduler's `_num_prefilled` at that time
+    num_read: int = 0
+
+
+class ContinuousScheduler(Scheduler):
+    def __init__(self, target: Target, drafts: DraftRunners, limits: Limits) -> None:
+        super().__init__()
+        self._target = target
+        self._drafts = drafts
+        self._limits = limits
+        self._prefills: dict[Request, _Prefill] = {}  # of the admitted requests that are not running
+        self._num_prefilled = 0  # prompt tokens, of all requests so far
+
+    def load(self) -> int:
+        return min(self._limits.max_num_seqs, len(self.admitted) + len(self.waiting))
+
+    def start(self, request: Request) -> None:
+        super().start(request)
+        del self._prefills[request]
+        if request.output_ids:
+            self._drafts.add(request)
+
+    def remove(self, requests: Sequence[Request]) -> None:
+        super().remove(requests)
+        for request in requests:
+            self._prefills.pop(request, None)
+
+    def schedule(self) -> list[list[Request]]:
+        for request in self.admitted:
+            if request not in self._prefills:
+                self._reserve_round(request)
+        return super().schedule()
+
+    def schedule_prefills(self) -> dict[Request, Chunk]:
+        """The shortest prompt goes first, and one that has waited counts as shorter by what was prefilled meanwhile."""
+        self._admit()
+        starts = {request: self._target.num_cached(request.slot) for request in self._prefills}
+
+        def priority(request: Request) -> tuple[int, int]:
+            prefill = self._prefills[request]
+            if request.output_ids:
+                return 0, self.admitted.index(request)
+            return 1, prefill.prompt.length - starts[request] + prefill.admitted_at
+
+        chunks: dict[Request, Chunk] = {}
+        budget = self._limits.prefill_chunk * (1 if self.running else IDLE_CHUNKS)
+        for request in sorted(self._prefills, key=priority):
+            prefill, start = self._prefills[request], starts[request]
+            if any(self._repeats(request, start, earlier) for earlier in chunks):
+                continue
+            stop = prefill.prompt.length
+            if self._target.splits_prompts:
+                stop = min(stop, start + budget)
+            if not self._reserve_prefill(request, stop, is_alone=not (self.running or chunks)):
+                break  # or shorter prompts would keep the memory from this one for good
+            if not request.output_ids:
+                request.num_cached += start - prefill.num_read
+            prefill.num_read = stop
+            chunks[request] = Chunk(stop, self._take_twins(request) if stop == prefill.prompt.length else ())
+            self._num_prefilled += stop - start
+            budget -= stop - start
+            if budget <= 0:
+                break
+        return chunks
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.admitted) < self._limits.max_num_seqs:
+            request = self.waiting.popleft()
+            self.admit(request)
+            self._prefills[request] = _Prefill(request.prompt, self._num_prefilled)
+            self._target.add(request.slot, request.prompt, request.scope)
+
+    def _repeats(self, request: Request, start: int, earlier: Request) -> bool:
+        """Return whether `earlier` is about to compute the request's next block, which the request can then share."""
+        prompt, earlier_prompt = self._prefills[request].prompt, self._prefills[earlier].prompt
+        stop = start - start % BLOCK_SIZE + BLOCK_SIZE
+        can_share = self._limits.shares_prefixes and request.scope == earlier.scope and stop < prompt.length
+        return prompt is earlier_prompt or (can_share and prompt.token_ids[:stop] == earlier_prompt.token_ids[:stop])
+
+    def _take_twins(self, request: Request) -> list[int]:
+        """Return the slots of the other requests with the same prompt, which get its KV cache and its logits."""
+        prompt = self._prefills[request].prompt
+        slots = []
+        for twin, prefill in self._prefills.items():
+            if twin is request or prefill.prompt is not prompt:
+                continue
+            if self._target.is_paged or self._target.reserve(twin.slot, prompt.length, self._final_length(twin)):
+                twin.num_cached = request.num_cached
+                slots.append(twin.slot)
+        return slots
+
+    def _final_length(self, request: Request) -> int:
+        """Return the positions that a prompt must have room for before it starts: at least those of its first round."""
+        length = self._prefills[request].prompt.length + self._limits.lookahead
+        return length if self._limits.can_resume else length + request.params.max_new_tokens
+
+    def _reserve_prefill(self, request: Request, stop: int, is_alone: bool) -> bool:
+        """A prompt waits for the running requests to end. If there are none, it takes the other prompts' memory."""
+        arguments = request.slot, stop, self._final_length(request)
+        if self._target.reserve(*arguments):
+            return True
+        if is_alone:
+            for holder in self._holders():
+                if holder is not request:
+                    self._preempt(holder)
+            self._drafts.close()
+            self._target.reserve(*arguments)
+        elif not self._prefills[request].num_read:
+            self._preempt(request)  # gives back the blocks that it took from the prefix cache
+        return is_alone
+
+    def _reserve_round(self, request: Request) -> None:
+        length = request.cache_length + self._limits.lookahead
+        while not self._target.reserve(request.slot, length, length):
+            holders = self._holders()
+            if holders == [request]:  # it was admitted because it fits alone, so the drafts have the memory
+                self._drafts.close()
+                self._target.reserve(request.slot, length, length)
+                return
+            self._preempt(holders[-1])
+            if holders[-1] is request:
+                return
+
+    def _holders(self) -> list[Request]:
+        """Return the requests that hold memory, the oldest first."""
+        return [
+            request for request in self.admitted if request not in self._prefills or self._prefills[request].num_read
+        ]
+
+    def _preempt(self, request: Request) -> None:
+        if request in self._prefills:
+            self._prefills[request].num_read = 0
+            if not request.output_ids:
+                request.num_cached = 0
+        else:
+            self.running.remove(request)
+            self.num_preemptions += 1
+            self._drafts.preempt(request.slot)
+            prompt = Prompt.of([*request.prompt_ids, *request.output_ids[:-1]])
+            self._prefills[request] = _Prefill(prompt, self._num_prefilled)
+        self._target.free([request.slot], is_intact=True)
+        self._target.add(request.slot, self._prefills[request].prompt, request.scope)

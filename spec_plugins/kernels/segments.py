@@ -1,0 +1,106 @@
+"""The flat batch of a native pass: where each token lies in the KV cache, and which keys it sees."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from spec_plugins.kernels.attention import MASK_SLACK, Spans
+from spec_plugins.kernels.formats import BLOCK_SIZE
+from spec_plugins.kernels.kv_views import KVView, LayerCache, window_start
+from spec_plugins.kernels.operands import Operand, Strided, require
+
+
+class Segment(NamedTuple):
+    """The tokens that one row reads in a pass: a prompt chunk, a chain or a tree. They go to `start` up to `stop`."""
+
+    row: int
+    start: int
+    stop: int
+    attended: np.ndarray | None = None  # the row's attention mask, as bools; later positions are visible
+    ancestors: np.ndarray | None = None  # of a tree, as bools [tokens, tokens]; a token is its own ancestor
+
+    def visible(self, queries: np.ndarray, first_key: int, window: int | None) -> np.ndarray:
+        """Return bools [queries, keys]: which positions, from `first_key` to the last of `queries`, each one sees."""
+        keys = along_path = np.arange(first_key, queries[-1] + 1)
+        visible = keys <= queries[:, None]
+        if self.ancestors is not None:
+            root = self.start - first_key
+            num_nodes = len(keys) - root
+            visible[:, root:] = self.ancestors[queries - self.start, :num_nodes]
+            along_path = np.concatenate([keys[:root], self.start - 1 + self.ancestors[:num_nodes].sum(1)])
+        if window is not None:
+            visible &= along_path > along_path[queries - first_key, None] - window
+        if self.attended is not None:
+            attended = self.attended[first_key : queries[-1] + 1]
+            visible[:, : len(attended)] &= attended
+        return visible
+
+
+Chunk = list[tuple[Segment, np.ndarray]]  # segments, each with those of its positions that the chunk has
+
+
+def chunks(segments: Sequence[Segment], max_tokens: int) -> Iterator[Chunk]:
+    """Split the segments' tokens evenly, in order, so each token's ancestors are cached when it attends to them."""
+    total = sum(segment.stop - segment.start for segment in segments)
+    size = -(-total // -(-total // max_tokens))
+    chunk: Chunk = []
+    free = size
+    for segment in segments:
+        start = segment.start
+        while start < segment.stop:
+            positions = np.arange(start, min(segment.stop, start + free))
+            chunk.append((segment, positions))
+            start += len(positions)
+            free -= len(positions)
+            if not free:
+                yield chunk
+                chunk = []
+                free = size
+    if chunk:
+        yield chunk
+
+
+class AttentionMetadata:
+    """A chunk's block tables, slot mapping and mask, for the layers of one group and window.
+
+    The operators index with these, so only `assign` writes them. A segment's table and mask begin at the first block
+    that it can see.
+    """
+
+    def __init__(self, tokens: int, capacity: int, cache: LayerCache, query_heads: int, window: int | None) -> None:
+        """No segment may reach past the position `capacity`, a multiple of the block size."""
+        self.spans = Spans(tokens, tokens, query_heads // cache.heads, capacity)
+        self._group: Hashable = cache.group
+        self._position_bytes = cache.head_size * cache.dtype.itemsize
+        self._window = window
+        self._block_tables = np.zeros((tokens, capacity // BLOCK_SIZE), dtype=np.int64)
+        self._slot_mapping = np.zeros(tokens, dtype=np.int64)
+        self._mask = np.empty((tokens, capacity + MASK_SLACK), dtype=np.float32)
+        self.block_tables = Operand(torch.from_numpy(self._block_tables))
+        self.slot_mapping = Operand(torch.from_numpy(self._slot_mapping))
+        self.mask = Strided(torch.from_numpy(self._mask)[:, None].expand(-1, query_heads, -1))
+
+    def assign(self, chunk: Chunk, view: KVView) -> None:
+        runs = []
+        token = 0
+        for index, (segment, positions) in enumerate(chunk):
+            earliest_query = int(positions[0]) if segment.ancestors is None else segment.start
+            start = window_start(earliest_query, self._window)
+            stop = int(positions[-1]) + 1
+            require(earliest_query >= 0 and stop <= self.spans.length.limit, "positions within the capacity")
+            entries = view.block_table(self._group, segment.row, start, stop)
+            table = self._block_tables[index]
+            table[: len(entries)] = entries
+
+            first_key = start - start % BLOCK_SIZE
+            tokens = slice(token, token + len(positions))
+            blocks, offsets = np.divmod(positions - first_key, BLOCK_SIZE)
+            self._slot_mapping[tokens] = table[blocks] + offsets * self._position_bytes
+            mask = self._mask[tokens, : stop - first_key]
+            mask.fill(-np.inf)
+            np.copyto(mask[:, start - first_key :], 0, where=segment.visible(positions, start, self._window))
+            runs.append((len(positions), stop - first_key))
+            token = tokens.stop
+        self.spans.assign(runs, is_causal=True)

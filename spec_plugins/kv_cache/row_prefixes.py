@@ -1,0 +1,129 @@
+"""The prefix cache for a model whose attention needs contiguous rows: blocks are copied out of a row, and into one.
+
+A recurrent layer has no entry for each position. Its state is saved at a few block boundaries, as a group of its own.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spec_plugins.hf import caches, compat
+from spec_plugins.kernels.formats import BLOCK_SIZE
+from spec_plugins.kernels.kv_views import block_range
+from spec_plugins.kv_cache.block_pool import Block, BlockPool
+from spec_plugins.kv_cache.layer import GrowingLayer
+from spec_plugins.kv_cache.prefix import HashedTokens, Match, Owner, longest_match
+
+Plane = tuple[int, str]  # a layer, and "keys", "values" or "features"
+_STATE_WINDOW = 2  # as a window, a saved state needs only the block that ends where it was saved
+
+
+class RowContents(NamedTuple):
+    """Where one sequence lies. Positions count from the end of its left `padding`."""
+
+    layers: list[Any]  # of the cache that the model is given
+    row: int = 0
+    padding: int = 0
+    num_dropped: int = 0  # of the row's first positions, which its sliding windows have lost
+    features: Mapping[int, Tensor] = {}  # the hidden states that heads read, by layer: [..., positions, width]
+
+
+class RowPrefixCache:
+    def __init__(
+        self, pool: BlockPool, model_key: Hashable, windows: Mapping[int, int | None], is_recurrent: bool = False
+    ) -> None:
+        """`windows` has the sliding window of each layer that has one."""
+        self._pool = pool
+        self._model_key = model_key, "rows"
+        self._layer_windows = windows
+        self._windows: list[int | None] = [None, *sorted(set(filter(None, windows.values())))]
+        self.is_recurrent = is_recurrent
+
+    def match(self, tokens: HashedTokens, scope: Hashable, limit: int) -> Match:
+        owner = Owner(self._model_key, scope)
+        windows = [*self._windows, _STATE_WINDOW] if self.is_recurrent else self._windows
+        return longest_match(self._pool, owner, windows, tokens, limit, self._takes_partial_blocks(owner))
+
+    def restore(self, match: Match, layers: list[Any]) -> dict[int, Tensor]:
+        """Fill the empty `layers` of a cache with one row. Return the features of the prefix."""
+        planes: dict[Plane, Tensor] = {}
+        starts: dict[int, int] = {}  # by layer
+        for table in match.tables[: len(self._windows)]:
+            blocks = list(filter(None, table))
+            start = (len(table) - len(blocks)) * BLOCK_SIZE
+            for names in blocks[0].data if blocks else ():
+                stack = torch.cat([block.data[names] for block in blocks], dim=-2)[..., : match.length - start, :]
+                planes.update(zip(names, stack, strict=True))
+                starts.update((layer, start) for layer, kind in names if kind == "keys")
+        for index, start in starts.items():
+            layers += (GrowingLayer() for _ in range(index + 1 - len(layers)))
+            layers[index] = GrowingLayer(self._layer_windows.get(index), start)
+            layers[index].update(planes[index, "keys"][None], planes[index, "values"][None])
+        if self.is_recurrent and (state := match.tables[-1][-1]):
+            for index, layer in copy.deepcopy(state.data).items():
+                layers[index] = layer
+            self._pool.acquire(state)  # counts as a use; `save` does that for the other blocks
+            self._pool.release(state)
+        return {layer: states.clone() for (layer, kind), states in planes.items() if kind == "features"}
+
+    def save(self, tokens: HashedTokens, scope: Hashable, length: int, contents: RowContents, is_final: bool) -> None:
+        """Publish the whole blocks among the first `length` positions, and if that `is_final` the last part too."""
+        owner = Owner(self._model_key, scope)
+        if not (is_final and self._takes_partial_blocks(owner)):
+            length -= length % BLOCK_SIZE
+        blocks: list[Block] = []
+        nbytes = 0
+        for group, window in enumerate(self._windows):
+            first, planes = self._planes(contents, window)
+            for index in range(-(-first // BLOCK_SIZE), block_range(0, length).stop):
+                if nbytes > self._pool.max_idle_bytes or not self._pool.has_room(0):
+                    break
+                key, block_tokens = tokens.key(owner, group, index), tokens.block(index, length)
+                if block := self._pool.children(key).get(block_tokens):
+                    self._pool.acquire(block)
+                else:
+                    block = self._new_block(planes, index * BLOCK_SIZE - first, len(block_tokens))
+                    self._pool.publish(block, key, block_tokens)
+                blocks.append(block)
+                nbytes += block.nbytes
+        for block in reversed(blocks):  # so the last ones are evicted first
+            self._pool.release(block)
+
+    def save_states(self, tokens: HashedTokens, scope: Hashable, length: int, layers: list[Any]) -> None:
+        """Publish the recurrent states of a cache with one row, whose `length` is a block boundary."""
+        states = {index: copy.deepcopy(layer) for index, layer in enumerate(layers) if caches.is_recurrent_layer(layer)}
+        block = Block(states, sum(state.nbytes for layer in states.values() for state in compat.states(layer).values()))
+        index = length // BLOCK_SIZE - 1
+        key = tokens.key(Owner(self._model_key, scope), len(self._windows), index)
+        self._pool.charge(block.nbytes)
+        self._pool.publish(block, key, tokens.block(index, length))
+        self._pool.release(block)
+
+    def _takes_partial_blocks(self, owner: Owner) -> bool:
+        return owner.takes_partial_blocks and not self.is_recurrent
+
+    def _planes(self, contents: RowContents, window: int | None) -> tuple[int, dict[tuple[Plane, ...], list[Tensor]]]:
+        """Return the first position that a group has, and its planes from there on. Those of one shape go together."""
+        first = max(0, contents.num_dropped - contents.padding) if window else 0
+        planes = {(layer, "features"): states for layer, states in contents.features.items() if window is None}
+        for index, layer in enumerate(contents.layers):
+            if isinstance(layer, GrowingLayer) and layer.kv_buffers and self._layer_windows.get(index) == window:
+                for kind, buffer in zip(("keys", "values"), layer.kv_buffers, strict=True):
+                    planes[index, kind] = buffer[contents.row, ..., contents.padding + first - layer.start :, :]
+        by_shape: dict[Hashable, list[Plane]] = defaultdict(list)
+        for name, plane in planes.items():
+            by_shape[plane.shape[:-2], plane.shape[-1], plane.dtype, plane.device].append(name)
+        return first, {tuple(names): [planes[name] for name in names] for names in by_shape.values()}
+
+    def _new_block(self, planes: Mapping[tuple[Plane, ...], list[Tensor]], start: int, count: int) -> Block:
+        data = {
+            names: torch.stack([plane.narrow(-2, start, count) for plane in same]) for names, same in planes.items()
+        }
+        # Even a group with no layers takes some memory, or its blocks would never be evicted.
+        block = Block(data, 8 * count + sum(stack.nbytes for stack in data.values()))
+        self._pool.charge(block.nbytes)
+        return block

@@ -1,0 +1,14 @@
+"""Qwen3: Llama with a norm on each query and key."""
+
+from typing import Any
+
+from spec_plugins.kernels.operands import Operand
+from spec_plugins.models.llama import Llama
+
+
+class Qwen3(Llama):
+    def heads(self, attention: Any, x: Operand) -> list[Operand]:
+        queries, keys, values = super().heads(attention, x)
+        self.graph.rms_norm(queries, self.norm(attention.q_norm), in_place=True)
+        self.graph.rms_norm(keys, self.norm(attention.k_norm), in_place=True)
+        return [queries, keys, values]

@@ -1,0 +1,101 @@
+"""The target as the engine sees it: a model with a KV cache, which reads prompts and scores drafts for slots."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """What the target reads before a request's next token. Requests that hold the same object share one prefill."""
+
+    token_ids: list[int]  # of its last positions: a given cache or embeddings may stand for the others
+    length: int  # its positions in the KV cache
+    # Only `generate` has these.
+    attended: np.ndarray | None = None  # its attention mask, as bools; None if that hides nothing
+    position_ids: list[float] | None = None  # of the positions that a given cache lacks; None if they count from 0
+    embeddings: Tensor | None = None  # of the same positions, in the place of their tokens
+
+    @classmethod
+    def of(cls, token_ids: Sequence[int]) -> "Prompt":
+        return cls(list(token_ids), len(token_ids))
+
+    @property
+    def unpadded_ids(self) -> list[int]:
+        ids, mask = self.token_ids, self.attended
+        if mask is None or len(mask) < len(ids):
+            return list(ids)
+        return list(compress(ids, mask[len(mask) - len(ids) :]))
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The next tokens of a slot's prompt."""
+
+    stop: int  # the prompt's positions that are cached after it
+    twins: Sequence[int] = ()  # if the prompt ends here, other slots that get the same contents
+
+
+@dataclass(frozen=True)
+class PromptOutput:
+    logits: Tensor  # [vocab], after the prompt
+    # By layer, [..., positions, width], with padding. The positions are the last ones: a given cache has the others.
+    hidden_states: Mapping[int, Tensor] = field(default_factory=dict)
+
+
+Chunks = Mapping[int, Chunk]  # by slot
+PromptOutputs = dict[int, PromptOutput]  # by slot, of the prompts that a pass has ended
+
+
+class Target(Protocol):
+    """Lengths count positions in the KV cache, a prompt's included."""
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether prompt chunks share a pass with drafts, and twins share their blocks."""
+
+    @property
+    def splits_prompts(self) -> bool:
+        """Whether a chunk may be less than the rest of its prompt."""
+
+    @property
+    def max_query_len(self) -> int:
+        """The most tokens of one running slot that the next pass may read."""
+
+    @property
+    def batch_size(self) -> int:
+        """The rows that a round costs, idle ones included."""
+
+    def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:
+        """Give a free slot a prompt. It takes no memory yet."""
+
+    def num_cached(self, slot: int) -> int:
+        """Return how much of the slot's prompt is read or in the prefix cache. Its next chunk starts there."""
+
+    def reserve(self, slot: int, length: int, final_length: int) -> bool:
+        """Take the memory for `length` positions, if there is room to go on to `final_length`."""
+
+    def forward(self, batch: ForwardBatch, chunks: Chunks) -> tuple[ForwardOutput, PromptOutputs]:
+        """Score the running slots' tokens and read the chunks. Unless it `is_paged`, a pass has only one of the two."""
+
+    def commit(self, paths: Mapping[int, Sequence[int]], lengths: Mapping[int, int], num_committed: int) -> None:
+        """Keep each slot's path through its tree, and then truncate to `lengths`.
+
+        No later truncation goes below `num_committed` tokens past a prompt.
+        """
+
+    def free(self, slots: Collection[int], is_intact: bool) -> None:
+        """End the slots. Unless their contents are known to be intact, no more of them goes into the prefix cache."""
+
+    def fork(self, traits: ModelTraits) -> ModelRunner:
+        """Return a runner for a copy of the target, which continues the running slots until the next pass."""
+
+    def close(self, num_committed: int) -> None:
+        """Free all. A cache that the caller gets is left as plain decoding would, with so many new tokens."""

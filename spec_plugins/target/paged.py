@@ -1,0 +1,186 @@
+"""A native target on the block pool. Prompt chunks, chains and trees are all rows of one flat batch."""
+
+import sys
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spec_plugins.hf import compat
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels.segments import Segment
+from spec_plugins.kv_cache.prefix import HashedTokens
+from spec_plugins.kv_cache.ragged import RaggedKVCache
+from spec_plugins.runner.eager import EagerRunner
+from spec_plugins.runner.factory import RunnerFactory
+from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
+from spec_plugins.runner.native import FlatBatch, PagedRunner, Placement
+from spec_plugins.runner.positions import Positions
+from spec_plugins.runner.state import DecoderState
+from spec_plugins.target import Chunk, Chunks, Prompt, PromptOutput, PromptOutputs
+from spec_plugins.target.cache_adapter import CallerCache, read_layer
+
+
+@dataclass
+class _Row:
+    prompt: Prompt
+    sequence: HashedTokens  # the prompt, and then the tokens that are cached; -1 where only a position is known
+    hidden_states: list[dict[int, Tensor]] = field(default_factory=list)  # of the prompt so far, in parts
+
+
+class PagedTarget:
+    """Implements `Target`."""
+
+    is_paged = True
+    splits_prompts = True
+    max_query_len = sys.maxsize
+
+    def __init__(self, runner: PagedRunner, factory: RunnerFactory, features: Sequence[int] = ()) -> None:
+        """The last group of the runner's blocks holds the hidden states of the layers `features`, if there are any."""
+        self.runner = runner
+        self.caller_cache: CallerCache | None = None  # gets the contents at the end
+        self._cache = runner.cache
+        self._factory = factory
+        self._features = features
+        self._rows: dict[int, _Row] = {}
+        self._last_batch = ForwardBatch({})
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._running())
+
+    def add(self, slot: int, prompt: Prompt, scope: Hashable, start: int = 0) -> None:
+        """The caller's cache has the first `start` positions."""
+        known = prompt.token_ids[-prompt.length :]
+        self._rows[slot] = _Row(prompt, HashedTokens([-1] * (prompt.length - len(known)) + known))
+        self._cache.add(slot, scope, start)
+        offset = prompt.position_ids[-1] + 1 - prompt.length if prompt.position_ids else 0
+        self.runner.placements[slot] = Placement(prompt.attended, offset)
+
+    def num_cached(self, slot: int) -> int:
+        row = self._rows[slot]  # a prompt's last token is always read, for its logits
+        return max(self._cache.lengths[slot], self._cache.match(slot, row.sequence, row.prompt.length - 1).length)
+
+    def reserve(self, slot: int, length: int, final_length: int) -> bool:
+        cache = self._cache
+        if cache.lengths[slot] < self._rows[slot].prompt.length:
+            self._skip_cached(slot, length)
+            peak = cache.peak_bytes(final_length, step=length - cache.lengths[slot])
+            if not cache.pool.has_room(peak - cache.held_bytes(slot)):
+                return False
+        return cache.reserve(slot, length)
+
+    def forward(self, batch: ForwardBatch, chunks: Chunks) -> tuple[ForwardOutput, PromptOutputs]:
+        flat = self.runner.flatten(batch)
+        embeddings = [self._add_chunk(flat, slot, chunk.stop) for slot, chunk in chunks.items()]
+        given = [part for part in embeddings if part is not None]
+        before = {slot: self._cache.lengths[slot] for slot in flat.tokens}
+        output, states = self.runner.run(flat, batch.layers, torch.cat(given) if given else None)
+        if self._features:
+            features = torch.stack([states[layer] for layer in self._features])[:, None]
+            for slot, tokens in flat.tokens.items():
+                self._cache.write(slot, -1, before[slot], features[:, :, tokens])
+        # Until `commit`, no draft token counts as cached, so an interrupt leaves none in the caller's cache.
+        self._cache.truncate({slot: before[slot] for slot in batch.tokens})
+        self._last_batch = batch
+        ended: PromptOutputs = {}
+        for slot, chunk in chunks.items():
+            self._rows[slot].hidden_states.append({layer: state[flat.tokens[slot]] for layer, state in states.items()})
+            ended |= self._after_chunk(slot, chunk, output)
+        return output, ended
+
+    def commit(self, paths: Mapping[int, Sequence[int]], lengths: Mapping[int, int], num_committed: int) -> None:
+        for slot, path in paths.items():
+            self._cache.commit_path(slot, path)
+            self._rows[slot].sequence.tokens += [int(self._last_batch.tokens[slot][index]) for index in path]
+        self._cache.truncate(lengths)
+        for slot, length in lengths.items():
+            row = self._rows[slot]
+            row.sequence.truncate(length)
+            self._cache.publish(slot, row.sequence)
+            self._cache.slide(slot, min(length, row.prompt.length + num_committed))
+
+    def free(self, slots: Collection[int], is_intact: bool) -> None:
+        for slot in slots:
+            if is_intact:
+                self._cache.publish(slot, self._rows[slot].sequence, is_final=True)
+            if self.caller_cache is None:
+                self._cache.free(slot)
+                del self._rows[slot], self.runner.placements[slot]
+
+    def fork(self, traits: ModelTraits) -> ModelRunner:
+        decoder = self._factory.fork_decoder(traits, {})
+        own = self.runner.decoder
+        if decoder is not None and (decoder.kv_specs, decoder.dtype) == (own.kv_specs, own.dtype):
+            return self.runner.fork(decoder)
+        return EagerRunner(traits, self._as_rows(), self._factory.engine.kernels)
+
+    def close(self, num_committed: int) -> None:
+        caller_cache, self.caller_cache = self.caller_cache, None
+        try:
+            if caller_cache is not None:
+                caller_cache.write_back(self.runner, num_committed)
+        finally:
+            self.runner.close()
+            self._rows.clear()
+
+    def _running(self) -> list[int]:
+        return [slot for slot, row in self._rows.items() if self._cache.lengths[slot] >= row.prompt.length]
+
+    def _skip_cached(self, slot: int, stop: int) -> None:
+        """Take what the prefix cache has of a chunk that ends at `stop`, but for its last token."""
+        row = self._rows[slot]
+        num_read = self._cache.lengths[slot]
+        self._cache.reuse_prefix(slot, row.sequence, min(stop, row.prompt.length) - 1)
+        if self._features and self._cache.lengths[slot] > num_read:
+            states = self._cache.read(slot, -1, num_read, self._cache.lengths[slot])[:, 0]
+            row.hidden_states.append(dict(zip(self._features, states, strict=True)))
+
+    def _add_chunk(self, flat: FlatBatch, slot: int, stop: int) -> Tensor | None:
+        """Return the chunk's embeddings, if the prompt has any."""
+        row = self._rows[slot]
+        prompt = row.prompt
+        self._skip_cached(slot, stop)
+        start = self._cache.lengths[slot]
+        from_end = slice(start - prompt.length, stop - prompt.length or None)
+        position_ids = prompt.position_ids[from_end] if prompt.position_ids else range(start, stop)
+        segment = Segment(slot, start, stop, prompt.attended)
+        flat.add(slot, segment, row.sequence.tokens[start:stop], position_ids, num_outputs=int(stop == prompt.length))
+        return None if prompt.embeddings is None else prompt.embeddings[from_end]
+
+    def _after_chunk(self, slot: int, chunk: Chunk, output: ForwardOutput) -> PromptOutputs:
+        row = self._rows[slot]
+        length = self._cache.lengths[slot]
+        self._cache.publish(slot, row.sequence)
+        self._cache.slide(slot, length)
+        if length < row.prompt.length:
+            return {}
+        parts, row.hidden_states = row.hidden_states, []
+        states = {layer: torch.cat([part[layer] for part in parts]) for layer in parts[-1]}
+        for twin in chunk.twins:
+            self._cache.share(slot, twin)
+            self._rows[twin].hidden_states = []
+        return dict.fromkeys([slot, *chunk.twins], PromptOutput(output.logits_of(slot)[0], states))
+
+    def _as_rows(self) -> DecoderState:
+        """Copy the running slots into contiguous rows, for a copy of the target that is not native."""
+        traits = self.runner.decoder.traits
+        slots = self._running()
+        lengths = {slot: self._cache.lengths[slot] for slot in slots}
+        longest = max(lengths.values())
+        cache = RaggedKVCache.empty(slots)
+        for layer in range(len(self.runner.groups)):
+            rows = [read_layer(self.runner, slot, layer, 0, length) for slot, length in lengths.items()]
+            padded = torch.stack([F.pad(row, (0, 0, 0, longest - row.shape[2])) for row in rows], dim=1)
+            cache.hf_cache.update(*padded, layer)
+        cache.lengths = lengths
+        mask = torch.ones((len(slots), longest), dtype=torch.long, device="cpu")
+        placements = [self.runner.placements[slot] for slot in slots]
+        for row, (attended, _) in enumerate(placements):
+            if attended is not None:
+                mask[row, : len(attended)] = torch.from_numpy(attended)
+        offsets = torch.tensor([[offset] for _, offset in placements], device="cpu")
+        positions = Positions(traits, len(slots), mask, offsets, {})
+        return DecoderState(cache, positions, {compat.CACHE_KEY: cache.hf_cache, "use_cache": True})
