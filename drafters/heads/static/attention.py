@@ -17,7 +17,7 @@ def kv_shapes(head: Any) -> list[tuple[int, int, torch.dtype]]:
 
 
 class PaddedPass(Pass):
-    """Every row has the same number of tokens. They lie end to end, as in any `Pass`."""
+    """A pass in which every row has the same number of tokens. They lie end to end, as in any `Pass`."""
 
     def __init__(
         self, head: Any, buffers: Sequence[Tensor], slots: Tensor, key_positions: Tensor, visible: Tensor
@@ -26,7 +26,10 @@ class PaddedPass(Pass):
 
         `visible` [rows, width or 1, capacity] says which slots a token may see, before causality and any window.
         """
-        self._buffers, self._slots, self._keys, self._visible = buffers, slots, key_positions[:, None], visible
+        self._buffers = buffers
+        self._slots = slots
+        self._visible = visible
+        self._keys = key_positions[:, None]
         self._queries = key_positions.gather(1, slots)[..., None]
         self._masks: dict[tuple[bool, int | None], Tensor] = {}
         super().__init__(self._queries.view(1, -1), head.rotary, head.norm.weight)
@@ -43,9 +46,10 @@ class PaddedPass(Pass):
             write(buffer, self._slots, new.unflatten(0, self._slots.shape).transpose(1, 2))
 
     def attend(self, layer: int, queries: Tensor, is_causal: bool, window: int | None) -> Tensor:
-        """The query heads of one key head count as further tokens, so no kernel has to repeat the keys for them."""
+        """The query heads that share a key head are folded into the token axis, so no kernel has to repeat the keys."""
         keys, values = self._buffers[2 * layer : 2 * layer + 2]
-        (rows, width), group = self._slots.shape, queries.shape[1] // keys.shape[1]
+        rows, width = self._slots.shape
+        group = queries.shape[1] // keys.shape[1]
         if (is_causal, window) not in self._masks:
             visible = self._visible & within_reach(self._queries, self._keys, is_causal, window or keys.shape[2])
             self._masks[is_causal, window] = visible.repeat(1, group, 1)[:, None]

@@ -34,9 +34,9 @@ class StaticDFlashState(StaticHeadState):
         return [drafts[request.row] for request in requests]
 
     def _block(self, buffers: Sequence[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
-        unread, size = Unread(*inputs), self.head.config.block_size
+        unread = Unread(*inputs)
+        size = self.head.config.block_size
         self.read(buffers, unread)
         anchors = last_of(unread.following, unread.counts)
-        return anchors, *self.head(
-            anchors, PaddedPass.after(self.head, buffers, unread.starts + unread.counts, size), size
-        )
+        batch = PaddedPass.after(self.head, buffers, unread.starts + unread.counts, size)
+        return anchors, *self.head(anchors, batch, size)

@@ -14,7 +14,8 @@ from ..eagle3_state import CHILDREN, MIN_PROPOSED, TreeNode, as_draft
 from .attention import PaddedPass, kv_shapes
 from .state import StaticHeadState, Unread, last_of
 
-LEVEL_WIDTH, MAX_LEVEL_NODES = 4, 64  # the nodes of a level that get children: in one row, and in all rows together
+LEVEL_WIDTH = 4  # the nodes of a level that get children, in one row
+MAX_LEVEL_NODES = 64  # the nodes of a level that get children, in all rows together
 
 
 class StaticEagle3State(StaticHeadState):
@@ -34,11 +35,13 @@ class StaticEagle3State(StaticHeadState):
         return (last_of(features.unflatten(0, unread.following.shape), unread.counts),)
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[Draft]:
-        buffers, unread, by_row = self.catch_up(requests, LEVEL_WIDTH * max(each.max_tokens for each in requests))
+        spare = LEVEL_WIDTH * max(request.max_tokens for request in requests)
+        buffers, unread, by_row = self.catch_up(requests, spare)
         width = max(1, min(LEVEL_WIDTH, MAX_LEVEL_NODES // len(by_row)))
         roots, drawn, *frontier = self.workspace.run("root", partial(self._root, buffers, width), *unread)
         self.commit(requests)
-        sampler, levels = self.call.batch_sampler(by_row), list[tuple[Tensor, ...]]()
+        sampler = self.call.batch_sampler(by_row)
+        levels: list[tuple[Tensor, ...]] = []  # each level's picks, confidences and children
         while sampler.wants_more():
             depth = torch.tensor(len(levels), device="cpu")
             logits, picks, *frontier = self.workspace.run(
@@ -46,17 +49,19 @@ class StaticEagle3State(StaticHeadState):
             )
             levels.append((picks, *frontier[-2:]))
             drawn = sampler.draw(logits)
-        trunks, tables = sampler.finish(*(torch.stack(each, dim=1) for each in zip(*levels, strict=True)))
+        trunks, tables = sampler.finish(*(torch.stack(column, dim=1) for column in zip(*levels, strict=True)))
         return [
-            _draft(trunks[each.row], zip(*(table[each.row].tolist() for table in tables), strict=True))
-            for each in requests
+            _draft(trunks[request.row], zip(*(table[request.row].tolist() for table in tables), strict=True))
+            for request in requests
         ]
 
     def _root(self, buffers: Sequence[Tensor], width: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Read the context. Return the roots' positions, their tokens, and a frontier whose only child is the root."""
         unread = Unread(*inputs)
-        (features,), roots = self.read(buffers, unread), unread.starts + (unread.counts - 1).clamp_min(0)
-        drawn, shape = last_of(unread.following, unread.counts), (len(roots), width, min(CHILDREN, self._vocab_size))
+        (features,) = self.read(buffers, unread)
+        roots = unread.starts + (unread.counts - 1).clamp_min(0)
+        drawn = last_of(unread.following, unread.counts)
+        shape = len(roots), width, min(CHILDREN, self._vocab_size)
         visible = torch.arange(buffers[0].shape[2], device=roots.device) < roots[:, None]
         paths = (torch.arange(width, device=roots.device) == 0).float().expand(shape[:2])
         confidences = (torch.arange(shape[2], device=roots.device) == 0).float().expand(shape)
@@ -81,15 +86,17 @@ class StaticEagle3State(StaticHeadState):
         its path in `paths`, and that of each child in `confidences`. The trunk's node comes first.
         Return the trunk's logits, the index in `children` of each other node, and those five for the new frontier.
         """
-        (rows, width, count), device = children.shape, children.device
+        rows, width, count = children.shape
+        device = children.device
         is_drawn = (children == drawn[:, None, None]) & (torch.arange(width, device=device) == 0)[:, None]
         probabilities = paths[..., None] * confidences
-        others, picks = probabilities.masked_fill(is_drawn, 0).flatten(1).topk(width - 1)
-        paths = torch.cat([(probabilities * is_drawn).sum((1, 2))[:, None], others], dim=1)
+        branch_paths, picks = probabilities.masked_fill(is_drawn, 0).flatten(1).topk(width - 1)
+        paths = torch.cat([(probabilities * is_drawn).sum((1, 2))[:, None], branch_paths], dim=1)
         tokens = torch.cat([drawn[:, None], children.flatten(1).gather(1, picks)], dim=1)
         parents = torch.arange(rows, device=device)[:, None], F.pad(picks // count, (1, 0))
 
-        keys, roots = torch.arange(visible.shape[2], device=device), roots[:, None]
+        keys = torch.arange(visible.shape[2], device=device)
+        roots = roots[:, None]
         slots = (roots + depth * width + torch.arange(width, device=device)).clamp_max(len(keys) - 1)
         visible = visible[parents] | (keys == slots[..., None])
         positions = torch.where(keys < roots, keys, roots + (keys - roots) // width)
@@ -98,7 +105,8 @@ class StaticEagle3State(StaticHeadState):
 
         logits = logits.unflatten(0, (rows, width))
         confidences, children = logits.float().softmax(-1).nan_to_num().topk(count)
-        children = children if self.head.target_ids is None else self.head.target_ids[children]
+        if self.head.target_ids is not None:
+            children = self.head.target_ids[children]
         frontier = features.unflatten(0, (rows, width)), visible, paths, confidences, children
         return self.head.in_target_vocab(logits[:, 0]), picks, *frontier
 
@@ -109,14 +117,16 @@ class StaticEagle3State(StaticHeadState):
 
 def _draft(drawn: Sequence[int], levels: Iterator[tuple[list[int], list[list[float]], list[list[int]]]]) -> Draft:
     """Build one row's tree from its trunk, and from each level's `picks`, `confidences` and `children`."""
-    trunk, branches = [TreeNode(-1)], list[TreeNode]()
-    above: dict[int, TreeNode] = {}  # the last level's branches, by their index in its `children`
+    trunk = [TreeNode(-1)]
+    branches: list[TreeNode] = []
+    level_branches: dict[int, TreeNode] = {}  # the latest level's branches, by their index in its `children`
     for token, (picks, confidences, children) in zip(drawn, levels, strict=False):
-        frontier, above = [trunk[-1], *map(above.get, picks)], {}
+        frontier = [trunk[-1], *map(level_branches.get, picks)]
+        level_branches = {}
         trunk.append(trunk[-1].child(token, dict(zip(children[0], confidences[0], strict=True)).get(token, 0.0)))
         for index, parent in enumerate(frontier):
-            for rank, (other, confidence) in enumerate(zip(children[index], confidences[index], strict=True)):
-                if parent and (index, other) != (0, token) and parent.probability * confidence >= MIN_PROPOSED:
-                    above[index * len(children[0]) + rank] = parent.child(other, confidence)
-        branches += above.values()
+            for rank, (candidate, confidence) in enumerate(zip(children[index], confidences[index], strict=True)):
+                if parent and (index, candidate) != (0, token) and parent.probability * confidence >= MIN_PROPOSED:
+                    level_branches[index * len(children[0]) + rank] = parent.child(candidate, confidence)
+        branches += level_branches.values()
     return as_draft(trunk[1:], branches)

@@ -16,10 +16,11 @@ class StaticGemma4State(StaticHeadState):
     expected_acceptance = Gemma4State.expected_acceptance
 
     def __init__(self, call: Call, assistant: Gemma4Assistant) -> None:
-        self._assistant, self._shared = assistant, assistant.shared_layers(call.target)
+        self._assistant = assistant
+        self._shared = assistant.shared_layers(call.target)
         self._target_like = torch.empty(0, dtype=call.target.dtype, device=call.device)
         shapes = [(*layer.kv_shape, assistant.model.dtype) for layer in self._shared for _ in range(2)]
-        super().__init__(call, assistant.model, [*(each.index for each in self._shared), -1], shapes)
+        super().__init__(call, assistant.model, [*(layer.index for layer in self._shared), -1], shapes)
         self.cost = call.cost(assistant.model)
 
     def read(self, buffers: Sequence[Tensor], unread: Unread) -> tuple[Tensor, ...]:
@@ -27,14 +28,14 @@ class StaticGemma4State(StaticHeadState):
         *layer_inputs, last = unread.taps.chunk(len(self.target_layers), dim=-1)
         slots = slots_from(unread.starts, last.shape[1], buffers[0].shape[2])
         for index, (layer, hidden) in enumerate(zip(self._shared, layer_inputs, strict=True)):
-            both = layer(hidden.to(self._target_like), slots.to(self._target_like.device))
-            for buffer, new in zip(buffers[2 * index :], both, strict=False):
+            kv = layer(hidden.to(self._target_like), slots.to(self._target_like.device))
+            for buffer, new in zip(buffers[2 * index :], kv, strict=False):
                 write(buffer, slots, new.to(buffer.device))
         return unread.starts + unread.counts, last_of(unread.following, unread.counts), last_of(last, unread.counts)
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         buffers, unread, by_row = self.catch_up(requests, spare=0)
-        # The target's own modules run here, and a graph would not follow a change to them.
+        # This pass is never captured: it runs the target's own modules, and a graph would miss a change to them.
         lengths, tokens, hidden = self.workspace.run(None, partial(self._read, buffers), *unread)
         self.commit(requests)
         sampler = self.call.batch_sampler(by_row)
@@ -49,10 +50,12 @@ class StaticGemma4State(StaticHeadState):
     def _step(
         self, buffers: Sequence[Tensor], lengths: Tensor, tokens: Tensor, hidden: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the logits, and the hidden state for the next step. The model's own `forward` reads on the host."""
-        model, lengths = self.head, lengths[:, None]
+        """Return the logits, and the next step's hidden state. The model's own `forward` would sync with the host."""
+        model = self.head
+        lengths = lengths[:, None]
         distances = (lengths - torch.arange(buffers[0].shape[2], device=lengths.device))[:, None]
-        states, masks = {}, {}
+        states = {}
+        masks = {}
         for index, layer in enumerate(self._shared):
             reach = self._assistant.reach.get(layer.kind, distances.shape[2])
             states[layer.kind] = buffers[2 * index], buffers[2 * index + 1]
@@ -65,7 +68,8 @@ class StaticGemma4State(StaticHeadState):
 
     def _clustered_logits(self, output: Tensor) -> Tensor:
         """Score only the tokens of the likeliest clusters. The others get a logit just below all of those."""
-        table, matrix = self.head.masked_embedding, self.head.lm_head.weight
+        table = self.head.masked_embedding
+        matrix = self.head.lm_head.weight
         clusters = table.centroids(output).topk(table.centroid_intermediate_top_k).indices
         tokens = table.token_ordering.long().view(table.num_centroids, -1)[clusters].flatten(1)
         scores = (matrix[tokens] @ output[..., None])[..., 0]

@@ -1,4 +1,4 @@
-"""What every head's static draft state does: keep all rows' keys and values in one workspace, and read into it."""
+"""The base of every head's static draft state. It keeps the KV cache of all rows in one workspace, and fills it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,16 +11,16 @@ from spec_plugins import Call, DraftRequest, Features
 
 from ..state import Context, HeadState
 
-WIDTH = 16  # of the pass in which all rows read what the last round accepted
-CHUNK = 256  # of the passes in which one row reads more than that, such as its prompt
+WIDTH = 16  # tokens per row of the batched pass that caches what the last round accepted
+CHUNK = 256  # tokens of each prefill pass, which one row takes when it has more to read, such as its prompt
 
 
 class Unread(NamedTuple):
     """Each row's positions that the head has yet to read, with padding after them."""
 
     taps: Tensor  # [rows, width, layers * target width]
-    following: Tensor  # [rows, width + lookahead]: the token after each
-    starts: Tensor  # [rows]: how many the head has cached
+    following: Tensor  # [rows, width + lookahead]: the token after each position
+    starts: Tensor  # [rows]: how many positions the head has cached
     counts: Tensor  # [rows]
 
 
@@ -28,7 +28,7 @@ class StaticHeadState(HeadState):
     """A request's row in the workspace is its `row`. The rows that are not asked for a draft are padding."""
 
     lookahead = 0  # tokens that a position reads past the one after it
-    num_kept = 0  # positions that only the last pass may read, since a draft starts from their outputs
+    num_kept = 0  # trailing positions that only a round's last pass may read, since the draft starts from their outputs
 
     def __init__(
         self, call: Call, head: Any, target_layers: Sequence[int], shapes: Sequence[tuple[int, int, torch.dtype]]
@@ -43,7 +43,7 @@ class StaticHeadState(HeadState):
         raise NotImplementedError
 
     def new_cache(self) -> None:
-        """The workspace is every row's cache."""
+        """A row has no cache object: the workspace holds the KV cache of every row."""
 
     def on_prefill(self, features: Features) -> None:
         super().on_prefill(features)
@@ -56,30 +56,36 @@ class StaticHeadState(HeadState):
     def catch_up(
         self, requests: Sequence[DraftRequest], spare: int
     ) -> tuple[list[Tensor], Unread, list[DraftRequest | None]]:
-        """Read all but the last `WIDTH` positions of each request, and leave `spare` slots for its draft.
+        """Prefill each request until at most `WIDTH` positions are unread, and reserve `spare` slots for its draft.
 
-        Return the buffers, what is left to read, and the request of each of their rows.
+        Return the KV buffers, what is left to read, and the request of each row of the buffers.
         """
-        longest = max(each.num_cached + len(each.tokens) for each in self.contexts.values())
+        longest = max(context.num_cached + len(context.tokens) for context in self.contexts.values())
         buffers = self.workspace.reserve(1 + max(self.contexts), longest + WIDTH + spare)
         by_row: list[DraftRequest | None] = [None] * len(buffers[0])
         for request in requests:
-            row, context = request.row, self.contexts[request.row]
-            by_row[row], is_new = request, row in self._new_rows
-            own = [buffer[row, None] for buffer in buffers] if is_new or len(context.tokens) > WIDTH else []
-            for buffer in own if is_new else ():
-                buffer.zero_()
-            self._new_rows.discard(row)
-            # A short prompt takes such a pass too, so that a longer one brings no new shape.
+            row = request.row
+            context = self.contexts[row]
+            by_row[row] = request
+            is_new = row in self._new_rows
+            if not is_new and len(context.tokens) <= WIDTH:
+                continue
+            row_buffers = [buffer[row, None] for buffer in buffers]
+            if is_new:
+                for buffer in row_buffers:
+                    buffer.zero_()
+                self._new_rows.discard(row)
+            # A short prompt takes a prefill pass too, so that a longer prompt later brings no new shape.
             while is_new or len(context.tokens) > WIDTH:
-                self.workspace.run(None, partial(self._read, own), *self._unread([request], [context], CHUNK))
+                self.workspace.run(None, partial(self._read, row_buffers), *self._unread([request], [context], CHUNK))
                 context.commit(min(CHUNK, max(0, len(context.tokens) - max(1, self.num_kept))))
                 is_new = False
         return buffers, self._unread(by_row, [self.contexts.get(row) for row in range(len(by_row))], WIDTH), by_row
 
     def commit(self, requests: Sequence[DraftRequest]) -> None:
-        """Note that the last pass has cached what `catch_up` left, for good but for the last `num_kept` positions."""
-        for context in (self.contexts[request.row] for request in requests):
+        """Record that the positions which `catch_up` left unread are now cached, except the last `num_kept`."""
+        for request in requests:
+            context = self.contexts[request.row]
             context.commit(max(0, len(context.tokens) - self.num_kept))
 
     def _read(self, buffers: Sequence[Tensor], *unread: Tensor) -> tuple[Tensor, ...]:
@@ -88,17 +94,21 @@ class StaticHeadState(HeadState):
     def _unread(
         self, requests: Sequence[DraftRequest | None], contexts: Sequence[Context | None], width: int
     ) -> Unread:
-        parts, indices, following, counts = [], [], [], list[int]()
+        parts = []
+        indices = []
+        following = []
+        counts: list[int] = []
         for request, context in zip(requests, contexts, strict=True):
             tokens = [*context.tokens[1:], request.tokens[-1]] if request and context and context.tokens else []
-            first, count = sum(counts), min(width, len(tokens))
+            first = sum(counts)
+            count = min(width, len(tokens))
             if context and count:
                 parts.append(context.unread()[:count])
             indices.append([first + min(index, count - 1) if count else 0 for index in range(width)])
             following.append((tokens + [0] * (width + self.lookahead))[: width + self.lookahead])
             counts.append(count)
         starts = [context.num_cached if context else 0 for context in contexts]
-        index_table, *rest = (torch.tensor(each, device="cpu") for each in (indices, following, starts, counts))
+        index_table, *rest = (torch.tensor(table, device="cpu") for table in (indices, following, starts, counts))
         (taps,) = self.workspace.run(None, lambda index: (torch.cat(parts)[index],), index_table)
         return Unread(taps, *rest)
 
