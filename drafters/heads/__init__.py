@@ -32,22 +32,29 @@ class _HeadDrafter(Drafter):
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike | nn.Module):
-            found = type(self.model).__name__
-            raise ConfigError(f"The option 'model' must be a hub id, a folder or a loaded head, not {found}.")
+            type_name = type(self.model).__name__
+            raise ConfigError(f"The option 'model' must be a hub id, a folder or a loaded head, not {type_name}.")
 
     def _cached(self, call: Call, build: Callable[[Checkpoint, str], Any], *key: Any) -> Any:
-        """Return `build(checkpoint, device)`, which runs again when what the head takes from the target changes."""
-        is_loaded, device = isinstance(self.model, nn.Module), self.device or str(call.device)
+        """Return `build(checkpoint, device)`, cached until the target's embeddings or output layer change.
+
+        For a head that was given as a loaded module, a change to its own weights counts too.
+        """
+        is_loaded = isinstance(self.model, nn.Module)
+        device = self.device or str(call.device)
 
         def load() -> Any:
             check_device(device)
             checkpoint = Checkpoint(self.model)
-            if (kind := head_kind(checkpoint.config)) not in self.kinds:
-                found = f"it is for the drafter {kind!r}" if kind else "it is no head. Is it a draft model?"
-                raise ConfigError(f"The drafter {self.kinds[0]!r} cannot load {checkpoint.name!r}: {found}")
+            kind = head_kind(checkpoint.config)
+            if kind not in self.kinds:
+                reason = f"it is for the drafter {kind!r}" if kind else "it is no head. Is it a draft model?"
+                raise ConfigError(f"The drafter {self.kinds[0]!r} cannot load {checkpoint.name!r}: {reason}")
             return build(checkpoint, device)
 
-        watched = [call.target.get_input_embeddings(), call.target.get_output_embeddings(), *[self.model] * is_loaded]
+        watched = [call.target.get_input_embeddings(), call.target.get_output_embeddings()]
+        if is_loaded:
+            watched.append(self.model)
         source = self.model if is_loaded else os.fspath(self.model)
         return call.cached((*key, source, self.bits, device), load, call.version(nn.ModuleList(watched)))
 
@@ -60,12 +67,12 @@ class _TappingDrafter(_HeadDrafter):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.target_layers, list | tuple) or {type(each) for each in self.target_layers} - {int}:
+        if not isinstance(self.target_layers, list | tuple) or set(map(type, self.target_layers)) - {int}:
             raise ConfigError(f"The option 'target_layers' must be a list of indices, not {self.target_layers!r}.")
 
     @abstractmethod
     def _classes(self) -> tuple[type["HeadModel"], Any, Any]:
-        """Return the classes of the network, of its draft state, and of that for rounds on the device."""
+        """Return three classes: the network, its draft state, and its draft state for rounds on the device."""
 
     def start(self, call: Call) -> DraftState:
         network, on_host, on_device = self._classes()
@@ -73,9 +80,8 @@ class _TappingDrafter(_HeadDrafter):
         def build(checkpoint: Checkpoint, device: str) -> "HeadModel":
             return for_drafting(network.load(checkpoint, call.target, self.target_layers, device), self.bits)
 
-        return (on_device if call.on_device else on_host)(
-            call, self._cached(call, build, network, tuple(self.target_layers))
-        )
+        state_class = on_device if call.on_device else on_host
+        return state_class(call, self._cached(call, build, network, tuple(self.target_layers)))
 
 
 @dataclass(frozen=True)

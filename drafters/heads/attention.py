@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class RowCache:
-    """One row's keys and values. A slot's position is not its index where the draft branches."""
+    """One row's KV cache. Where the draft branches, a slot's position differs from its index."""
 
     def __init__(self) -> None:
         self.positions: list[int] = []
@@ -22,10 +22,12 @@ class RowCache:
 
     def write(self, layer: int, new: Tensor) -> None:
         """Fill the last slots with `new` [keys and values, key heads, tokens, head size]."""
-        length, held = len(self.positions), self._layers.get(layer, new[:, :, :0])
-        if held.shape[2] < length:
-            self._layers[layer] = held = F.pad(held, (0, 0, 0, length + length // 2 - held.shape[2]))
-        held[:, :, length - new.shape[2] : length] = new
+        length = len(self.positions)
+        buffer = self._layers.get(layer, new[:, :, :0])
+        if buffer.shape[2] < length:
+            buffer = F.pad(buffer, (0, 0, 0, length + length // 2 - buffer.shape[2]))
+            self._layers[layer] = buffer
+        buffer[:, :, length - new.shape[2] : length] = new
 
     def read(self, layer: int) -> Tensor:
         return self._layers[layer][:, :, : len(self.positions)]
@@ -44,7 +46,9 @@ class Pass(ABC):
 
     def __init__(self, positions: Tensor, rotary: nn.Module, like: Tensor) -> None:
         """`positions` is [1, tokens]."""
-        self._cos, self._sin = (each[0, :, None] for each in rotary(like, positions))
+        cos, sin = rotary(like, positions)
+        self._cos = cos[0, :, None]
+        self._sin = sin[0, :, None]
 
     def rotate(self, x: Tensor) -> Tensor:
         """Apply RoPE to `x` [tokens, heads, head size], or to as much of each head as it covers."""
@@ -63,27 +67,29 @@ class Pass(ABC):
 
 
 class PackedPass(Pass):
-    """Has no padding. It takes a slot in its row's cache for each token."""
+    """A pass without padding. Creating it takes a slot in the row's KV cache for each token."""
 
     def __init__(self, segments: Sequence[Segment], head: Any) -> None:
-        self._segments, self._device = segments, head.norm.weight.device
+        self._segments = segments
+        self._device = head.norm.weight.device
         self._masks: dict[tuple[bool, int | None], list[Tensor]] = {}
-        ends = accumulate((len(each.positions) for each in segments), initial=0)
+        ends = accumulate((len(segment.positions) for segment in segments), initial=0)
         self._parts = [slice(*bounds) for bounds in pairwise(ends)]
         for segment in segments:
             segment.cache.positions += segment.positions
-        positions = torch.tensor([[each for segment in segments for each in segment.positions]], device=self._device)
-        super().__init__(positions, head.rotary, head.norm.weight)
+        positions = [position for segment in segments for position in segment.positions]
+        super().__init__(torch.tensor([positions], device=self._device), head.rotary, head.norm.weight)
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        both = torch.stack([keys, values]).transpose(1, 2)
+        kv = torch.stack([keys, values]).transpose(1, 2)
         for segment, part in zip(self._segments, self._parts, strict=True):
-            segment.cache.write(layer, both[:, :, part])
+            segment.cache.write(layer, kv[:, :, part])
 
     def attend(self, layer: int, queries: Tensor, is_causal: bool, window: int | None) -> Tensor:
         if (is_causal, window) not in self._masks:
             self._masks[is_causal, window] = [self._mask(segment, is_causal, window) for segment in self._segments]
-        queries, results = queries.transpose(0, 1)[None], []
+        queries = queries.transpose(0, 1)[None]
+        results = []
         for segment, part, mask in zip(self._segments, self._parts, self._masks[is_causal, window], strict=True):
             keys, values = segment.cache.read(layer)[:, None]
             results.append(F.scaled_dot_product_attention(queries[:, :, part], keys, values, mask, enable_gqa=True))
@@ -99,22 +105,25 @@ class PackedPass(Pass):
 
 
 def within_reach(queries: Tensor, keys: Tensor, is_causal: bool, reach: int) -> Tensor:
-    """Return whether each of the positions `queries` attends to each of `keys`, against which it broadcasts."""
+    """Return whether each query attends to each key. `queries` and `keys` are positions, and broadcast together."""
     return (keys > queries - reach) & (keys <= queries if is_causal else keys < queries + reach)
 
 
 class Attention(nn.Module):
-    """Caching and attending are apart, since a head needs only the keys and values of its context."""
+    """Attention whose `cache` can run alone, since a head needs only the keys and values of its context tokens."""
 
     def __init__(self, config: Any, index: int, input_width: int, is_causal: bool = True) -> None:
         super().__init__()
-        self.index, self.is_causal, self.head_size = index, is_causal, config.head_dim
+        self.index = index
+        self.is_causal = is_causal
+        self.head_size = config.head_dim
         self.window = config.sliding_window if config.layer_types[index] == "sliding_attention" else None
-        queries, keys = config.num_attention_heads * self.head_size, config.num_key_value_heads * self.head_size
-        self.q_proj = nn.Linear(input_width, queries, config.attention_bias)
-        self.k_proj = nn.Linear(input_width, keys, config.attention_bias)
-        self.v_proj = nn.Linear(input_width, keys, config.attention_bias)
-        self.o_proj = nn.Linear(queries, config.hidden_size, config.attention_bias)
+        q_size = config.num_attention_heads * self.head_size
+        kv_size = config.num_key_value_heads * self.head_size
+        self.q_proj = nn.Linear(input_width, q_size, config.attention_bias)
+        self.k_proj = nn.Linear(input_width, kv_size, config.attention_bias)
+        self.v_proj = nn.Linear(input_width, kv_size, config.attention_bias)
+        self.o_proj = nn.Linear(q_size, config.hidden_size, config.attention_bias)
         self.q_norm = nn.RMSNorm(self.head_size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(self.head_size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
 

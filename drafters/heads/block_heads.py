@@ -1,4 +1,4 @@
-"""The small layers that fit a block's tokens together, from left to right, once the token before each is drawn.
+"""The small layers that condition each position of a block on the token drawn before it, from left to right.
 
 Each takes one position of each row: `previous` [rows] are token ids, and `hidden` [rows, width] the block's output.
 """
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class CandidateSelector(nn.Module):
-    """DFlash 2's. It keeps a position's likeliest tokens, and scores each against the token before."""
+    """DFlash 2's selector, which keeps a position's likeliest tokens and scores each against the previous token."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -27,11 +27,13 @@ class CandidateSelector(nn.Module):
 
 
 class MarkovHead(nn.Module):
-    """DSpark's: a low-rank table of what follows each token, which `hidden` may gate, or a recurrence carry on."""
+    """DSpark's low-rank table of what follows each token. Its variants add a gate on `hidden`, or a recurrent state."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        rank, width, kind = config.markov_rank, config.hidden_size, config.markov_head_type
+        rank = config.markov_rank
+        width = config.hidden_size
+        kind = config.markov_head_type
         if kind not in ("vanilla", "gated", "rnn"):
             raise ValueError(f"its markov_head_type is {kind!r}, and not vanilla, gated or rnn.")
         self.markov_w1 = nn.Embedding(config.vocab_size, rank)
@@ -45,14 +47,16 @@ class MarkovHead(nn.Module):
         if self.gate_proj is not None:
             code = code * self.gate_proj(torch.cat([hidden, code], dim=-1)).sigmoid()
         elif self.joint_proj is not None:
-            before = torch.zeros_like(code) if state is None else state
-            gate, update, output = self.joint_proj(torch.cat([before, code, hidden], dim=-1)).chunk(3, dim=-1)
-            code, state = output.tanh(), torch.lerp(update.tanh(), before, gate.sigmoid())
+            if state is None:
+                state = torch.zeros_like(code)
+            gate, update, output = self.joint_proj(torch.cat([state, code, hidden], dim=-1)).chunk(3, dim=-1)
+            code = output.tanh()
+            state = torch.lerp(update.tanh(), state, gate.sigmoid())
         return self.markov_w2(code), state
 
 
 class ConfidenceHead(nn.Module):
-    """DSpark's: the probability that a position's token is accepted, given that those before it are."""
+    """DSpark's estimate of the probability that a position's token is accepted, given that those before it are."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Read a checkpoint's config and tensors, and tell a head from a language model. None of its code is run."""
+"""Read a checkpoint's config and tensors, and tell a head from a language model. No code from a checkpoint is run."""
 
 import json
 import os
@@ -30,9 +30,12 @@ def head_kind(config: Mapping[str, Any]) -> str | None:
     names = " ".join(config.get("architectures") or ()).lower()
     if config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
         return "gemma4"
-    if kind := next((each for each in ("dspark", "dflash", "eagle3") if each in names), None):
-        return kind
-    return "dflash" if "dflash_config" in config else "eagle3" if "draft_vocab_size" in config else None
+    for kind in ("dspark", "dflash", "eagle3"):
+        if kind in names:
+            return kind
+    if "dflash_config" in config:
+        return "dflash"
+    return "eagle3" if "draft_vocab_size" in config else None
 
 
 class Checkpoint:
@@ -44,7 +47,8 @@ class Checkpoint:
     @classmethod
     def of_target(cls, target: Any) -> "Checkpoint":
         """Return the files that `target` was loaded from. Nothing is downloaded, since they may be hundreds of GB."""
-        if (name := target.name_or_path) and Path(name).is_dir():
+        name = target.name_or_path
+        if name and Path(name).is_dir():
             return cls(name)
         with suppress(OSError, ValueError):
             if name and (path := cached_file(name, "config.json", local_files_only=True)):
@@ -61,17 +65,17 @@ class Checkpoint:
     def tensors(self, wanted: Callable[[str], object] = bool) -> dict[str, Tensor]:
         """Return the tensors whose names are `wanted`."""
         if self._module is not None:
-            return {name: each for name, each in self._module.state_dict().items() if wanted(name)}
-        found: dict[str, Tensor] = {}
+            return {name: tensor for name, tensor in self._module.state_dict().items() if wanted(name)}
+        tensors: dict[str, Tensor] = {}
         with self.explained():
             for path in self._weight_files(wanted):
                 if path.endswith(".safetensors"):
                     with safe_open(path, "pt") as file:
-                        found |= {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
+                        tensors |= {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
                 else:
                     saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-                    found |= {name: saved[name] for name in filter(wanted, saved)}
-        return found
+                    tensors |= {name: saved[name] for name in filter(wanted, saved)}
+        return tensors
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -88,8 +92,8 @@ class Checkpoint:
 
     def _weight_files(self, wanted: Callable[[str], object]) -> list[str]:
         for name in _WEIGHT_FILES:
-            if whole := self._optional_file(name):
-                return [whole]
+            if path := self._optional_file(name):
+                return [path]
             if index := self._optional_file(f"{name}.index.json"):
                 shards = {shard for key, shard in self._json(index)["weight_map"].items() if wanted(key)}
                 return list(map(self._file, sorted(shards)))
@@ -113,7 +117,7 @@ class Checkpoint:
 def target_matrix(target: Any, output: bool) -> Tensor:
     """Return the target's embeddings [vocab, width], or the weight of its `output` layer.
 
-    One that is sharded or offloaded is read from the target's checkpoint, since one process alone runs the drafters.
+    A sharded or offloaded matrix is read from the target's checkpoint, since only one process runs the drafters.
     """
     embeddings = target.get_input_embeddings().weight
     weight = target.get_output_embeddings().weight if output else embeddings
@@ -126,12 +130,14 @@ def target_matrix(target: Any, output: bool) -> Tensor:
 
 def target_weight(target: Any, module: Any) -> Tensor:
     """Return the weight of one of the target's modules from its checkpoint, whose names may have another prefix."""
-    path = next(path for path, each in target.named_modules() if each is module)
+    path = next(path for path, submodule in target.named_modules() if submodule is module)
     suffix = re.sub(r"^.*?((layers\.\d+\..*)|[^.]*)$", r"\1.weight", path, count=1)
-    found = Checkpoint.of_target(target).tensors(lambda name: name.endswith(suffix))
-    fitting = [name for name, each in found.items() if each.shape == module.weight.shape and each.is_floating_point()]
+    tensors = Checkpoint.of_target(target).tensors(lambda name: name.endswith(suffix))
+    fitting = [
+        name for name, tensor in tensors.items() if tensor.shape == module.weight.shape and tensor.is_floating_point()
+    ]
     if not fitting:
         raise UnsupportedError(
             f"The head needs the target's {suffix}, which is whole neither here nor in a checkpoint."
         )
-    return found[min(fitting, key=len)]
+    return tensors[min(fitting, key=len)]

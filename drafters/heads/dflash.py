@@ -31,14 +31,16 @@ _DEFAULTS = {
 
 
 class BlockConvolution(nn.Module):
-    """DFlash 2's causal convolutions along the block, before and after a sublayer. Its input adjusts their weights."""
+    """DFlash 2's causal convolutions along the block, before and after a sublayer. The kernels depend on the input."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        width, size = config.hidden_size, config.conv_kernel_size
-        self.block_size, self.group_size = config.block_size, config.conv_group_size
-        self.base_kernel = nn.Parameter(torch.zeros(2, size, width))
-        self.kernel_projection = nn.Linear(width, 2 * size * width // self.group_size, bias=False)
+        width = config.hidden_size
+        kernel_size = config.conv_kernel_size
+        self.block_size = config.block_size
+        self.group_size = config.conv_group_size
+        self.base_kernel = nn.Parameter(torch.zeros(2, kernel_size, width))
+        self.kernel_projection = nn.Linear(width, 2 * kernel_size * width // self.group_size, bias=False)
 
     def forward(self, x: Tensor, sublayer: nn.Module, *arguments: Any) -> Tensor:
         by_group = self.kernel_projection(x).view(
@@ -65,10 +67,11 @@ class DFlashLayer(nn.Module):
         self.mlp_conv = BlockConvolution(config) if config.conv_kernel_size else None
 
     def forward(self, hidden: Tensor, batch: Pass) -> Tensor:
-        x, conv = self.input_layernorm(hidden), self.attention_conv
-        hidden = hidden + (conv(x, self.self_attn, batch) if conv else self.self_attn(x, batch))
-        x, conv = self.post_attention_layernorm(hidden), self.mlp_conv
-        return hidden + (conv(x, self.mlp) if conv else self.mlp(x))
+        x = self.input_layernorm(hidden)
+        x = self.attention_conv(x, self.self_attn, batch) if self.attention_conv else self.self_attn(x, batch)
+        hidden = hidden + x
+        x = self.post_attention_layernorm(hidden)
+        return hidden + (self.mlp_conv(x, self.mlp) if self.mlp_conv else self.mlp(x))
 
 
 class DFlashModel(HeadModel):
@@ -84,21 +87,22 @@ class DFlashModel(HeadModel):
     def own_settings(cls, settings: Settings, names: Collection[str], target_depth: int) -> dict[str, Any]:
         if settings.get("use_swa"):
             raise ValueError("it sets use_swa, which is not read. Name its windows in layer_types and sliding_window.")
-        depth, outputs = settings["num_hidden_layers"], settings.get("target_layer_ids")
-        if not outputs:  # spread evenly from the second layer to the third last
+        depth = settings["num_hidden_layers"]
+        layer_ids = settings.get("target_layer_ids")
+        if not layer_ids:  # spread evenly from the target's second layer to its third last
             spread = (round(1 + index * (target_depth - 4) / (depth - 1)) for index in range(depth))
-            outputs = [target_depth // 2] if depth == 1 else list(spread)
-        is_sliding = [each == "sliding_attention" for each in settings.get("layer_types", [None] * depth)]
-        by_default = [each and not settings.get("sliding_window_non_causal") for each in is_sliding]
+            layer_ids = [target_depth // 2] if depth == 1 else list(spread)
+        is_sliding = [layer_type == "sliding_attention" for layer_type in settings.get("layer_types", [None] * depth)]
+        causal_defaults = [sliding and not settings.get("sliding_window_non_causal") for sliding in is_sliding]
         is_dspark = "dspark" in f"{settings.get('architectures')} {settings.get('projector_type')}".lower()
         has_confidence = any(name.startswith("confidence_head.") for name in names)
         return {
             **{key: settings.get(key, default) for key, default in _DEFAULTS.items()},
-            # speculators counts hidden states. The others count layers, and mean each one's output.
-            "target_layers": settings.get("aux_hidden_state_layer_ids") or [each + 1 for each in outputs],
+            # The speculators format indexes hidden states. Other formats index layers, and mean each one's output.
+            "target_layers": settings.get("aux_hidden_state_layer_ids") or [layer_id + 1 for layer_id in layer_ids],
             "qk_norm": True,
             "mask_token_id": settings["mask_token_id"],
-            "causal_layers": [settings.get("is_causal", settings.get("causal", each)) for each in by_default],
+            "causal_layers": [settings.get("is_causal", settings.get("causal", causal)) for causal in causal_defaults],
             "sample_from_anchor": settings.get("sample_from_anchor", is_dspark),
             "enable_confidence_head": settings.get("enable_confidence_head", has_confidence),
         }
@@ -113,12 +117,18 @@ class DFlashModel(HeadModel):
             layer.self_attn.cache(context, batch)
 
     def forward(self, anchors: Tensor, batch: Pass, length: int) -> tuple[Tensor, Tensor]:
-        """Return the logits [rows, tokens, draft vocab] of up to `length` tokens after each anchor, and their input."""
-        config, first = self.config, int(not self.config.sample_from_anchor)
+        """Return the logits [rows, tokens, draft vocab] and hidden states for up to `length` tokens after each anchor.
+
+        An anchor is a row's newest token.
+        """
+        config = self.config
+        first = int(not config.sample_from_anchor)
         tokens = F.pad(anchors[:, None], (0, config.block_size - 1), value=config.mask_token_id)
         hidden = self.embed(tokens.flatten()) * config.input_embedding_scale
         for layer in self.layers:
             hidden = layer(hidden, batch)
         hidden = self.norm(hidden.view(len(anchors), config.block_size, -1)[:, first : first + length])
-        logits, cap = self.lm_head(hidden) * config.output_multiplier, config.final_logit_softcapping
-        return cap * torch.tanh(logits / cap) if cap else logits, hidden
+        logits = self.lm_head(hidden) * config.output_multiplier
+        if cap := config.final_logit_softcapping:
+            logits = cap * torch.tanh(logits / cap)
+        return logits, hidden

@@ -11,7 +11,7 @@ from .attention import PackedPass, RowCache, Segment
 from .dflash import DFlashModel
 from .state import HeadState
 
-MIN_SURVIVAL = 0.05  # the probability, by DSpark's confidence head, that a draft is accepted up to its last token
+MIN_SURVIVAL = 0.05  # a draft ends where DSpark's confidence head gives it a lower probability of full acceptance
 
 
 class DFlashState(HeadState):
@@ -26,7 +26,8 @@ class DFlashState(HeadState):
         return RowCache()
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        head, length = self.head, max(request.max_tokens for request in requests)
+        head = self.head
+        length = max(request.max_tokens for request in requests)
         anchors = torch.tensor([request.tokens[-1] for request in requests], device=head.norm.weight.device)
         logits, hidden = head(anchors, PackedPass(self._blocks(requests), head), length)
         return draw_block(head, self.call.batch_sampler(requests), anchors, logits, hidden)
@@ -39,25 +40,31 @@ class DFlashState(HeadState):
         if len(taps):
             self.head.cache_context(taps, PackedPass(segments, self.head))
         size = self.head.config.block_size
-        return [Segment(each.cache, range(each.num_cached, each.num_cached + size)) for each in contexts]
+        return [Segment(context.cache, range(context.num_cached, context.num_cached + size)) for context in contexts]
 
 
 def draw_block(
     head: DFlashModel, sampler: BatchSampler, anchors: Tensor, logits: Tensor, hidden: Tensor
 ) -> list[list[int]]:
-    """Return each row's draft, given its newest token and what `head` returned. A draw depends on the one before."""
-    previous, state, allowed = anchors, None, None
+    """Return each row's draft, given its newest token and the outputs of `head`. A draw depends on the one before."""
+    previous = anchors
+    markov_state = None
+    allowed = None
     survival = torch.ones_like(anchors, dtype=torch.float32)
     for position in range(logits.shape[1]):
         if not sampler.wants_more():
             break
-        ids, scores, output = previous.clamp(0, head.config.vocab_size - 1), logits[:, position], hidden[:, position]
-        if head.confidence_head is not None:  # it needs only the token before, so a draft can end before a draw
+        ids = previous.clamp(0, head.config.vocab_size - 1)
+        scores = logits[:, position]
+        output = hidden[:, position]
+        if head.confidence_head is not None:  # it needs only the previous token, so a draft can end before this draw
             survival = survival * head.confidence_head(ids, output, head.markov_head)
             allowed = survival >= MIN_SURVIVAL if position else None
         if head.markov_head is not None:
-            bias, state = head.markov_head(ids, output, state)
+            bias, markov_state = head.markov_head(ids, output, markov_state)
             scores = scores + bias
-        scores, selector = head.in_target_vocab(scores), head.candidate_selector
-        previous = sampler.draw(scores if selector is None else selector(scores, ids, output), allowed)
+        scores = head.in_target_vocab(scores)
+        if head.candidate_selector is not None:
+            scores = head.candidate_selector(scores, ids, output)
+        previous = sampler.draw(scores, allowed)
     return sampler.finish()[0]

@@ -1,6 +1,6 @@
 """EAGLE-3's network. The slot at position t pairs the feature at t with the token at t + 1, and predicts t + 2.
 
-The feature is the target's hidden states through `fc`. Past the context, it is the slot before's own output.
+In the context, the feature is the target's hidden states through `fc`. In the draft, it is the previous slot's output.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,7 +19,9 @@ class Eagle3Layer(nn.Module):
 
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
-        width, epsilon, self.norms_residual = config.hidden_size, config.rms_norm_eps, config.norm_before_residual
+        width = config.hidden_size
+        epsilon = config.rms_norm_eps
+        self.norms_residual = config.norm_before_residual
         self.input_layernorm = nn.RMSNorm(width, epsilon)
         self.hidden_norm = None if index else nn.RMSNorm(width, epsilon)
         self.self_attn = Attention(config, index, width if index else 2 * width)
@@ -27,7 +29,7 @@ class Eagle3Layer(nn.Module):
         self.mlp = Qwen3MLP(config)
 
     def attention_input(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Return it, and the residual."""
+        """Return the attention's input, and the residual."""
         if self.hidden_norm is None:
             return self.input_layernorm(hidden), hidden
         normed = self.hidden_norm(hidden)
@@ -42,19 +44,21 @@ class Eagle3Layer(nn.Module):
 class Eagle3Model(HeadModel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        taps, width, epsilon = len(config.target_layers), config.target_hidden_size, config.rms_norm_eps
+        num_taps = len(config.target_layers)
+        width = config.target_hidden_size
+        epsilon = config.rms_norm_eps
         self.fc: Any = self.fc if config.has_fc else nn.Identity()
-        self.input_norm = nn.RMSNorm(taps * width, epsilon) if config.norm_before_fc else nn.Identity()
-        self.fc_norm = nn.ModuleList(nn.RMSNorm(width, epsilon) for _ in range(taps * config.fc_norm))
+        self.input_norm = nn.RMSNorm(num_taps * width, epsilon) if config.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(nn.RMSNorm(width, epsilon) for _ in range(num_taps * config.fc_norm))
         self.layers: Any = nn.ModuleList(Eagle3Layer(config, index) for index in range(config.num_hidden_layers))
 
     @classmethod
     def own_settings(cls, settings: Settings, names: Collection[str], target_depth: int) -> dict[str, Any]:
         is_speculators = "speculators_model_type" in settings
-        given = settings.get("eagle_aux_hidden_state_layer_ids") or settings.get("target_layer_ids") or ()
-        # speculators counts hidden states. The others count layers, and mean each one's output.
-        counts_layers = not is_speculators and target_depth not in given  # no layer has that index
-        taps = [each + counts_layers for each in given] or [2, target_depth // 2, target_depth - 3]
+        layer_ids = settings.get("eagle_aux_hidden_state_layer_ids") or settings.get("target_layer_ids") or ()
+        # The speculators format indexes hidden states. Other formats index layers, and mean each one's output.
+        counts_layers = not is_speculators and target_depth not in layer_ids  # no layer has the index `target_depth`
+        taps = [layer_id + counts_layers for layer_id in layer_ids] or [2, target_depth // 2, target_depth - 3]
         has_fc = settings.get("use_aux_hidden_state", True)
         has_qwen3_layers = settings.get("model_type") == "qwen3" and (is_speculators or "target_layer_ids" in settings)
         return {
@@ -77,14 +81,15 @@ class Eagle3Model(HeadModel):
         return self.fc(self.input_norm(taps))
 
     def cache_context(self, tokens: Sequence[int] | Tensor, features: Tensor, batch: Pass) -> None:
-        """Fill slots whose outputs nothing needs, so that the last layer makes only their keys and values."""
-        embeddings, (*earlier, last) = self.embed(tokens), self.layers
+        """Cache the context tokens. Their outputs are unused, so the last layer makes only keys and values."""
+        embeddings = self.embed(tokens)
+        *earlier, last = self.layers
         for layer in earlier:
             features = layer(embeddings, features, batch)
         last.self_attn.cache(last.attention_input(embeddings, features)[0], batch)
 
     def forward(self, tokens: Sequence[int] | Tensor, features: Tensor, batch: Pass) -> tuple[Tensor, Tensor]:
-        """Return the logits [tokens, draft vocab], and the features for a step deeper."""
+        """Return the logits [tokens, draft vocab], and the features for the next draft step."""
         embeddings = self.embed(tokens)
         for layer in self.layers:
             features = layer(embeddings, features, batch)

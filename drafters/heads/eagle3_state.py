@@ -18,9 +18,10 @@ from .attention import PackedPass, RowCache, Segment
 from .eagle3 import Eagle3Model
 from .state import Context, HeadState
 
-WIDTH = 4  # nodes of a level that get children, over all rows: a CPU reads so many for the price of one
-CHILDREN = 4  # of each
-MIN_EXPANDED, MIN_PROPOSED = 0.1, 0.02  # the probability of a path whose last node gets children, or is proposed
+WIDTH = 4  # nodes of a level that get children, over all rows: a CPU runs this many tokens for the price of one
+CHILDREN = 4  # of each such node
+MIN_EXPANDED = 0.1  # the least path probability at which a node gets children
+MIN_PROPOSED = 0.02  # the least path probability at which a node is proposed
 
 
 @dataclass(eq=False)
@@ -35,7 +36,10 @@ class TreeNode:
 
 
 def as_draft(trunk: Sequence[TreeNode], branches: Sequence[TreeNode]) -> Draft:
-    """The sampler has judged its own draws. The likeliest branches come first, since the end may be cut."""
+    """Flatten a tree into a `Draft`. The likeliest branches come first, since the end of the draft may be cut.
+
+    The trunk's confidence is NaN, since the sampler has its own estimate for the tokens that it drew.
+    """
     nodes = [*trunk, *sorted(branches, key=attrgetter("probability"), reverse=True)]
     indices: dict[TreeNode | None, int] = {node: index for index, node in enumerate(nodes)}
     return Draft(
@@ -47,8 +51,10 @@ def as_draft(trunk: Sequence[TreeNode], branches: Sequence[TreeNode]) -> Draft:
 
 class _Tree:
     def __init__(self, request: DraftRequest, context: Context, feature: Tensor) -> None:
-        self.request, self._context = request, context
-        self.frontier = [root := TreeNode(request.tokens[-1])]  # the trunk's node comes first
+        self.request = request
+        self._context = context
+        root = TreeNode(request.tokens[-1])
+        self.frontier = [root]  # the trunk's node comes first
         self.features = {root: feature}  # [width] for each node: its parent's output
         self._slots: dict[TreeNode | None, tuple[int, ...]] = {None: ()}  # of a node's path, counted from the root's
         self._trunk: list[TreeNode] = []
@@ -56,34 +62,37 @@ class _Tree:
         self._num_slots = 0
 
     def segment(self) -> Segment:
-        """Give the frontier its slots."""
-        first, self._num_slots = self._num_slots, self._num_slots + len(self.frontier)
+        """Assign KV cache slots to the frontier's nodes, and return their segment of the next pass."""
+        first = self._num_slots
+        self._num_slots += len(self.frontier)
         for slot, node in enumerate(self.frontier, first):
             self._slots[node] = (*self._slots[node.parent], slot)
-        paths = map(self._slots.__getitem__, self.frontier)
+        paths = [self._slots[node] for node in self.frontier]
         ancestors = torch.tensor([[slot in path for slot in range(self._num_slots)] for path in paths])
         positions = [self._context.num_cached + len(self._trunk)] * len(self.frontier)
         return Segment(self._context.cache, positions, ancestors)
 
     def grow(self, logits: Tensor, features: Tensor, width: int) -> None:
         """Add the children of the frontier, given its `logits` [nodes, vocab] and its outputs."""
-        token, probs = self.request.sampler.draw(logits[0]), logits.float().softmax(-1)
+        token = self.request.sampler.draw(logits[0])
+        probs = logits.float().softmax(-1)
 
         def child(index: int, token: int, confidence: float) -> TreeNode:
-            self.features[node := self.frontier[index].child(token, confidence)] = features[index]
+            node = self.frontier[index].child(token, confidence)
+            self.features[node] = features[index]
             return node
 
         self._trunk.append(child(0, token, float(probs[0, token]) if token < probs.shape[1] else 0.0))
-        confidences, tokens = (each.tolist() for each in probs.topk(min(CHILDREN, probs.shape[1])))
+        confidences, candidates = (tensor.tolist() for tensor in probs.topk(min(CHILDREN, probs.shape[1])))
         children = [
-            child(index, other, confidence)
+            child(index, candidate, confidence)
             for index in range(len(self.frontier))
-            for other, confidence in zip(tokens[index], confidences[index], strict=True)
-            if (index, other) != (0, token) and self.frontier[index].probability * confidence >= MIN_PROPOSED
+            for candidate, confidence in zip(candidates[index], confidences[index], strict=True)
+            if (index, candidate) != (0, token) and self.frontier[index].probability * confidence >= MIN_PROPOSED
         ]
         self._branches += children
         likeliest = sorted(children, key=attrgetter("probability"), reverse=True)[: width - 1]
-        self.frontier = [self._trunk[-1], *(each for each in likeliest if each.probability >= MIN_EXPANDED)]
+        self.frontier = [self._trunk[-1], *(node for node in likeliest if node.probability >= MIN_EXPANDED)]
 
     def draft(self) -> Draft:
         return as_draft(self._trunk, self._branches)
@@ -103,10 +112,8 @@ class Eagle3State(HeadState):
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[Draft]:
         trees = growing = self._roots(requests)
         while growing := [tree for tree in growing if tree.request.sampler.wants_more()]:
-            tokens, sizes = (
-                [node.token for tree in growing for node in tree.frontier],
-                [len(x.frontier) for x in growing],
-            )
+            tokens = [node.token for tree in growing for node in tree.frontier]
+            sizes = [len(tree.frontier) for tree in growing]
             features = torch.stack([tree.features[node] for tree in growing for node in tree.frontier])
             logits, features = self.head(tokens, features, PackedPass([tree.segment() for tree in growing], self.head))
             outputs = zip(self.head.in_target_vocab(logits).split(sizes), features.split(sizes), strict=True)
@@ -115,14 +122,16 @@ class Eagle3State(HeadState):
         return [tree.draft() for tree in trees]
 
     def _roots(self, requests: Sequence[DraftRequest]) -> list[_Tree]:
-        """Drop the last round's slots, and cache the accepted ones on the target's true features, all but the last."""
+        """Drop the last draft from the KV cache, and return a new tree for each request.
+
+        The accepted positions are cached from the target's true features, except the last, which becomes the root.
+        """
         contexts = [self.contexts[request.row] for request in requests]
         sizes = [len(context.tokens) for context in contexts]
         features = self.head.features(torch.cat([context.unread() for context in contexts])).split(sizes)
         tokens = [token for context in contexts for token in context.tokens[1:]]
         segments = [context.next_segment(len(context.tokens) - 1) for context in contexts]
         if tokens:
-            self.head.cache_context(
-                tokens, torch.cat([each[:-1] for each in features]), PackedPass(segments, self.head)
-            )
-        return list(map(_Tree, requests, contexts, (each[-1] for each in features)))
+            context_features = torch.cat([row_features[:-1] for row_features in features])
+            self.head.cache_context(tokens, context_features, PackedPass(segments, self.head))
+        return list(map(_Tree, requests, contexts, (row_features[-1] for row_features in features)))

@@ -1,7 +1,8 @@
-"""Gemma 4's assistant models. One has no keys or values of its own, and attends to those of two of the target's layers.
+"""Gemma 4's assistant models, which make no keys or values and attend to those of two of the target's layers.
 
-Those are made again here from the layers' inputs, so that every kind of target and cache serves. All steps of a draft
-have the newest token's position. A step reads a token's embedding and the last step's output, at first the target's.
+Those keys and values are recomputed here from the layers' inputs, so that every kind of target and KV cache works. All
+steps of a draft have the newest token's position. A step reads a token's embedding and the previous step's output,
+which for the first step is the target's last hidden state.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,14 +29,21 @@ class SharedLayer:
     """The part of one of the target's layers that makes keys and values."""
 
     def __init__(self, decoder: Any, index: int, local: Callable[[Any], Any]) -> None:
-        layer, attention, self.index = decoder.layers[index], decoder.layers[index].self_attn, index
-        self.kind, self._head_size, self._rotary = attention.layer_type, attention.head_dim, decoder.rotary_emb
+        layer = decoder.layers[index]
+        attention = layer.self_attn
+        self.index = index
+        self.kind = attention.layer_type
+        self._head_size = attention.head_dim
+        self._rotary = decoder.rotary_emb
         self.kv_shape = attention.k_proj.out_features // attention.head_dim, attention.head_dim
-        parts = layer.input_layernorm, attention.k_proj, attention.v_proj, attention.k_norm, attention.v_norm
-        self._norm, self._k_proj, self._v_proj, self._k_norm, self._v_norm = map(local, parts)
+        self._norm = local(layer.input_layernorm)
+        self._k_proj = local(attention.k_proj)
+        self._v_proj = local(attention.v_proj)
+        self._k_norm = local(attention.k_norm)
+        self._v_norm = local(attention.v_norm)
 
     def __call__(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the keys and the values [rows, heads, tokens, head size] for its input [rows, tokens, width]."""
+        """Return the keys and values [rows, heads, tokens, head size] for the layer's input [rows, tokens, width]."""
         x = self._norm(hidden)
         keys = self._k_proj(x).unflatten(-1, (-1, self._head_size))
         values = keys if self._v_proj is None else self._v_proj(x).unflatten(-1, (-1, self._head_size))
@@ -51,7 +59,7 @@ class Gemma4Assistant:
         if problem := _mismatch(model.config, target):
             raise ConfigError(f"The head {name!r} is for another target: {problem}.")
         self.model = for_drafting(model, bits, widen=False)
-        if model.masked_embedding is not None:  # it gathers a few rows of the matrix
+        if model.masked_embedding is not None:  # it gathers a few rows of `lm_head`, which must stay unquantized
             self.model.lm_head = model.lm_head
         self._embeddings = target_matrix(target, output=False).to(model.device)
         self._scale = float(torch.tensor(self._embeddings.shape[1] ** 0.5, dtype=self._embeddings.dtype, device="cpu"))
@@ -64,20 +72,24 @@ class Gemma4Assistant:
         return torch.cat([embeddings.to(hidden), hidden], dim=-1)[:, None]
 
     def shared_layers(self, target: Any) -> list[SharedLayer]:
-        """Return the last layer of each kind that has keys of its own, as it is now: it may have gained an adapter."""
+        """Return the target's last layer of each kind that makes its own keys and values.
+
+        They are looked up in each call, since a layer may have gained an adapter.
+        """
         decoder = target.get_decoder()
         attentions = enumerate(layer.self_attn for layer in decoder.layers)
-        last = {each.layer_type: index for index, each in attentions if not each.is_kv_shared_layer}
+        last = {attention.layer_type: index for index, attention in attentions if not attention.is_kv_shared_layer}
         return [SharedLayer(decoder, index, partial(self._local, target)) for index in last.values()]
 
     def _local(self, target: Any, module: Any) -> Any:
-        """Return `module`, or a whole copy of one that is sharded, since one process alone runs the drafters."""
+        """Return `module`, or an unsharded copy if it is sharded, since only one process runs the drafters."""
         if not hasattr(getattr(module, "weight", None), "device_mesh"):
             return module
         if module not in self._whole_copies:
-            whole = target_weight(target, module).to(module.weight.device, module.weight.dtype)
-            twin = nn.Linear(1, 1, False, "meta") if whole.dim() == 2 else type(module)(len(whole), module.eps)
-            twin.weight, self._whole_copies[module] = nn.Parameter(whole, requires_grad=False), twin
+            weight = target_weight(target, module).to(module.weight.device, module.weight.dtype)
+            copy = nn.Linear(1, 1, False, "meta") if weight.dim() == 2 else type(module)(len(weight), module.eps)
+            copy.weight = nn.Parameter(weight, requires_grad=False)
+            self._whole_copies[module] = copy
         return self._whole_copies[module]
 
 
@@ -85,8 +97,9 @@ class Gemma4State(HeadState):
     expected_acceptance = 0.8
 
     def __init__(self, call: Call, assistant: Gemma4Assistant) -> None:
-        self._assistant, self._shared = assistant, assistant.shared_layers(call.target)
-        super().__init__(call, assistant.model, [*(each.index for each in self._shared), -1])
+        self._assistant = assistant
+        self._shared = assistant.shared_layers(call.target)
+        super().__init__(call, assistant.model, [*(layer.index for layer in self._shared), -1])
         self._target_like = torch.empty(0, dtype=call.target.dtype, device=call.device)
         self.cost = call.cost(assistant.model)
 
@@ -94,11 +107,14 @@ class Gemma4State(HeadState):
         return RowCache()
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        contexts, drafts = [self.contexts[request.row] for request in requests], [list[int]() for _ in requests]
-        hidden, tokens = torch.stack(list(map(self._catch_up, contexts))), [each.tokens[-1] for each in requests]
+        contexts = [self.contexts[request.row] for request in requests]
+        drafts: list[list[int]] = [[] for _ in requests]
+        hidden = torch.stack([self._catch_up(context) for context in contexts])
+        tokens = [request.tokens[-1] for request in requests]
         inputs = self._shared_inputs(contexts)
         for _ in range(MAX_DEPTH):
-            if not (rows := [row for row, request in enumerate(requests) if request.sampler.wants_more()]):
+            rows = [row for row, request in enumerate(requests) if request.sampler.wants_more()]
+            if not rows:
                 break
             embeddings = self._assistant.step_input(torch.tensor(tokens, device=hidden.device), hidden)
             output = self.head(inputs_embeds=embeddings, **inputs)
@@ -114,29 +130,31 @@ class Gemma4State(HeadState):
         positions = context.next_segment(len(last)).positions
         context.cache.positions += positions
         for layer, hidden in zip(self._shared, layer_inputs, strict=True):
-            both = layer(hidden.to(self._target_like)[None], torch.tensor([positions], device=hidden.device))
-            context.cache.write(layer.index, torch.cat(both).to(self._like))
+            kv = layer(hidden.to(self._target_like)[None], torch.tensor([positions], device=hidden.device))
+            context.cache.write(layer.index, torch.cat(kv).to(self._like))
         return last[-1]
 
     def _shared_inputs(self, contexts: Sequence[Context]) -> dict[str, Any]:
-        """Return what all steps of a round share, with the rows padded on the left."""
-        lengths, states = [context.num_cached for context in contexts], {}
+        """Return the model inputs that all steps of a round share, with the rows padded on the left."""
+        lengths = [context.num_cached for context in contexts]
+        states = {}
         for layer in self._shared:
             length = min(max(lengths), self._assistant.reach.get(layer.kind, max(lengths)))
             rows = [context.cache.read(layer.index)[:, None, :, -length:] for context in contexts]
-            both = torch.cat([F.pad(row, (0, 0, length - row.shape[3], 0)) for row in rows], 1) if rows[1:] else rows[0]
-            states[layer.kind] = both.unbind()
+            kv = torch.cat([F.pad(row, (0, 0, length - row.shape[3], 0)) for row in rows], 1) if rows[1:] else rows[0]
+            states[layer.kind] = kv.unbind()
         positions = torch.tensor(lengths, device=self._like.device)[:, None]
         mask = torch.arange(max(lengths), 0, -1, device=positions.device) <= positions
         return {"shared_kv_states": states, "position_ids": positions, "attention_mask": mask.long()}
 
 
 def _mismatch(config: Any, target: Any) -> str | None:
-    ours, theirs = config.get_text_config(), target.config.get_text_config(decoder=True)
-    if not theirs.model_type.startswith("gemma4"):
+    head_text = config.get_text_config()
+    text = target.config.get_text_config(decoder=True)
+    if not text.model_type.startswith("gemma4"):
         return f"it reads the keys and values of a Gemma 4, and this is a {type(target).__name__}"
-    if config.backbone_hidden_size != theirs.hidden_size:
-        return f"it reads hidden states of width {config.backbone_hidden_size}, and this one has {theirs.hidden_size}"
-    if ours.vocab_size != theirs.vocab_size:
-        return f"its vocabulary has {ours.vocab_size} tokens, and this one's has {theirs.vocab_size}"
+    if config.backbone_hidden_size != text.hidden_size:
+        return f"it reads hidden states of width {config.backbone_hidden_size}, and this one has {text.hidden_size}"
+    if head_text.vocab_size != text.vocab_size:
+        return f"its vocabulary has {head_text.vocab_size} tokens, and this one's has {text.vocab_size}"
     return None

@@ -1,7 +1,7 @@
 """Draft with the multi-token prediction layers that transformers leaves in the target's checkpoint.
 
 Layer i at position t reads the output of the layer before it at t, and the token at t + 1 + i. The first reads the
-target's last hidden state. A lone layer goes on from its own output, as EAGLE's does.
+target's last hidden state. A model with a single such layer drafts further from that layer's output, as EAGLE does.
 """
 
 import copy
@@ -21,17 +21,17 @@ from .._shared import Bits, for_drafting
 from .checkpoint import Checkpoint, target_matrix
 from .state import Context, HeadState
 
-MAX_DEPTH = 8  # of a lone layer's draft
+MAX_DEPTH = 8  # of the draft of a model with a single layer
 
 _IGNORED = "_keys_to_ignore_on_load_unexpected"
 
 
 def num_layers(target: Any) -> int:
-    """Return how many the target's config speaks of. A checkpoint that was saved again has lost their weights."""
+    """Return the number of MTP layers by the target's config. A checkpoint that was saved again lacks their weights."""
     config = target.config.get_text_config(decoder=True)
     if count := getattr(config, "num_mtp_layers", None):
         return count
-    # transformers does not expect these, and some of their configs do not say.
+    # transformers does not expect MTP layers in these families, and some of their configs omit the count.
     if config.model_type.startswith(("qwen3_5", "qwen3_next", "qwen4")):
         return getattr(config, "mtp_num_hidden_layers", 1)
     is_sparse_deepseek = config.model_type in ("deepseek_v32", "deepseek_v4", "glm_moe_dsa")
@@ -43,25 +43,26 @@ def cached_layers(call: Call, bits: Bits) -> Any:
 
     def load() -> Any:
         try:
-            layers = for_drafting(_load(call.target, call.device), bits, widen=False)  # its experts would double
+            # Widening to float32 would double the memory of the layers' experts.
+            layers = for_drafting(_load(call.target, call.device), bits, widen=False)
         except (ConfigError, UnsupportedError) as error:
             return str(error)
-        if {type(each) for each in DynamicCache(config=layers.config).layers} == {DynamicLayer} and len(
-            layers.layers
-        ) <= MAX_DEPTH:
+        cache_types = {type(layer) for layer in DynamicCache(config=layers.config).layers}
+        if cache_types == {DynamicLayer} and len(layers.layers) <= MAX_DEPTH:
             return _with_static_shapes(layers, call.target)
         for layer in layers.layers:  # GLM's blocks also return the keys that their indexer chose
             layer.mtp_block.register_forward_hook(lambda _, __, out: out[0] if isinstance(out, tuple) else out)
         return layers
 
     shared = nn.ModuleList([call.target.get_input_embeddings(), call.target.get_output_embeddings()])
-    if isinstance(found := call.cached(("mtp", bits, str(call.device)), load, call.version(shared)), str):
-        raise UnsupportedError(found)
-    return found
+    layers_or_error = call.cached(("mtp", bits, str(call.device)), load, call.version(shared))
+    if isinstance(layers_or_error, str):
+        raise UnsupportedError(layers_or_error)
+    return layers_or_error
 
 
 def _load(target: Any, device: torch.device) -> Any:
-    from transformers import modeling_layers  # `auto` imports this module, and most targets need none of it
+    from transformers import modeling_layers  # imported late: `auto` imports mtp.py, and most targets have no MTP
 
     name = type(target).__name__
     if not num_layers(target):
@@ -75,28 +76,31 @@ def _load(target: Any, device: torch.device) -> Any:
         raise UnsupportedError(f"The multi-token prediction layers of {checkpoint.name!r} are saved quantized.")
     with checkpoint.explained():
         layers = modeling_layers.MtpModel.from_pretrained(_stand_in(target, checkpoint.name))
-        layers.embed_tokens, layers.shared_head = _whole(target, output=False), _whole(target, output=True)
+        layers.embed_tokens = _whole(target, output=False)
+        layers.shared_head = _whole(target, output=True)
         layers.mixers = nn.ModuleList(map(_take_mixer, layers.layers))
         return layers.to(device).eval().requires_grad_(False)
 
 
 def _with_static_shapes(layers: Any, target: Any) -> Any:
-    """Give `layers` their `kv_shapes`, which a pass over one token shows, and let a cache bring its own masks."""
-    if hasattr(target.get_decoder(), "hyper_connection_mixer"):  # a hidden state of several streams
+    """Set `layers.kv_shapes` from a pass over one token, and let a KV cache supply its own attention masks."""
+    if hasattr(target.get_decoder(), "hyper_connection_mixer"):  # its hidden state has several residual streams
         return layers
-    cache, like = DynamicCache(config=layers.config), next(each for each in layers.parameters() if each.dim() == 1)
-    hidden, zero = like.new_zeros((1, 1, layers.config.hidden_size)), like.new_zeros((1, 1), dtype=torch.long)
+    cache = DynamicCache(config=layers.config)
+    like = next(weight for weight in layers.parameters() if weight.dim() == 1)
+    hidden = like.new_zeros((1, 1, layers.config.hidden_size))
+    zero = like.new_zeros((1, 1), dtype=torch.long)
     for index in range(len(layers.layers)):
         layers.forward_layer(index, hidden, zero, cache, input_ids=zero)
-    tensors = (each for layer in cache.layers[: len(layers.layers)] for each in (layer.keys, layer.values))
-    layers.kv_shapes = [(each.shape[1], each.shape[3], each.dtype) for each in tensors]
+    tensors = (tensor for layer in cache.layers[: len(layers.layers)] for tensor in (layer.keys, layer.values))
+    layers.kv_shapes = [(tensor.shape[1], tensor.shape[3], tensor.dtype) for tensor in tensors]
     layers.create_masks_for_mtp_layer = partial(_masks, weakref.proxy(layers))
     return layers
 
 
 def _masks(layers: Any, index: int, embeddings: Tensor, cache: Any, positions: Tensor) -> dict[str, Any]:
-    own = getattr(cache, "masks", None)
-    return own or layers.__class__.create_masks_for_mtp_layer(layers, index, embeddings, cache, positions)
+    masks = getattr(cache, "masks", None)
+    return masks or layers.__class__.create_masks_for_mtp_layer(layers, index, embeddings, cache, positions)
 
 
 def logits_of(layers: Any, index: int, hidden: Tensor) -> Tensor:
@@ -108,35 +112,46 @@ def _stand_in(target: Any, folder: str) -> Any:
     """Return a shallow copy of `target`, from which transformers learns where the layers are and what they are like."""
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-    stand_in, decoder, count = copy.copy(target), target.get_decoder(), num_layers(target)
+    stand_in = copy.copy(target)
+    decoder = target.get_decoder()
+    count = num_layers(target)
     # Loading may initialize the modules that the layers share with the target, so it does not get the target's own.
     rotary = getattr(decoder, "rotary_emb", None)
-    mixer = {name: each for name, each in decoder.named_children() if name == "hyper_connection_mixer"}
+    mixer = {name: module for name, module in decoder.named_children() if name == "hyper_connection_mixer"}
     decoder = SimpleNamespace(layers=decoder.layers, rotary_emb=rotary and type(rotary)(rotary.config), **mixer)
     vars(stand_in).update(get_decoder=lambda: decoder, get_input_embeddings=nn.Identity, lm_head=nn.Identity())
     vars(stand_in)["config"] = copy.deepcopy(target.config)
     config = stand_in.config.get_text_config(decoder=True)
-    stand_in.config.name_or_path, stand_in.config.dtype, config.dtype = folder, target.dtype, target.dtype
+    stand_in.config.name_or_path = folder
+    stand_in.config.dtype = target.dtype
+    config.dtype = target.dtype
     if not getattr(config, "num_mtp_layers", None):  # a layout that transformers reads but does not expect
         attention = "indexed_attention" if "indexed_attention" in config.layer_types else "full_attention"
         config.update({"num_mtp_layers": count, "mtp_layer_types": [attention] * count})
         config.mtp_mlp_layer_types = getattr(config, "mlp_layer_types", [])[-1:] * count
         # The target has only the conversions that its own weights needed, and its experts may have come fused.
         vars(stand_in)["_weight_conversions"] = get_checkpoint_conversion_mapping(config.model_type) or []
-    # transformers knows where these lie only for the depths of the published checkpoints.
+    # transformers knows the MTP layers' tensor names only for the depths of the published checkpoints.
     numbered = [rf"layers\.{config.num_hidden_layers + index}\." for index in range(count)]
     vars(stand_in)[_IGNORED] = [*(getattr(target, _IGNORED) or ()), *numbered]
     return stand_in
 
 
 def _take_mixer(layer: Any) -> nn.Module:
-    """Qwen4's layers read several residual streams, and mix them into one for the logits. Let one return them all."""
-    mixer, layer.hyper_connection_mixer = getattr(layer, "hyper_connection_mixer", nn.Identity()), nn.Identity()
+    """Remove and return the mixer with which a Qwen4 layer joins its residual streams into one for the logits.
+
+    The layer then returns all of its streams, which the next step reads.
+    """
+    mixer = getattr(layer, "hyper_connection_mixer", nn.Identity())
+    layer.hyper_connection_mixer = nn.Identity()
     return mixer
 
 
 def _whole(target: Any, output: bool) -> nn.Module:
-    """Return a plain module on the same matrix. The target's may be sharded or offloaded, or have hooks."""
+    """Return a plain module with the target's embedding or `output` matrix.
+
+    The target's own module may be sharded or offloaded, or have hooks.
+    """
     matrix = target_matrix(target, output)
     vocab, width = matrix.shape
     with torch.device("meta"):
@@ -146,13 +161,14 @@ def _whole(target: Any, output: bool) -> nn.Module:
 
 
 class MtpState(HeadState):
-    """Runs each row by itself, on transformers' own cache."""
+    """Runs the MTP layers on one row at a time, with a transformers KV cache for each row."""
 
     expected_acceptance = 0.8
 
     def __init__(self, call: Call, layers: Any) -> None:
         super().__init__(call, layers, [-1])
-        self._depth, self._workspace = len(layers.layers), call.workspace(layers, [])
+        self._depth = len(layers.layers)
+        self._workspace = call.workspace(layers, [])
         self.cost = call.expected_rows * call.cost(layers)  # each row has its own pass
 
     def new_cache(self) -> Any:
@@ -164,25 +180,35 @@ class MtpState(HeadState):
         return cache
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        contexts, sampler = [self.contexts[request.row] for request in requests], self.call.batch_sampler(requests)
-        known = ([*each.tokens[1:], request.tokens[-1]] for each, request in zip(contexts, requests, strict=True))
-        tokens = self._workspace.run(None, lambda *moved: moved, *(torch.tensor(each, device="cpu") for each in known))
-        hidden, is_drawing, further = [each.unread() for each in contexts], True, 0
+        contexts = [self.contexts[request.row] for request in requests]
+        sampler = self.call.batch_sampler(requests)
+        following = (
+            torch.tensor([*context.tokens[1:], request.tokens[-1]], device="cpu")
+            for context, request in zip(contexts, requests, strict=True)
+        )
+        tokens = self._workspace.run(None, lambda *moved: moved, *following)  # moves them to the device
+        hidden = [context.unread() for context in contexts]
         drawn = tokens[0].new_zeros((len(requests), 1))
-        for layer in range(self._depth):  # each must cache the context, whether or not it drafts
+        is_drawing = True
+        for layer in range(self._depth):  # every layer must cache the context, whether or not it drafts
             hidden = [self._forward(layer, *row, 0) for row in zip(contexts, hidden, tokens, strict=True)]
-            if is_drawing := is_drawing and sampler.wants_more():
-                drawn = sampler.draw(logits_of(self.head, layer, torch.stack([each[-1] for each in hidden])))[:, None]
-            tokens = tuple(torch.cat([ids[1:], new]) for ids, new in zip(tokens, drawn, strict=True))
-        while self._depth == 1 and is_drawing and further < MAX_DEPTH - 1 and sampler.wants_more():
-            rows = zip(contexts, hidden, drawn, strict=True)
-            hidden = [self._forward(0, each, last[-1:], ids, len(each.tokens) + further) for each, last, ids in rows]
-            drawn, further = sampler.draw(logits_of(self.head, 0, torch.cat(hidden)))[:, None], further + 1
+            is_drawing = is_drawing and sampler.wants_more()
+            if is_drawing:
+                last = torch.stack([states[-1] for states in hidden])
+                drawn = sampler.draw(logits_of(self.head, layer, last))[:, None]
+            tokens = tuple(torch.cat([ids[1:], token]) for ids, token in zip(tokens, drawn, strict=True))
+        extra_steps = 0
+        while self._depth == 1 and is_drawing and extra_steps < MAX_DEPTH - 1 and sampler.wants_more():
+            hidden = [
+                self._forward(0, context, states[-1:], ids, len(context.tokens) + extra_steps)
+                for context, states, ids in zip(contexts, hidden, drawn, strict=True)
+            ]
+            drawn = sampler.draw(logits_of(self.head, 0, torch.cat(hidden)))[:, None]
+            extra_steps += 1
         for context in contexts:
-            provisional = min(
-                len(context.tokens), self._depth
-            )  # the last layer has read a draft token at nearly so many
-            context.cache.crop(-(provisional + further))
+            # The last layer has read a draft token at up to `depth - 1` positions, so the next round reads them again.
+            provisional = min(len(context.tokens), self._depth)
+            context.cache.crop(-(provisional + extra_steps))
             context.commit(len(context.tokens) - provisional)
         return sampler.finish()[0]
 
@@ -190,6 +216,5 @@ class MtpState(HeadState):
         """`offset` counts from the row's first unread position."""
         start = context.num_cached + 1 + layer + offset
         positions = torch.arange(start, start + len(ids), device=hidden.device)[None]
-        return self.head.forward_layer(layer, hidden[None], positions, context.cache, input_ids=ids.clamp_min(0)[None])[
-            0
-        ]
+        input_ids = ids.clamp_min(0)[None]
+        return self.head.forward_layer(layer, hidden[None], positions, context.cache, input_ids=input_ids)[0]

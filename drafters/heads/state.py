@@ -1,4 +1,4 @@
-"""What every head's draft state does: keep each row's features until the head has read them."""
+"""The base of every head's draft state. It keeps each row's target hidden states until the head has read them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,12 +14,12 @@ from .attention import Segment
 
 @dataclass
 class Context:
-    """One row. Its positions count from the first one that the target read in this call."""
+    """A head's state for one row. Positions count from the first one that the target read in this call."""
 
     cache: Any
-    num_cached: int = 0  # positions that the head has read for good
-    tokens: list[int] = field(default_factory=list)  # at the positions after those
-    taps: list[Tensor] = field(default_factory=list)  # and their hidden states, joined: [tokens, layers * width]
+    num_cached: int = 0  # positions whose entries in the head's KV cache are final
+    tokens: list[int] = field(default_factory=list)  # at the unread positions, which follow the cached ones
+    taps: list[Tensor] = field(default_factory=list)  # the target's hidden states there: [tokens, layers * width]
 
     def unread(self) -> Tensor:
         if len(self.taps) > 1:
@@ -27,12 +27,15 @@ class Context:
         return self.taps[0]
 
     def commit(self, count: int) -> None:
-        """Note that the cache holds `count` more positions for good."""
-        self.num_cached, self.tokens, self.taps = self.num_cached + count, self.tokens[count:], [self.unread()[count:]]
+        """Record that `count` more positions are final in the KV cache."""
+        self.num_cached += count
+        self.tokens = self.tokens[count:]
+        self.taps = [self.unread()[count:]]
 
     def next_segment(self, count: int) -> Segment:
         """Drop the last draft's slots from a `RowCache`, and commit `count` positions, which the caller caches."""
-        self.cache.truncate(start := self.num_cached)
+        start = self.num_cached
+        self.cache.truncate(start)
         self.commit(count)
         return Segment(self.cache, range(start, start + count))
 
@@ -43,9 +46,12 @@ class HeadState(DraftState):
     supports_batches = True
 
     def __init__(self, call: Call, head: Any, target_layers: Sequence[int]) -> None:
-        self.call, self.head, self.target_layers = call, head, target_layers
+        self.call = call
+        self.head = head
+        self.target_layers = target_layers
         self.contexts: dict[int, Context] = {}
-        self._like = next(each for each in head.parameters() if each.dim() == 1)  # a norm's weight
+        # A norm's weight, which has the dtype and the device of the head's activations.
+        self._like = next(weight for weight in head.parameters() if weight.dim() == 1)
 
     def new_cache(self) -> Any:
         raise NotImplementedError
@@ -63,7 +69,7 @@ class HeadState(DraftState):
         context.taps.append(torch.cat(taps, dim=-1))
 
     def on_leave(self, row: int) -> None:
-        self.contexts.pop(row, None)  # its `on_prefill` may have failed
+        self.contexts.pop(row, None)  # the row has no context if its `on_prefill` failed
 
     def on_finish(self) -> None:
         self.contexts.clear()
