@@ -23,30 +23,30 @@ def check_documents(documents: Any) -> None:
     """Refuse anything but a list of paths and of lists of token ids, and too many ids. Open no file."""
     if isinstance(documents, list | tuple):
         _check_length(_count_ids(documents))
-        if all(_is_path(each) or _is_ids(each) for each in documents):
+        if all(_is_path(document) or _is_ids(document) for document in documents):
             return
     raise ConfigError("The option 'documents' must be a list of file names, or of lists of token ids.")
 
 
 def index_documents(call: Call, documents: Sequence[Any]) -> SuffixIndex:
     """Return the index of `documents`, which is built again only when one of them changes."""
-    paths = [Path(each).expanduser() for each in documents if _is_path(each)]
+    paths = [Path(document).expanduser() for document in documents if _is_path(document)]
     try:
         stamps = [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
     except OSError as error:
         raise ConfigError(f"Cannot read the document {str(error.filename)[:200]!r}: {error.strerror}.") from error
     _check_length(_count_ids(documents), num_bytes=sum(size for size, _ in stamps))
-    key = ("documents", [each if _is_path(each) else id(each) for each in documents])
-    version = stamps, [list(each) for each in documents if not _is_path(each)]
+    key = ("documents", [document if _is_path(document) else id(document) for document in documents])
+    version = stamps, [list(document) for document in documents if not _is_path(document)]
     return call.cached(key, lambda: _index(call, documents, needs_tokenizer=bool(paths)), version)
 
 
 def _index(call: Call, documents: Sequence[Any], needs_tokenizer: bool) -> SuffixIndex:
-    tokenizer: Any = (
-        load_tokenizer(call.tokenizer or call.target.name_or_path, call.target) if needs_tokenizer else None
-    )
-    if needs_tokenizer and tokenizer is None:
-        raise ConfigError("The option 'documents' needs the target's tokenizer. Pass tokenizer= to generate.")
+    tokenizer = None
+    if needs_tokenizer:
+        tokenizer = load_tokenizer(call.tokenizer or call.target.name_or_path, call.target)
+        if tokenizer is None:
+            raise ConfigError("The option 'documents' needs the target's tokenizer. Pass tokenizer= to generate.")
     tokens = _tokenize(documents, tokenizer)
     index = SuffixIndex()
     index.extend(tokens)
@@ -77,8 +77,8 @@ def _chunks(text: str) -> Iterator[str]:
     """
     start = 0
     while (limit := start + _CHUNK_CHARS) < len(text):
-        found = _UP_TO_LAST_WORD.match(text, start, limit) or _UP_TO_LAST_LINE.match(text, start, limit)
-        stop = found.end() if found else limit
+        match = _UP_TO_LAST_WORD.match(text, start, limit) or _UP_TO_LAST_LINE.match(text, start, limit)
+        stop = match.end() if match else limit
         yield text[start:stop]
         start = stop
     yield text[start:]
@@ -102,7 +102,7 @@ def _is_ids(document: Any) -> bool:
 
 
 def _count_ids(documents: Sequence[Any]) -> int:
-    return sum(len(each) for each in documents if isinstance(each, list | tuple))
+    return sum(len(document) for document in documents if isinstance(document, list | tuple))
 
 
 def _check_length(num_tokens: int, num_bytes: int = 0) -> None:

@@ -12,11 +12,11 @@ from ._shared import is_quantized
 
 
 def load_whole(source: Any, sees_images: bool = False) -> Any:
-    """Load a model whose checkpoint has all its weights, with its vision tower if it has one and is to see images."""
+    """Load a model, and refuse a checkpoint that lacks weights. With `sees_images`, load any vision tower too."""
     draft, report = load_model(source, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
-        found = f"{missing[0]} and {len(missing) - 1} more" if missing[1:] else missing[0]
-        raise ConfigError(f"The draft {os.fspath(source)!r} is no whole {type(draft).__name__}: it lacks {found}.")
+        names = f"{missing[0]} and {len(missing) - 1} more" if missing[1:] else missing[0]
+        raise ConfigError(f"The draft {os.fspath(source)!r} is no whole {type(draft).__name__}: it lacks {names}.")
     draft = _merged(draft)
     return _with_vision(draft) if sees_images and not takes_images(draft) else draft
 
@@ -26,12 +26,13 @@ def takes_images(model: Any) -> bool:
 
 
 def _with_vision(draft: Any) -> Any:
-    """A few families load as their language model alone. Put it into the whole model, if the checkpoint has that."""
+    """A few families load as a language model alone. Return the multimodal model, if the checkpoint has all of it."""
     with suppress(OSError, RuntimeError, ValueError):
         options = {"trust_remote_code": False, "output_loading_info": True}
         whole, report = AutoModelForImageTextToText.from_pretrained(draft.name_or_path, **options)
         if not report["missing_keys"]:
-            whole.get_decoder().load_state_dict(draft.get_decoder().state_dict())  # which an adapter may have changed
+            # The loaded decoder's weights may have an adapter merged into them.
+            whole.get_decoder().load_state_dict(draft.get_decoder().state_dict())
             return whole
     return draft
 
@@ -44,8 +45,9 @@ def _merged(draft: Any) -> Any:
 
     embeddings = draft.get_input_embeddings().weight
     for name, layer in reversed(list(draft.named_modules())):  # the innermost first, since wrappers of experts nest
-        if isinstance(layer, BaseTunerLayer) and getattr(layer, "weight", None) is not embeddings:  # they may be tied
-            with suppress(NotImplementedError):  # a kind that acts on some tokens only
+        # The embeddings stay unmerged, since they may be tied to the output layer.
+        if isinstance(layer, BaseTunerLayer) and getattr(layer, "weight", None) is not embeddings:
+            with suppress(NotImplementedError):  # an adapter that acts on some tokens only cannot be merged
                 layer.merge()
                 draft.set_submodule(name, layer.get_base_layer())
     return draft

@@ -1,6 +1,7 @@
 """Remember the texts of a target's latest calls, for `ngram` to look in.
 
-All scopes share one index and its size. Each has its own range of token ids there, so no text matches another scope's.
+All scopes share one index and its size limit. Each scope has its own range of token ids in the index, so no text
+matches another scope's.
 """
 
 import threading
@@ -12,7 +13,7 @@ from ._suffixes import BREAK, LOOKBACK, SuffixIndex, lookup
 
 @dataclass(eq=False)
 class CallTexts:
-    """One call's texts by row, each with its scope. The call lets them grow until it sets `finished`."""
+    """One call's texts by row, each with its scope. The texts may grow until the call sets `finished`."""
 
     texts: dict[int, tuple[Sequence[int], Hashable]] = field(default_factory=dict)
     num_indexed: dict[int, int] = field(default_factory=dict)
@@ -31,7 +32,8 @@ class Memory:
     def open(self) -> CallTexts:
         """Index what other calls have written so far, and return this call's record."""
         with self._lock:
-            running = [call for call in self._calls if not call.finished]  # first, or a last write is missed
+            # Read `finished` before indexing, or the last tokens of a call that finishes meanwhile are missed.
+            running = [call for call in self._calls if not call.finished]
             for call in self._calls:
                 self._index_new_tokens(call)
             self._calls = [*running, CallTexts()]
@@ -39,23 +41,24 @@ class Memory:
 
     def lookup(self, tokens: Sequence[int], count: int, scope: Hashable = None) -> list[tuple[int, list[int]]]:
         first_id = _first_id(scope)
-        end = [first_id + token for token in tokens[-LOOKBACK:]]
+        suffix = [first_id + token for token in tokens[-LOOKBACK:]]
         with self._lock:
-            found = [lookup(half, end, count) for half in self._halves]
-        return [(length, [token - first_id for token in after]) for length, after in found if length]
+            matches = [lookup(half, suffix, count) for half in self._halves]
+        return [(length, [token - first_id for token in continuation]) for length, continuation in matches if length]
 
     def _index_new_tokens(self, call: CallTexts) -> None:
-        """Add what each text has gained, after enough of its indexed tokens for a match to span the join."""
+        """Index each text's new tokens, with enough of the tokens before them for a match to span old and new."""
         for row, (text, scope) in call.texts.copy().items():  # the call's thread may be adding rows and tokens
-            start, stop = call.num_indexed.get(row, 0), len(text)
+            start = call.num_indexed.get(row, 0)
+            stop = len(text)
             if stop > start:
                 first_id = _first_id(scope)
-                new = text[max(0, start - LOOKBACK, stop - self._half + 1) : stop]
-                self._add([first_id + token for token in new] if first_id else list(new))
+                tokens = text[max(0, start - LOOKBACK, stop - self._half + 1) : stop]
+                self._add([first_id + token for token in tokens] if first_id else list(tokens))
                 call.num_indexed[row] = stop
 
     def _add(self, text: list[int]) -> None:
-        """A chat repeats its earlier turns, so a start that is known already is left out, but for its end."""
+        """Index `text`. A chat repeats its earlier turns, so of a known prefix only the last `LOOKBACK` tokens stay."""
         text = text[max(0, self._halves[0].known_start(text, LOOKBACK) - LOOKBACK) :]
         if len(self._halves[0].tokens) + len(text) >= self._half:
             self._halves = [SuffixIndex(), self._halves[0]]

@@ -17,7 +17,7 @@ from spec_plugins import Call, ConfigError, DraftRequest, DraftRunner, DraftStat
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
 Bits = Literal["auto", "none", 8, 4]
 
-_MIN_PARAMETERS_TO_QUANTIZE = 20e6  # below this, a step's time is not in reading weights
+_MIN_PARAMETERS_TO_QUANTIZE = 20e6  # a smaller model's decode step is not bound by memory bandwidth
 
 
 class LanguageModelState(DraftState):
@@ -34,7 +34,7 @@ class LanguageModelState(DraftState):
         """Return this round's runner."""
 
     def on_prefill(self, features: Features) -> None:
-        """A runner matches each row's prefix by itself, so a row can take a new request."""
+        """Nothing needs resetting when a row takes a new request: the runner matches each row's prefix by itself."""
 
     def propose(self, request: DraftRequest) -> list[int]:
         return self.propose_batch([request])[0]
@@ -46,7 +46,7 @@ class LanguageModelState(DraftState):
             if runner is None:
                 runner = self.runner()
                 if runner.draw_on_device(requests):
-                    break  # every draw is verified, so there is no need to return it
+                    break  # the sampler has recorded the draws for verification, so they need not be returned
             sequences = {request.row: [*request.tokens, *drafts[request.row]] for request in requests}
             logits = runner.next_logits(sequences, requests[0].sampler.guess())
             for request in requests:
@@ -65,7 +65,8 @@ def load_tokenizer(source: Any, model: Any) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(source), trust_remote_code=False) if source else []
     except (ImportError, OSError, TypeError, ValueError):
         return None
-    return tokenizer if 2 * len(tokenizer) > vocab_size(model) else None  # a folder without one gives a stub
+    # A folder without tokenizer files gives a stub with a tiny vocabulary.
+    return tokenizer if 2 * len(tokenizer) > vocab_size(model) else None
 
 
 def is_quantized(model: Any) -> bool:
@@ -82,14 +83,17 @@ def check_device(device: str) -> None:
 
 
 def for_drafting(draft: Any, bits: Bits, widen: bool = True) -> Any:
-    """Return a draft that was loaded for this purpose, in the form that `bits` asks for."""
+    """Return a model that was loaded only to draft, in the form that `bits` asks for."""
     if copy := quantized_draft(draft, bits, partial(quantized_copy, round_inputs=True, only_if_fast=True), widen):
-        return copy  # and the float weights are freed
+        return copy  # the float weights are freed once the caller drops `draft`
     return draft.float() if widen and bits == "auto" and _is_bound_by_its_weights(draft) else draft
 
 
 def quantized_draft(draft: Any, bits: Bits, make_copy: Callable[..., Any], widen: bool = True) -> Any:
-    """Return the copy that `bits` asks for, or None. On a CPU, 16-bit activations only add conversions, so `widen`."""
+    """Return the quantized copy that `bits` asks for, or None.
+
+    With `widen`, a copy on a CPU computes in float32, since 16-bit activations only add conversions there.
+    """
     dtype = torch.float32 if widen and draft.device.type == "cpu" else None
     if bits in (8, 4):
         if (copy := make_copy(draft, bits, "auto", dtype)) is None:
@@ -109,12 +113,12 @@ def _is_bound_by_its_weights(draft: Any) -> bool:
 
 
 def cached_copy(call: Call, model: Any, bits: int | None, backend: Backend, dtype: torch.dtype | None = None) -> Any:
-    """A quantized copy of a model that the user owns, which follows its weights and its adapters.
+    """Return a quantized copy of a model that the user owns. It is rebuilt when the weights or the adapters change.
 
     Returns None if the copy would be slower than the model, for lack of an operator.
     """
     if bits is None and call.device.type == "cpu" and not is_quantized(model):
-        bits = 8  # the defaults are spelt out, so that settings which mean one copy share it
+        bits = 8  # resolve the default, so that settings which mean the same copy share a cache key
     if backend == "auto":
         with suppress(ConfigError):
             return cached_copy(call, model, bits, "native", dtype)
@@ -122,7 +126,7 @@ def cached_copy(call: Call, model: Any, bits: int | None, backend: Backend, dtyp
 
 
 class _Copy:
-    """The latest copy of one model. Its successor takes over the layers whose weights have not changed."""
+    """Holds the latest quantized copy of one model. A rebuild reuses the layers whose weights have not changed."""
 
     def __init__(self) -> None:
         self._copy: Any = None
@@ -134,8 +138,9 @@ class _Copy:
         version = call.version(model)
         with self._lock:
             if self._copy is None or self._version != version:
-                self._copy = None  # frees each outdated layer as its successor is built
-                is_first = self._version is None  # a model in training would be saved at every call
+                self._copy = None  # so that each outdated layer is freed as its replacement is built
+                # Only the first copy may go to disk, or a model in training would be saved at every call.
+                is_first = self._version is None
                 self._copy = quantized_copy(
                     model,
                     bits,

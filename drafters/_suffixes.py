@@ -1,4 +1,4 @@
-"""Find the longest end of a sequence that occurred in a text."""
+"""Find the longest suffix of a sequence that occurs in a text."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ _STATES_A_BLOCK = 256
 
 
 class Match(NamedTuple):
-    """The longest end of a sequence that lies in the text."""
+    """The longest suffix of a sequence that occurs in the text."""
 
     state: int = 0
     length: int = 0
@@ -33,8 +33,11 @@ class SuffixIndex:
         self._whole = 0  # the state of the whole text
         self._num_states = 1  # state 0 is the empty string, and links to itself
         # Each column has an entry for each state, and blank entries for states to come.
-        self._link, self._length, self._end = array("I"), array("I"), array("I")
-        self._first_target, self._second_target = array("I"), array("I")
+        self._link = array("I")
+        self._length = array("I")
+        self._end = array("I")
+        self._first_target = array("I")
+        self._second_target = array("I")
         self._first_token: list[int | None] = []
         self._second_token: list[int | None] = []
         self._targets: list[dict[int, int] | None] = []  # by token; overrides the first and second transitions
@@ -46,7 +49,7 @@ class SuffixIndex:
 
     @property
     def repeat(self) -> Match:
-        """The longest end of the text itself that occurred before."""
+        """The longest suffix of the text itself that also occurs earlier in it."""
         state = self._link[self._whole]
         return Match(state, self._length[state])
 
@@ -57,13 +60,16 @@ class SuffixIndex:
             while True:
                 if (targets := self._targets[state]) is not None:
                     if token in targets:
-                        state, length = targets[token], length + 1
+                        state = targets[token]
+                        length += 1
                         break
                 elif self._first_token[state] == token:
-                    state, length = self._first_target[state], length + 1
+                    state = self._first_target[state]
+                    length += 1
                     break
                 elif self._second_token[state] == token:
-                    state, length = self._second_target[state], length + 1
+                    state = self._second_target[state]
+                    length += 1
                     break
                 if not state:
                     break
@@ -72,7 +78,7 @@ class SuffixIndex:
         return Match(state, length)
 
     def known_start(self, tokens: Sequence[int], window: int) -> int:
-        """How many of `tokens`, from the first on, lie in the text, each with the `window` that it ends."""
+        """Return the length of the longest prefix of `tokens` whose every run of `window` tokens occurs in the text."""
         match = Match()
         for count, token in enumerate(tokens):
             match = self.advance(match, (token,))
@@ -81,16 +87,19 @@ class SuffixIndex:
         return len(tokens)
 
     def end(self, match: Match) -> int:
-        """Where a recent occurrence of it ends."""
+        """Return the position in the text just after a recent occurrence of `match`."""
         return self._end[match.state]
 
     def _append(self, token: int) -> None:
         if self._num_states + 2 > len(self._link):  # a token adds a state, and may split another
             self._grow()
-        state, whole, size = self._whole, self._num_states, len(self.tokens)
+        state = self._whole
+        whole = self._num_states
+        size = len(self.tokens)
         self._end[self._link[state]] = size  # a recent occurrence is a better guide than the first
         self.tokens.append(token)
-        self._whole, self._num_states = whole, whole + 1
+        self._whole = whole
+        self._num_states = whole + 1
         self._length[whole] = self._end[whole] = size + 1
         while (target := self._add_transition(state, token, whole)) == whole:
             if not state:
@@ -103,11 +112,13 @@ class SuffixIndex:
         if (targets := self._targets[state]) is not None:
             return targets.setdefault(token, target)
         if (first := self._first_token[state]) is None:
-            self._first_token[state], self._first_target[state] = token, target
+            self._first_token[state] = token
+            self._first_target[state] = target
         elif first == token:
             return self._first_target[state]
         elif (second := self._second_token[state]) is None:
-            self._second_token[state], self._second_target[state] = token, target
+            self._second_token[state] = token
+            self._second_target[state] = target
         elif second == token:
             return self._second_target[state]
         else:
@@ -119,7 +130,8 @@ class SuffixIndex:
         length = self._length[state] + 1
         if self._length[target] == length:
             return target
-        clone = self._link[target] = self._clone(target, length)
+        clone = self._clone(target, length)
+        self._link[target] = clone
         shortest = self._length[self._link[clone]]  # from a shorter suffix, `token` does not lead to `target`
         while self._length[state] >= shortest:
             if (targets := self._targets[state]) is not None:
@@ -137,7 +149,9 @@ class SuffixIndex:
         """Add a copy of `state` whose longest string has `length` tokens."""
         clone = self._num_states
         self._num_states += 1
-        self._link[clone], self._length[clone], self._end[clone] = self._link[state], length, self._end[state]
+        self._link[clone] = self._link[state]
+        self._length[clone] = length
+        self._end[clone] = self._end[state]
         if (targets := self._targets[state]) is not None:
             self._targets[clone] = targets.copy()
         else:
@@ -156,8 +170,8 @@ class SuffixIndex:
 
 
 def lookup(index: SuffixIndex, tokens: Sequence[int], count: int) -> tuple[int, list[int]]:
-    """The length of the longest end of `tokens` in `index`, and up to `count` tokens that followed it."""
+    """Return the length of the longest suffix of `tokens` in `index`, and up to `count` tokens that followed it."""
     match = index.advance(Match(), tokens[-LOOKBACK:])
     end = index.end(match)
-    after = [*index.tokens[end : end + count], BREAK]
-    return match.length, after[: after.index(BREAK)]
+    continuation = [*index.tokens[end : end + count], BREAK]
+    return match.length, continuation[: continuation.index(BREAK)]

@@ -1,4 +1,4 @@
-"""The drafter behind `assistant=True`: a team, of which the draft policy takes what is profitable in each round."""
+"""The drafter behind `assistant=True`: a team, from which the draft policy picks the drafters that pay each round."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +15,13 @@ from .ngram import NgramDrafter
 from .prediction import PredictionDrafter
 
 _MIN_PARAMETERS_FOR_A_COPY = 100e6
-_EAGER_FACTOR = 3  # for each row: an eager copy's step is in Python, which only larger weights outweigh
-_MAX_ROWS_FOR_A_COPY = 4  # past this, a step's time goes into arithmetic, which a copy does not save
+# Without the native runner, a copy's step has Python overhead that only larger weights outweigh.
+_EAGER_FACTOR = 3  # multiplies the minimum above, as does the batch size
+_MAX_ROWS_FOR_A_COPY = 4  # a larger batch is compute-bound, and a quantized copy saves no compute
 _MEMORY_FOR_A_COPY = 2.5  # times the target's weights
 _COPY_BITS = {torch.float32: 8, torch.bfloat16: 4, torch.float16: 4}  # by the target's dtype
-_MIN_TOKENS_FOR_4_BITS = 64  # in which it saves the time that it takes to build
-_MAX_HIDDEN_STATES = 0.1  # values, for each of the target's parameters
+_MIN_TOKENS_FOR_4_BITS = 64  # a shorter output does not repay the time to build a 4-bit copy
+_MAX_HIDDEN_STATES = 0.1  # values in the prefill's hidden states, as a share of the target's parameter count
 
 
 @dataclass(frozen=True)
@@ -35,32 +36,40 @@ class AutoDrafter(Drafter):
     prediction: Any = None  # for `prediction`
 
     def __post_init__(self) -> None:
-        NgramDrafter(memory=self.memory, documents=self.documents)  # a wrong option fails here, and not at a call
+        # Build the members once, so that a wrong option fails here and not in a call.
+        NgramDrafter(memory=self.memory, documents=self.documents)
         PredictionDrafter(self.prediction)
         if self.model is not None:
             ModelDrafter(self.model)
 
     def start(self, call: Call) -> Team:
-        lookups = [{"drafter": "ngram", "memory": self.memory, "documents": self.documents}, "recycle"]
         models = [] if self.model is None else [{"model": self.model}]
         if not models and self.mtp and _has_mtp_layers(call):
             models.append({"drafter": "mtp"})
-        if bits := _bits_of_a_copy(call, has_draft=bool(models)) if self.copy else None:
+        bits = _bits_of_a_copy(call, has_draft=bool(models)) if self.copy else None
+        if bits:
             models.append({"drafter": "self", "bits": bits, "backend": "native"})
-        # A CPU's pass has few rows to spare, and a model's guesses fill them better than recycled ones.
-        # But a step of a 4-bit copy costs so much that they are worth having as its guesses.
-        recycles = not models or bits == 4 or call.device.type != "cpu"
-        predicted = [] if self.prediction is None else [{"drafter": "prediction", "prediction": self.prediction}]
-        return Team([*predicted, *lookups[: 1 + recycles], *models])
+        lookups: list[Any] = []
+        if self.prediction is not None:
+            lookups.append({"drafter": "prediction", "prediction": self.prediction})
+        lookups.append({"drafter": "ngram", "memory": self.memory, "documents": self.documents})
+        # A CPU verifies only a few tokens cheaply in one pass, and a model's drafts use them better than `recycle`'s.
+        # But a step of a 4-bit copy costs so much that `recycle` pays by guessing ahead for it.
+        if not models or bits == 4 or call.device.type != "cpu":
+            lookups.append("recycle")
+        return Team([*lookups, *models])
 
 
 def _has_mtp_layers(call: Call) -> bool:
-    """The prompt's pass would hold every layer's hidden states, so they must be small beside the weights."""
+    """Return whether the target has multi-token prediction layers that load and are affordable.
+
+    With them, the prefill holds every layer's hidden states, so those must be small beside the weights.
+    """
     if not mtp.num_layers(call.target):
         return False
     config = call.target.config.get_text_config(decoder=True)
-    states = call.expected_rows * call.prompt_length * config.num_hidden_layers * config.hidden_size
-    if states > _MAX_HIDDEN_STATES * call.target.num_parameters():
+    num_values = call.expected_rows * call.prompt_length * config.num_hidden_layers * config.hidden_size
+    if num_values > _MAX_HIDDEN_STATES * call.target.num_parameters():
         return False
     try:
         mtp.cached_layers(call, "auto")
@@ -70,21 +79,26 @@ def _has_mtp_layers(call: Call) -> bool:
 
 
 def _bits_of_a_copy(call: Call, has_draft: bool) -> int | None:
-    """Build one if it reads a third of the bytes that the target does, fits with room to spare, and repays its making.
+    """Build a quantized copy of the target and return its bits, or return None where a copy does not pay.
 
-    Whether it is built already does not count, or one call could draft in two ways.
+    The copy must read a third of the bytes that the target does, fit with room to spare, and repay its build time.
+    Whether it is built already does not count, or the same call could draft in two ways.
     """
-    target, weights = call.target, list(call.target.parameters())
+    target = call.target
+    weights = list(target.parameters())
     bits = _COPY_BITS.get(target.dtype)
-    if not bits or not all(each.is_cpu and each.dtype == target.dtype for each in weights) or is_quantized(target):
+    if not bits or not all(weight.is_cpu and weight.dtype == target.dtype for weight in weights):
         return None
-    count = sum(each.numel() for each in weights)
-    smallest = _MIN_PARAMETERS_FOR_A_COPY * (1 if call.is_native else _EAGER_FACTOR * call.expected_rows)
-    if count < smallest or call.expected_rows > _MAX_ROWS_FOR_A_COPY:
+    if is_quantized(target):
         return None
-    if bits == 4 and (has_draft or call.max_new_tokens < _MIN_TOKENS_FOR_4_BITS):  # beside a draft it gains nothing
+    num_parameters = sum(weight.numel() for weight in weights)
+    min_parameters = _MIN_PARAMETERS_FOR_A_COPY * (1 if call.is_native else _EAGER_FACTOR * call.expected_rows)
+    if num_parameters < min_parameters or call.expected_rows > _MAX_ROWS_FOR_A_COPY:
         return None
-    if _MEMORY_FOR_A_COPY * target.dtype.itemsize * count > call.total_memory:
+    # Beside a draft model or a head, a 4-bit copy gains nothing.
+    if bits == 4 and (has_draft or call.max_new_tokens < _MIN_TOKENS_FOR_4_BITS):
+        return None
+    if _MEMORY_FOR_A_COPY * target.dtype.itemsize * num_parameters > call.total_memory:
         return None
     try:
         cached_copy(call, target, bits, "native")

@@ -1,4 +1,4 @@
-"""A team of the user's choice."""
+"""Draft with a team of drafters that the user lists."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

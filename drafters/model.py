@@ -78,7 +78,7 @@ class ModelState(LanguageModelState):
         super().__init__(call, draft)
         self.start_cost = call.cost(draft, call.prompt_length)
         if bridge is not None:
-            self.guess_cost = self.cost  # so it is given none
+            self.guess_cost = self.cost  # a bridged runner reads no guesses, so price them out
         runner = call.runner(draft)
         self._runner: DraftRunner = runner if bridge is None else BridgedRunner(runner, bridge)
 
@@ -87,7 +87,7 @@ class ModelState(LanguageModelState):
 
 
 def _head_kinds(call: Call) -> dict[str, str | None]:
-    """Return what each name has turned out to be, so that a later call asks neither the disk nor the hub."""
+    """Return the cached kind of head by model name (None for a draft model), so later calls skip the disk and hub."""
     return call.cached("kinds of head", dict)
 
 

@@ -1,4 +1,4 @@
-"""Draft by copying what followed the longest earlier occurrence of the sequence's end."""
+"""Draft by copying what followed an earlier occurrence of the sequence's longest repeated suffix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ._documents import MAX_TOKENS, check_documents, index_documents
 from ._memory import CallTexts, Memory
 from ._suffixes import SuffixIndex, lookup
 
-_EVEN_ODDS_MATCH = 3  # the first guess: a match of this length continues half the time. Each call corrects it.
+_EVEN_ODDS_MATCH = 3  # a prior, which each call corrects: a match of this length continues half the time
 
 
 @dataclass(frozen=True)
@@ -35,26 +35,28 @@ class NgramDrafter(Drafter):
 
 
 class NgramState(DraftState):
-    supports_batches = looks_ahead = True
+    supports_batches = True
+    looks_ahead = True
 
     def __init__(self, min_match: int, memory: Memory | None, documents: SuffixIndex | None) -> None:
-        self._min_match, self._memory, self._documents = min_match, memory, documents
+        self._min_match = min_match
+        self._memory = memory
+        self._documents = documents
         self._indexes: dict[int, SuffixIndex] = {}  # by row: an encoder's input, then the tokens
         self._call = memory.open() if memory else CallTexts()
 
     def propose(self, request: DraftRequest) -> Draft:
-        tokens, count = request.tokens, request.max_tokens
         if not request.ahead:
-            self._call.texts[request.row] = tokens, request.scope
-        found = [self._own(request)]
+            self._call.texts[request.row] = request.tokens, request.scope
+        matches = [self._own(request)]  # each is a match's length, and the tokens that followed it
         if self._memory:
-            found += self._memory.lookup(tokens, count, request.scope)
+            matches += self._memory.lookup(request.tokens, request.max_tokens, request.scope)
         if self._documents:
-            found.append(lookup(self._documents, tokens, count))
-        length, after = max(found, key=lambda each: each[0] if each[1] else 0)
+            matches.append(lookup(self._documents, request.tokens, request.max_tokens))
+        length, tokens = max(matches, key=lambda match: match[0] if match[1] else 0)
         if length < self._min_match:
             return Draft([])
-        return Draft(after, [(length + step) / (length + step + _EVEN_ODDS_MATCH) for step in range(len(after))])
+        return Draft(tokens, [(length + step) / (length + step + _EVEN_ODDS_MATCH) for step in range(len(tokens))])
 
     def observe(self, feedback: Feedback) -> None:
         self._call.texts[feedback.row] = feedback.tokens, feedback.scope  # the engine keeps the list up to date
@@ -63,13 +65,15 @@ class NgramState(DraftState):
         self._call.finished = True
 
     def _own(self, request: DraftRequest) -> tuple[int, list[int]]:
+        """Look up the request's suffix in its own prompt and output."""
         if (index := self._indexes.get(request.row)) is None:
             self._indexes[request.row] = index = SuffixIndex()
             index.extend(request.source)
-        final = len(request.tokens) - request.ahead
-        index.extend(request.tokens[len(index.tokens) - len(request.source) : final])
-        ahead = request.tokens[final:]
+        num_final = len(request.tokens) - request.ahead
+        index.extend(request.tokens[len(index.tokens) - len(request.source) : num_final])
+        ahead = request.tokens[num_final:]
         match = index.advance(index.repeat, ahead)
         end = index.end(match)
-        cycle = [*index.tokens[end : end + request.max_tokens], *ahead]  # a copy that reaches the present repeats
+        # A continuation that reaches the end of the sequence repeats from its start.
+        cycle = [*index.tokens[end : end + request.max_tokens], *ahead]
         return match.length, [cycle[step % len(cycle)] for step in range(request.max_tokens)] if match.length else []

@@ -26,12 +26,13 @@ class SelfDrafter(Drafter):
 
 
 class SelfState(LanguageModelState):
-    """Each round starts from the target's own cache, so the copy never reads the prompt and never drifts."""
+    """Each round starts from the target's own KV cache, so the copy needs no prefill and never drifts."""
 
     def __init__(self, call: Call, copy: Any) -> None:
         super().__init__(call, copy)
         self.expected_acceptance = 0.97 if copy.quantized_bits == 8 else 0.85
-        self._call, self._copy = call, copy
+        self._call = call
+        self._copy = copy
 
     def runner(self) -> DraftRunner:
         return self._call.fork(self._copy)
