@@ -33,12 +33,12 @@ class Entry:
 
     def create(self, options: Mapping[str, Any]) -> Any:
         hint = f"The assistant's own keys are {', '.join(OWN_KEYS)}." if self.kind == "drafter" else ""
-        made = construct(self.factory, options, f"{self.name!r} {self.kind}", hint)
-        if not isinstance(made, _BASES[self.kind]):
+        instance = construct(self.factory, options, f"{self.name!r} {self.kind}", hint)
+        if not isinstance(instance, _BASES[self.kind]):
             raise PluginError(
                 f"The {self.kind} {self.name!r} from {self.package} is not a spec_plugins.{self.kind.title()}."
             )
-        return made
+        return instance
 
 
 class Registry:
@@ -79,8 +79,8 @@ class Registry:
             self._manager.unregister(plugin)
 
     def entries(self, kind: Kind) -> list[Entry]:
-        found = [entry for entries in list(self._entries.values()) for entry in entries if entry.kind == kind]
-        return sorted(found, key=lambda entry: entry.name)
+        matches = [entry for entries in list(self._entries.values()) for entry in entries if entry.kind == kind]
+        return sorted(matches, key=lambda entry: entry.name)
 
     def find(self, kind: Kind, name: str) -> Entry:
         entries = self.entries(kind)
@@ -101,8 +101,8 @@ class Registry:
                 raise PluginError(f"register takes a name without a slash and a class, not {name!r} and {factory!r}.")
             entries.append(Entry(kind, name, factory, package))
 
-        others = self._manager.get_plugins() - {plugin}
-        self._manager.subset_hook_caller(f"register_{kind}s", others)(register=register)
+        other_plugins = self._manager.get_plugins() - {plugin}
+        self._manager.subset_hook_caller(f"register_{kind}s", other_plugins)(register=register)
         return entries
 
 

@@ -18,7 +18,8 @@ def find_drafter(config: AssistantConfig, store: Store) -> Drafter:
 def resolve(config: AssistantConfig, sampling: bool, store: Store) -> tuple[Drafter, Verifier]:
     """Return the plugins that `config` names, or raise an error that says what is wrong with it."""
     drafter = find_drafter(config, store)
-    chosen = config.verifier if config.verifier is not None else "rejection" if sampling else "greedy"
+    default = "rejection" if sampling else "greedy"
+    chosen = default if config.verifier is None else config.verifier
     verifier = _plugin("verifier", chosen, config.verifier_options, store)
     if sampling and not verifier.supports_sampling:
         raise ConfigError(
@@ -36,9 +37,10 @@ def _plugin(kind: Kind, chosen: Any, options: Mapping[str, Any], store: Store) -
 
 
 def _copied(value: Any) -> Any:
-    """A plugin outlives the call, so it must not share a list that the caller may go on to change."""
+    """Copy an option's containers. A plugin outlives the call, so it must not share a list that the caller changes."""
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
     if type(value) not in (list, tuple):
         return value
-    return type(value)(value if set(map(type, value)) == {int} else map(_copied, value))  # ids may be millions
+    is_ids = set(map(type, value)) == {int}  # token ids may number millions, so skip the recursion for them
+    return type(value)(value if is_ids else map(_copied, value))
