@@ -1,4 +1,4 @@
-"""Peak memory of one method, in a process of its own, so that no method is charged for another's draft."""
+"""Peak memory of one method, in a process of its own, so that no method is charged for another's drafter."""
 
 import gc
 import multiprocessing
@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.005
 
 
 def peak_bytes(workload: Workload, method: Method, prompts: list[Prompt]) -> int:
-    """The most that is held from when the target has loaded: resident memory, or allocated memory on CUDA."""
+    """The peak memory after the target has loaded: resident memory, or allocated memory on CUDA."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measure, workload, method, prompts).result()
 
@@ -32,7 +32,9 @@ def _measure(workload: Workload, method: Method, prompts: list[Prompt]) -> int:
         method.first_run(model, tokenizer, arguments)
         return torch.cuda.max_memory_allocated(model.device)
 
-    process, done, peak = psutil.Process(), threading.Event(), 0
+    process = psutil.Process()
+    done = threading.Event()
+    peak = 0
 
     def watch() -> None:
         nonlocal peak

@@ -87,11 +87,11 @@ def lineup(assistants: dict[str, AssistantConfig], baselines: Sequence[str], bat
 
 
 def named(configs: Sequence[AssistantConfig]) -> dict[str, AssistantConfig]:
-    """A short name for each. Models go by the last part of their names, unless two would then read alike."""
-    tables = list(map(_as_dict, configs))
-    names = [_name(table, short=True) for table in tables]
+    """Key each config by a short name. A model goes by the last part of its path, unless two names would collide."""
+    settings = list(map(_as_dict, configs))
+    names = [_name(setting, short=True) for setting in settings]
     if len(set(names)) < len(names):
-        names = [_name(table, short=False) for table in tables]
+        names = [_name(setting, short=False) for setting in settings]
     return dict(zip(names, configs, strict=True))
 
 
@@ -114,5 +114,6 @@ def _as_dict(config: AssistantConfig) -> dict[str, Any]:
     if not engine.pop("auto_static", True):
         engine["static"] = config.engine.static
     length = None if config.draft_tokens == "auto" else config.draft_tokens
-    own = {"verifier": verifier, "draft_tokens": length, "engine": engine or None}
-    return {"drafter": config.drafter, **config.drafter_options} | {k: v for k, v in own.items() if v is not None}
+    optional = {"verifier": verifier, "draft_tokens": length, "engine": engine or None}
+    given = {key: value for key, value in optional.items() if value is not None}
+    return {"drafter": config.drafter, **config.drafter_options} | given

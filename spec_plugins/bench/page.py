@@ -23,7 +23,7 @@ def render(results: Results) -> str:
         heading=tables.heading(results),
         paper=paper,
         differences=paper and tables.differences(results),
-        sections=[_section(each, results) for each in results.begun],
+        sections=[_section(experiment, results) for experiment in results.begun],
         fastest=analysis.fastest(results),
         snippet=tables.snippet(results),
     )
@@ -31,7 +31,8 @@ def render(results: Results) -> str:
 
 
 def _section(experiment: Experiment, results: Results) -> dict[str, Any]:
-    sweep, plain = analysis.sweep(experiment), experiment.of(PLAIN)
+    sweep = analysis.sweep(experiment)
+    plain = experiment.of(PLAIN)
     drafting = [name for name in experiment.listed if any(run.drafted for run in experiment.of(name))]
     shown = max(drafting, key=lambda name: analysis.speedup(experiment.of(name), plain), default=None)
     return {
@@ -51,12 +52,13 @@ def _section(experiment: Experiment, results: Results) -> dict[str, Any]:
 
 
 def _samples(experiment: Experiment, method: str) -> list[dict[str, Any]]:
-    """The first of each task, then the second, and so on."""
-    found: list[dict[str, Any]] = []
+    """The outputs to show: the first of each task, then the second of each, and so on."""
+    samples: list[dict[str, Any]] = []
     for task in analysis.tasks(experiment):
         pairs = zip(experiment.of(method, task), experiment.of(PLAIN, task), strict=True)
         for turn, (run, plain) in enumerate(pairs):
-            sample, speedup = run.samples[0], analysis.speedup([run], [plain])
-            marked = [pair for pair in zip(sample.pieces, sample.origins or (), strict=False) if pair[0]]
-            found.append({"turn": turn, "run": run, "speedup": speedup, "prompt": sample.prompt, "marked": marked})
-    return sorted(found, key=lambda each: each["turn"])[:_MAX_SAMPLES]
+            sample = run.samples[0]
+            speedup = analysis.speedup([run], [plain])
+            marked = [(text, origin) for text, origin in zip(sample.pieces, sample.origins or (), strict=False) if text]
+            samples.append({"turn": turn, "run": run, "speedup": speedup, "prompt": sample.prompt, "marked": marked})
+    return sorted(samples, key=lambda sample: sample["turn"])[:_MAX_SAMPLES]

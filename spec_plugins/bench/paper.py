@@ -11,7 +11,7 @@ from spec_plugins.prompts import Prompt
 from spec_plugins.workload import Workload
 
 LENGTH = 4  # the draft length of Table 1
-_LENGTHS = range(8)  # those of Figure 1
+_LENGTHS = range(8)  # the draft lengths of Figure 1
 
 
 def trials(
@@ -19,11 +19,12 @@ def trials(
 ) -> list[Trial]:
     def trial(name: str, prompts: list[Prompt], speedup: float, **sampling: Any) -> Trial:
         auto = {"auto": AssistantConfig.parse({"drafter": "auto", "model": draft})}
-        *others, ours = lineup(auto, [each for each in baselines if each != "no_drafter"], batched=False)
+        wanted = [baseline for baseline in baselines if baseline != "no_drafter"]
+        *references, ours = lineup(auto, wanted, batched=False)
         fixed = [_fixed(draft, length) for length in (_LENGTHS if sampling else (0, LENGTH))]
         settings = workload.settings | ({"do_sample": True, "top_k": 0, **sampling} if sampling else {})
         batches = [[prompt] for prompt in prompts]
-        return Trial(name, replace(workload, settings=settings), [*others, *fixed, ours], batches, speedup)
+        return Trial(name, replace(workload, settings=settings), [*references, *fixed, ours], batches, speedup)
 
     return [
         trial("summarization, top-p 0.8", summaries, 1.92, temperature=1.0, top_p=0.8),

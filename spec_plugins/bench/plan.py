@@ -34,11 +34,14 @@ class Plan:
     trials: Sequence[Trial]  # all on one model
     repeats: int
     seed: int
-    memory: bool  # whether to measure it
+    memory: bool  # whether to measure peak memory
 
     @property
     def digest(self) -> str:
-        """Turning static shapes off counts only where they are the default."""
+        """A hash of the plan's repr, by which a saved run is recognized.
+
+        The repr hides that static shapes are turned off. That counts only off the CPU, where they are the default.
+        """
         opt_outs = [
             method.name
             for trial in self.trials
@@ -49,7 +52,7 @@ class Plan:
 
     @cached_property
     def checkpoints(self) -> str:
-        """A folder's name stays the same when the model in it is trained further."""
+        """Digests of the models given as folders, since a folder keeps its name when its model is trained further."""
         assistants = [method.entry.assistant for trial in self.trials for method in trial.methods]
         names = {self.trials[0].workload.model, *_models_in(assistants)}
         return " ".join(
@@ -59,7 +62,8 @@ class Plan:
     def blank(self) -> Results:
         experiments = []
         for trial in self.trials:
-            methods, planned = {each.name: each.entry for each in trial.methods}, len(trial.batches) * self.repeats
+            methods = {method.name: method.entry for method in trial.methods}
+            planned = len(trial.batches) * self.repeats
             experiments.append(Experiment(trial.name, trial.workload.settings, methods, planned, trial.paper_speedup))
         return Results(self.digest, experiments, checkpoints=self.checkpoints)
 
@@ -80,9 +84,10 @@ class Plan:
 
 
 def _models_in(setting: Any) -> Iterator[str]:
-    """Yield each text in a nested `assistant=` setting, since any may name a draft."""
+    """Yield each string in a nested `assistant=` setting, since any may name a draft model."""
     if isinstance(setting, str | PurePath):
         yield str(setting)
     elif isinstance(setting, Mapping | list | tuple):
-        for part in setting.values() if isinstance(setting, Mapping) else setting:
+        parts = setting.values() if isinstance(setting, Mapping) else setting
+        for part in parts:
             yield from _models_in(part)

@@ -37,7 +37,7 @@ _PHASES = {
 }
 _WIDTH = 9  # inches
 _MAX_TASKS = 12
-_MIN_SAMPLES = 5  # at a depth in the draft, for it to be plotted
+_MIN_SAMPLES = 5  # a depth in the draft with fewer samples is not plotted
 
 
 def _svg(draw: Callable[P, Figure | None]) -> Callable[P, str | None]:
@@ -45,9 +45,11 @@ def _svg(draw: Callable[P, Figure | None]) -> Callable[P, str | None]:
     def plot(*args: P.args, **kwargs: P.kwargs) -> str | None:
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            if (figure := draw(*args, **kwargs)) is None:
+            figure = draw(*args, **kwargs)
+            if figure is None:
                 return None
-            figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator")))
+            text = io.StringIO()
+            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
         return text.getvalue()
 
     return plot
@@ -57,7 +59,9 @@ def _svg(draw: Callable[P, Figure | None]) -> Callable[P, str | None]:
 def speedup(experiment: Experiment) -> Figure:
     """A bar for each method and task, and a dot for each prompt."""
     tasks = analysis.tasks(experiment)
-    groups: list[str | None] = [*tasks[:_MAX_TASKS], *[None] * (len(tasks) > 1)]
+    groups: list[str | None] = [*tasks[:_MAX_TASKS]]
+    if len(tasks) > 1:
+        groups.append(None)  # all tasks together
     colours = _colours(experiment)
     figure, axes = _figure(3.8)
     width = 0.8 / len(colours)
@@ -101,9 +105,10 @@ def acceptance(experiment: Experiment) -> Figure | None:
 def phases(experiment: Experiment) -> Figure:
     names = experiment.listed
     figure, axes = _figure(1.1 + 0.38 * len(names))
-    times, ends = [analysis.time_by_phase(experiment.of(name)) for name in names], [0.0] * len(names)
+    times = [analysis.time_by_phase(experiment.of(name)) for name in names]
+    ends = [0.0] * len(names)
     for phase, (label, colour) in _PHASES.items():
-        widths = [1e3 * each[phase] for each in times]
+        widths = [1e3 * seconds[phase] for seconds in times]
         bars = axes.barh(range(len(names)), widths, left=ends, color=colour, label=label)
         ends = [end + width for end, width in zip(ends, widths, strict=True)]
     axes.bar_label(bars, [f"{end:.0f}" if end >= 10 else f"{end:.1f}" for end in ends], padding=3)
@@ -138,10 +143,12 @@ def _figure(height: float, columns: int = 1) -> tuple[Figure, Any]:
 
 
 def _colours(experiment: Experiment) -> dict[str, str]:
-    """Greys for transformers' methods."""
+    """The colour of each method but plain `generate`. Those of transformers get greys."""
     colours: dict[str, str] = {}
     for is_ours, palette in ((False, _THEIRS), (True, _OURS)):
-        names = [n for n in experiment.listed if n != PLAIN and bool(experiment.methods[n].assistant) == is_ours]
+        names = [
+            name for name in experiment.listed if name != PLAIN and bool(experiment.methods[name].assistant) == is_ours
+        ]
         colours |= {name: palette[index % len(palette)] for index, name in enumerate(names)}
     return colours
 

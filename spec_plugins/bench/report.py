@@ -10,9 +10,9 @@ def render(results: Results) -> str:
     parts = [tables.heading(results)]
     for experiment in results.begun:
         parts.append(": ".join(filter(None, [experiment.name, tables.scope(experiment)])))
-        parts += map(
-            _aligned, filter(None, [tables.by_method(experiment, results.peak_bytes), tables.by_task(experiment)])
-        )
+        for table in (tables.by_method(experiment, results.peak_bytes), tables.by_task(experiment)):
+            if table:
+                parts.append(_aligned(table))
     if paper := tables.beside_the_paper(results):
         parts += [_aligned(paper), textwrap.fill(tables.differences(results), 100)]
     return "\n\n".join([*parts, f"The fastest here:\n{tables.snippet(results)}"])

@@ -18,11 +18,11 @@ class Sample:
     """One row's output."""
 
     prompt: str
-    tokens: list[int]  # the new ones, without padding
-    pieces: list[str]  # the text that each adds
-    origins: list[Origin] | None = None  # only this package's methods say
-    log_prob: float | None = None  # of a sampled output: the target's, at temperature 1, as the mean over its tokens
-    passes: int | None = None  # of the target, in which this row gained tokens; only this package's methods say
+    tokens: list[int]  # the new tokens, without padding
+    pieces: list[str]  # the text that each token adds
+    origins: list[Origin] | None = None  # only this package's methods report them
+    log_prob: float | None = None  # the target's mean log-probability of a sampled output's tokens, at temperature 1
+    passes: int | None = None  # target passes in which this row gained tokens; only this package's methods report it
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Run:
     prompt_tokens: int
     samples: list[Sample]
     seconds: float
-    decode_tokens: int  # those after the first pass's
+    decode_tokens: int  # the new tokens after those of the target's first pass
     decode_seconds: float
     target_passes: int
-    drafted: int = 0  # these three stay empty for transformers' methods
+    drafted: int = 0  # `drafted`, `accepted` and `phases` stay empty for transformers' methods
     accepted: int = 0
     phases: dict[str, float] = field(default_factory=dict)  # seconds
-    in_step: bool = False  # whether a refusal in one row ended the round for all
+    in_step: bool = False  # whether a rejection in one row ended the round for the whole batch
 
     @property
     def new_tokens(self) -> int:
@@ -50,7 +50,7 @@ class Run:
 
     @property
     def row_passes(self) -> int:
-        """Summed over the rows. Where a row's are not known, it is counted in every pass that it could be in."""
+        """Target passes, summed over the rows. A row with no count of its own counts in every pass it could be in."""
         return sum(sample.passes or min(len(sample.tokens), self.target_passes) for sample in self.samples)
 
 
@@ -60,7 +60,7 @@ class Entry:
 
     assistant: dict[str, Any] | None = None  # for this package's methods
     length: int | None = None  # K, for a point of the paper's Figure 1
-    listed: bool = True  # False if that is all it is
+    listed: bool = True  # False for a method that is only a point of Figure 1
 
 
 @dataclass
@@ -96,11 +96,11 @@ class Results:
 
     @property
     def begun(self) -> list[Experiment]:
-        return [each for each in self.experiments if each.runs]
+        return [experiment for experiment in self.experiments if experiment.runs]
 
     @property
     def finished(self) -> bool:
-        return all(each.done == each.planned for each in self.experiments)
+        return all(experiment.done == experiment.planned for experiment in self.experiments)
 
     def save(self, path: Path) -> None:
         write(path, json.dumps({"format": FORMAT, **asdict(self, dict_factory=_as_saved)}, default=str) + "\n")
@@ -110,19 +110,20 @@ class Results:
         text = read_text(path)
         try:
             fields = dict(json.loads(text))
-            if (found := fields.pop("format")) == FORMAT:
+            version = fields.pop("format")
+            if version == FORMAT:
                 return cls(experiments=list(map(_experiment, fields.pop("experiments"))), **fields)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} does not hold the results of spec-plugins bench: {error}") from error
-        raise ConfigError(f"{path} has format {found}, and this version reads format {FORMAT}. Upgrade spec-plugins.")
+        raise ConfigError(f"{path} has format {version}, and this version reads format {FORMAT}. Upgrade spec-plugins.")
 
 
 def _as_saved(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Leave out what is unknown, so that a file that never had it is saved as it was."""
+    """Leave out `passes` and `checkpoints` when unknown, so that a file without them is saved back unchanged."""
     return {name: value for name, value in fields if value is not None or name not in ("passes", "checkpoints")}
 
 
 def _experiment(fields: dict[str, Any]) -> Experiment:
     methods = {name: Entry(**entry) for name, entry in fields.pop("methods").items()}
-    runs = [Run(samples=[Sample(**each) for each in run.pop("samples")], **run) for run in fields.pop("runs")]
+    runs = [Run(samples=[Sample(**sample) for sample in run.pop("samples")], **run) for run in fields.pop("runs")]
     return Experiment(methods=methods, runs=runs, **fields)

@@ -28,7 +28,8 @@ def heading(results: Results) -> str:
 
 
 def scope(experiment: Experiment) -> str:
-    count, generation = experiment.done, experiment.generation
+    count = experiment.done
+    generation = experiment.generation
     runs = f"{count} of {experiment.planned} runs" if count < experiment.planned else f"{count} run{'s' * (count > 1)}"
     shaping = [f"{key} {value}" for key, value in generation.items() if key not in ("do_sample", "max_new_tokens")]
     decoding = ", ".join(["sampled" if generation["do_sample"] else "greedy", *shaping])
@@ -36,10 +37,12 @@ def scope(experiment: Experiment) -> str:
 
 
 def by_method(experiment: Experiment, peaks: dict[str, int]) -> Table:
-    plain, rows = experiment.of(PLAIN), []
+    plain = experiment.of(PLAIN)
+    rows = []
     for name in experiment.listed:
         runs = experiment.of(name)
-        drafted, spread = sum(run.drafted for run in runs), analysis.speedups(runs, plain)
+        drafted = sum(run.drafted for run in runs)
+        spread = analysis.speedups(runs, plain)
         row = {
             "method": name,
             "tokens/s": f"{speed(runs):.2f}",
@@ -58,9 +61,9 @@ def by_method(experiment: Experiment, peaks: dict[str, int]) -> Table:
 
 
 def by_task(experiment: Experiment) -> Table | None:
-    tasks, of = analysis.tasks(experiment), experiment.of
+    tasks = analysis.tasks(experiment)
     rows = [
-        [name, *(f"{speedup(of(name, task), of(PLAIN, task)):.2f}x" for task in tasks)]
+        [name, *(f"{speedup(experiment.of(name, task), experiment.of(PLAIN, task)):.2f}x" for task in tasks)]
         for name in experiment.listed
         if name != PLAIN
     ]
@@ -69,21 +72,21 @@ def by_task(experiment: Experiment) -> Table | None:
 
 def beside_the_paper(results: Results) -> Table | None:
     rows = []
-    for each in results.begun:
-        if each.paper_speedup:
-            named = {entry.length: name for name, entry in each.methods.items() if entry.assistant}
-            plain, none, fixed, auto = map(each.of, (PLAIN, named[0], named[LENGTH], named[None]))
-            pairs = ((fixed, plain), (fixed, none), (auto, plain), (auto, none))
+    for experiment in results.begun:
+        if experiment.paper_speedup:
+            by_length = {entry.length: name for name, entry in experiment.methods.items() if entry.assistant}
+            plain, no_draft, fixed, auto = map(experiment.of, (PLAIN, by_length[0], by_length[LENGTH], by_length[None]))
+            pairs = ((fixed, plain), (fixed, no_draft), (auto, plain), (auto, no_draft))
             ratios = [_ratio(decode_speed(runs), decode_speed(reference)) for runs, reference in pairs]
-            rows.append([each.name, f"{each.paper_speedup:.2f}x", *ratios])
+            rows.append([experiment.name, f"{experiment.paper_speedup:.2f}x", *ratios])
     header = ["Table 1, decode only", "the paper", f"K={LENGTH}", "against K=0", "auto", "against K=0"]
     return Table(header, rows) if rows else None
 
 
 def differences(results: Results) -> str:
-    """Between the paper's setting and this one."""
-    setting, first = results.setting, results.experiments[0]
-    draft = next(entry.assistant["model"] for entry in first.methods.values() if entry.assistant)
+    """A paragraph on how this run's setting differs from the paper's."""
+    setting = results.setting
+    draft = next(entry.assistant["model"] for entry in results.experiments[0].methods.values() if entry.assistant)
     count = setting["parameters"]
     size = f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
     return (
@@ -97,14 +100,18 @@ def differences(results: Results) -> str:
 
 
 def snippet(results: Results) -> str:
-    """Python for the fastest method."""
+    """The line of Python that decodes with the fastest method."""
     assistant = results.begun[0].methods[analysis.fastest(results)].assistant or False
     return f"spec_plugins.enable(model).generate(**inputs, assistant={assistant!r})"
 
 
 def _quality(runs: Sequence[Run], plain: Sequence[Run]) -> dict[str, str]:
     pairs = list(zip(samples(runs), samples(plain), strict=True))
-    scores = [(a.log_prob, b.log_prob) for a, b in pairs if a.log_prob is not None and b.log_prob is not None]
+    scores = [
+        (ours.log_prob, theirs.log_prob)
+        for ours, theirs in pairs
+        if ours.log_prob is not None and theirs.log_prob is not None
+    ]
     if not scores:
         return {"identical": f"{sum(ours.tokens == theirs.tokens for ours, theirs in pairs)}/{len(pairs)}"}
     gaps = "-" if runs[0].method == PLAIN else _interval([ours - theirs for ours, theirs in scores])

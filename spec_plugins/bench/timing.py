@@ -40,16 +40,17 @@ class Job:
     seed: int
 
     def run(self, name: str, model: Any, extra: dict[str, Any], scorer: Any) -> Run | None:
-        """None on a further rank of a sharded target: it takes part in the passes, and streams nothing to time."""
-        clock, passes = _Clock(), []
-        # Ours counts its own passes, and a hook would keep it from capturing graphs.
+        """Time one method. Returns None on a sharded target's later ranks, which run the passes but stream nothing."""
+        clock = _Clock()
+        passes = []
+        # This package's methods count their own passes, and a hook would keep them from capturing graphs.
         counting = nullcontext() if extra["assistant"] else model.register_forward_pre_hook(lambda *_: passes.append(1))
         torch.manual_seed(self.seed)
-        with counting, record() as ours:
+        with counting, record() as recorded:
             start = time.perf_counter()
             sequences = model.generate(**self.arguments | extra, streamer=clock).tolist()
             end = time.perf_counter()
-        stats = ours[0] if ours else Speculation(target_passes=len(passes))
+        stats = recorded[0] if recorded else Speculation(target_passes=len(passes))
         scorer = scorer if self.arguments["do_sample"] else None
         samples = [self._sample(model, row, sequence, stats, scorer) for row, sequence in enumerate(sequences)]
         if not is_first_process():
@@ -73,11 +74,13 @@ class Job:
         )
 
     def _sample(self, model: Any, row: int, sequence: list[int], stats: Speculation, scorer: Any) -> Sample:
-        ids, mask = self.arguments["input_ids"][row], self.arguments["attention_mask"][row]
+        ids = self.arguments["input_ids"][row]
+        mask = self.arguments["attention_mask"][row]
         tokens = sequence[1 if model.config.is_encoder_decoder else len(ids) :]
         eos = model.generation_config.eos_token_id
-        ends = eos if isinstance(eos, list) else [eos]
-        del tokens[next((place + 1 for place, token in enumerate(tokens) if token in ends), len(tokens)) :]
+        eos_ids = eos if isinstance(eos, list) else [eos]
+        length = next((place + 1 for place, token in enumerate(tokens) if token in eos_ids), len(tokens))
+        tokens = tokens[:length]
         return Sample(
             prompt=self.prompts[row].text,
             tokens=tokens,
@@ -90,7 +93,7 @@ class Job:
 
 @torch.no_grad()
 def _log_prob(model: Any, prompt: Tensor, decoder_start: int, tokens: list[int]) -> float:
-    """From one plain pass over the whole text, so that no method marks its own work."""
+    """The mean log-probability of `tokens`. It comes from one plain pass, so that no method scores its own output."""
     new = prompt.new_tensor(tokens)
     if model.config.is_encoder_decoder:
         inputs = {"input_ids": prompt[None], "decoder_input_ids": prompt.new_tensor([[decoder_start, *tokens[:-1]]])}

@@ -12,7 +12,7 @@ from spec_plugins.cli.arguments import parser
 from spec_plugins.errors import SpecPluginsError
 from spec_plugins.utils.terminal import printable
 
-_MODULES = {"list": "listing"}  # the others have their commands' names
+_MODULES = {"list": "listing"}  # every other subcommand's module has the subcommand's name
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except BrokenPipeError:  # the reader has had enough, as with `| head`
+    except BrokenPipeError:  # the reader has closed the pipe, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 
@@ -40,7 +40,8 @@ def run_process() -> NoReturn:
     Gloo's threads outlive `destroy_process_group`, and abort a process in which they free a tensor during that
     shutdown (pytorch 190489).
     """
-    status, distributed = main(), sys.modules.get("torch.distributed")
+    status = main()
+    distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         distributed.destroy_process_group()
         sys.stdout.flush()
@@ -49,5 +50,5 @@ def run_process() -> NoReturn:
     sys.exit(status)
 
 
-def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
+def _show_warning(message: Warning | str, *details: object, **keywords: object) -> None:
     print(printable(f"warning: {message}"), file=sys.stderr)

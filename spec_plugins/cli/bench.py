@@ -15,7 +15,7 @@ from spec_plugins.utils.files import write
 from spec_plugins.utils.terminal import printable, say
 from spec_plugins.workload.placement import is_first_process
 
-_PAGE_HEAD_BYTES = 4096  # within which a report has its title
+_PAGE_HEAD_BYTES = 4096  # how much of an HTML file is searched for a report's title
 
 
 def run(args: Namespace) -> None:
@@ -38,7 +38,7 @@ def run(args: Namespace) -> None:
         say(f"Going on with the unfinished run in {path}.")
     try:
         Bench(plan, results, path).run()
-    except KeyboardInterrupt:  # it still shows the prompts that it finished
+    except KeyboardInterrupt:  # still report on the prompts that were finished
         if results.begun:
             say(f"Saved to {path}. The same command{' without --restart' * args.restart} goes on from here.")
             _show(results, page)
@@ -55,7 +55,7 @@ def _report_on(path: Path, args: Namespace) -> None:
 
 
 def _page_path(args: Namespace, saved: Path) -> Path | None:
-    """A page that was not asked for, and cannot be written, costs only a warning."""
+    """Where the HTML report goes. If it cannot be written and --html did not ask for it, warn and return None."""
     page = Path(args.html).expanduser() if args.html else saved.with_suffix(".html")
     if page.resolve() == saved.resolve():
         raise ConfigError(f"The results and the report cannot both go to {page}.")
@@ -88,7 +88,7 @@ def _holds_other_text(page: Path) -> bool:
 
 
 def _writable(path: Path) -> Path:
-    """Fail now, and not after the first prompt."""
+    """Return `path` if it can be written, so that a bad path fails before the first prompt is timed."""
     try:
         is_new = not path.exists()
         path.open("a").close()

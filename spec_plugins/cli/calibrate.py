@@ -14,7 +14,7 @@ from spec_plugins.workload import Workload
 
 
 def run(args: Namespace) -> int:
-    """Make one short call, which times every model that it plans for. Returns 1 if one could not be stored."""
+    """Make one short call, which times every model that it plans for. Returns 1 if a timing could not be stored."""
     _assistant(args, saved=None)  # a wrong flag fails before the model loads
     workload = Workload(args.model, settings.placement(args), True, {"do_sample": False, "max_new_tokens": 2})
     model, tokenizer = workload.load()
@@ -23,7 +23,7 @@ def run(args: Namespace) -> int:
         model.generate(**workload.arguments(model, tokenizer, ["a"]), assistant=assistant)
     for measurement in measurements:
         print(printable("\n".join(_report(measurement))))
-    return int(any(each.path and each.failure for each in measurements))
+    return int(any(measurement.path and measurement.failure for measurement in measurements))
 
 
 def _assistant(args: Namespace, saved: object) -> AssistantConfig:
@@ -32,7 +32,8 @@ def _assistant(args: Namespace, saved: object) -> AssistantConfig:
 
 
 def _report(measurement: cost_files.Measurement) -> list[str]:
-    timed, seconds = measurement.timed, measurement.stored
+    timed = measurement.timed
+    seconds = measurement.stored
     lines = [str(timed) if isinstance(timed, torch.device) else _model_name(timed)]
     if measurement.failure:
         lines.append(f"  not measured: {measurement.failure}")
@@ -42,7 +43,7 @@ def _report(measurement: cost_files.Measurement) -> list[str]:
         lines.append(f"  {device_rates.Rates.from_seconds(seconds)}")
     elif seconds:
         lines.append("  rows" + "".join(f"{rows:8}" for rows in measurement.rows))
-        lines.append("  ms  " + "".join(f"{1000 * each:8.1f}" for each in seconds))
+        lines.append("  ms  " + "".join(f"{1000 * duration:8.1f}" for duration in seconds))
     return lines
 
 

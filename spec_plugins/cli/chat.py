@@ -33,22 +33,26 @@ def run(args: Namespace) -> None:
     if not tokenizer.chat_template:
         raise ConfigError(f"{args.model} has no chat template. Use generate.")
     enable(model, settings.lasting_assistant(args, saved=getattr(model.generation_config, "assistant", None)))
-    torch.seed() if args.seed is None else torch.manual_seed(args.seed)
+    if args.seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(args.seed)
     if sys.stdin.isatty():
         with suppress(ImportError):  # Windows has its own line editing
             import_module("readline")
         say(_HELP)
-    system, turns = [Message("system", args.system)] if args.system else [], list[Message]()
+    system = [Message("system", args.system)] if args.system else []
+    turns: list[Message] = []
     while (text := _read()) not in (None, "/exit"):
         if text == "/clear":
             turns.clear()
         elif text:
             try:
-                asked, arguments = _fitted(workload, model, tokenizer, system, [*turns, Message("user", text)])
-                turns = [*asked, Message("assistant", _answer(model, tokenizer, arguments, args.show_drafts))]
+                kept_turns, arguments = _fitted(workload, model, tokenizer, system, [*turns, Message("user", text)])
+                turns = [*kept_turns, Message("assistant", _answer(model, tokenizer, arguments, args.show_drafts))]
             except ConfigError as error:
                 say(f"spec-plugins: {error}")
-            except KeyboardInterrupt:  # a second one, while the prompt was being read
+            except KeyboardInterrupt:  # a second Ctrl-C, during the prefill
                 say("\nThat turn is dropped.")
 
 
@@ -56,7 +60,11 @@ def _read() -> str | None:
     """Return the user's next turn, or None at the end of the input. Ctrl-C drops what was typed."""
     lines: list[str] = []
     try:
-        while (line := input(("... " if lines else "> ") if sys.stdin.isatty() else "")).endswith("\\"):
+        while True:
+            prompt = "... " if lines else "> "
+            line = input(prompt if sys.stdin.isatty() else "")
+            if not line.endswith("\\"):
+                break
             lines.append(line[:-1])
     except EOFError:
         return "\n".join(lines) or None
@@ -74,22 +82,22 @@ def _fitted(
     """Return the turns that leave room for an answer, and the keywords of `generate` for them."""
     workload.arguments(model, tokenizer, [(*system, turns[-1])])  # raises if the new turn alone is too long
     context = ModelTraits(model).context_length
-    most = context - min(workload.settings["max_new_tokens"], context // 4)
-    while turns[1:] and len(workload.encode(tokenizer, (*system, *turns))) > most:
-        turns = turns[max(2, len(turns) // 4 * 2) :]  # many at once, since the rest must then be read anew
+    max_prompt_length = context - min(workload.settings["max_new_tokens"], context // 4)
+    while turns[1:] and len(workload.encode(tokenizer, (*system, *turns))) > max_prompt_length:
+        turns = turns[max(2, len(turns) // 4 * 2) :]  # many at once, since the rest must then be prefilled again
         say("The context is full, so the earlier half of the conversation is dropped.")
     return turns, workload.arguments(model, tokenizer, [(*system, *turns)])
 
 
 def _answer(model: Any, tokenizer: Any, arguments: dict[str, Any], show_drafts: bool) -> str:
-    """Ctrl-C ends the call as a criterion would, so what it has read stays in the prefix cache."""
+    """Stream one answer. Ctrl-C acts as a stopping criterion, so the call's KV blocks stay in the prefix cache."""
     start = time.perf_counter()
     with deferred_interrupt(terminate=False) as interrupted, record() as runs:
         criteria = [lambda ids, scores: torch.full((1,), interrupted.is_set(), device=ids.device)]
         sequences = model.generate(
             **arguments, stopping_criteria=criteria, streamer=Printer(tokenizer, runs, show_drafts)
         )
-    new = sequences[0, 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1] :]
+    new_ids = sequences[0, 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1] :]
     if show_drafts:
-        say(summary(len(new), time.perf_counter() - start, runs[0] if runs else None))
-    return tokenizer.decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        say(summary(len(new_ids), time.perf_counter() - start, runs[0] if runs else None))
+    return tokenizer.decode(new_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -16,7 +16,8 @@ from spec_plugins.workload.placement import is_first_process, processes
 
 
 def run(args: Namespace) -> None:
-    require("distill", "accelerate", *["peft"] * bool(args.draft))
+    packages = ["accelerate", "peft"] if args.draft else ["accelerate"]
+    require("distill", *packages)
     from spec_plugins.training.distillation import Distillation
 
     if processes() > 1 and args.device not in (None, "cpu"):
@@ -43,8 +44,10 @@ def run(args: Namespace) -> None:
 
 
 def _report(args: Namespace, job: Job, folder: RunFolder) -> str:
-    state, path = folder.state, str(folder.path.absolute())
-    before, after = state.before, state.after
+    path = str(folder.path.absolute())
+    state = folder.state
+    before = state.before
+    after = state.after
     assert before and after
     bench = ["--model", args.model, "--assistant", path]
     with suppress(ConfigError):  # with no cache folder, bench takes its own prompts

@@ -29,8 +29,9 @@ def run(args: Namespace) -> None:
     workload = settings.workload(args)
     model, tokenizer = workload.load()
     assistant = _assistant(args, saved=getattr(model.generation_config, "assistant", None))
-    enable(model, assistant)  # as a default it gives way to plain decoding, where one that was asked for is refused
-    asked = assistant if args.assistant or args.config else None
+    # A default assistant that cannot run falls back to plain decoding. One passed to `generate` raises instead.
+    enable(model, assistant)
+    requested = assistant if args.assistant or args.config else None
     if args.system and (args.raw or not tokenizer.chat_template):
         raise ConfigError("--system needs a chat template, which --raw leaves out and some models lack.")
     content = (Message("system", args.system), Message("user", prompt)) if args.system else prompt
@@ -43,14 +44,14 @@ def run(args: Namespace) -> None:
         continues = (args.raw or not tokenizer.chat_template) and not model.config.is_encoder_decoder
         continued_ids = arguments["input_ids"][0].tolist() if continues else []
         streamer = Printer(tokenizer, runs, args.show_drafts, continued_ids) if is_first_process() else None
-        sequences = model.generate(**arguments, assistant=asked, streamer=streamer)
+        sequences = model.generate(**arguments, assistant=requested, streamer=streamer)
     new_tokens = sequences.shape[1] - (1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1])
     if is_first_process():
         print(summary(new_tokens, time.perf_counter() - start, runs[0] if runs else None), file=sys.stderr)
 
 
 def _standard_input() -> str:
-    """Bytes that are not UTF-8 stay marked, as they do in an argument, and are refused with it."""
+    """Bytes that are not UTF-8 become surrogates, as in a command-line argument, so the same check refuses them."""
     return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig", "surrogateescape").read()
 
 

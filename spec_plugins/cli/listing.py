@@ -14,7 +14,7 @@ def run(args: Namespace) -> None:
         print(f"{kind.title()}s")
         entries = registry().entries(kind)
         for entry in entries:
-            clash = sum(other.name == entry.name for other in entries) > 1
+            clash = sum(rival.name == entry.name for rival in entries) > 1
             lines = [f"  {entry.name} ({entry.package})" + ("  UNUSABLE: the name is claimed twice" if clash else "")]
             lines += inspect.cleandoc(entry.factory.__doc__ or "").splitlines()[:1]
             lines += [f"option {option}" for option in describe_options(entry.factory)]

@@ -20,11 +20,11 @@ _SET_BY_THE_PAPER = (
 
 def plan(args: Namespace) -> Plan:
     baselines = [name for name in args.baselines if name != "unquantized" or args.quantize]
-    trials = _papers(args, baselines) if args.paper else [_users(args, baselines)]
+    trials = _paper_trials(args, baselines) if args.paper else [_user_trial(args, baselines)]
     return Plan(trials, args.repeats, args.seed or 0, memory=not (args.no_memory or args.paper) and processes() == 1)
 
 
-def _users(args: Namespace, baselines: list[str]) -> Trial:
+def _user_trial(args: Namespace, baselines: list[str]) -> Trial:
     chosen = prompts.select(prompts.read(args.prompts or BUILT_IN_PROMPTS), args.skip, args.limit)
     if args.config and not args.assistant:
         assistants = {Path(args.config).name: settings.assistant_config(args, None, None)}
@@ -37,15 +37,15 @@ def _users(args: Namespace, baselines: list[str]) -> Trial:
     return Trial("", settings.workload(args), methods.lineup(assistants, baselines, len(batches[0]) > 1), batches)
 
 
-def _papers(args: Namespace, baselines: list[str]) -> list[Trial]:
-    usual = parser().parse_args(["bench"])
+def _paper_trials(args: Namespace, baselines: list[str]) -> list[Trial]:
+    defaults = parser().parse_args(["bench"])
     for name in _SET_BY_THE_PAPER:
-        if getattr(args, name) != getattr(usual, name):
+        if getattr(args, name) != getattr(defaults, name):
             raise ConfigError(f"--paper has its own settings, so it takes no --{name.replace('_', '-')}.")
-    drafts = args.assistant or [DEFAULT_DRAFT] * (args.model == DEFAULT_MODEL)
+    drafts = args.assistant or ([DEFAULT_DRAFT] if args.model == DEFAULT_MODEL else [])
     if len(drafts) != 1 or drafts[0].lstrip()[:1] in "{[" or AssistantConfig.parse(drafts[0]).drafter != "model":
         raise ConfigError("--paper needs one --assistant: a draft model's hub id or folder.")
     summaries, code = map(prompts.read, args.paper)
-    summaries = [each for each in summaries if each.task == "summarization"] or summaries
-    chosen = (prompts.select(each, args.skip, args.limit or PAPER_PROMPTS) for each in (summaries, code))
+    summaries = [prompt for prompt in summaries if prompt.task == "summarization"] or summaries
+    chosen = (prompts.select(pool, args.skip, args.limit or PAPER_PROMPTS) for pool in (summaries, code))
     return paper.trials(settings.workload(args), drafts[0], baselines, *chosen)

@@ -14,14 +14,14 @@ _COLOURS = {"accepted": "32", "recovered": "4;31", "bonus": "1;4;34"}
 
 
 class Printer:
-    """A streamer for one row. A pipe gets the bare answer, and then the marked one goes to standard error."""
+    """A streamer for one row. A piped stdout gets the bare answer, and the marked answer then goes to stderr."""
 
     def __init__(
         self, tokenizer: Any, runs: Sequence[Speculation], show_drafts: bool, continued_ids: Sequence[int] = ()
     ) -> None:
-        """`runs` gains the call's figures when it starts, unless it decodes plainly.
+        """`runs` is the list from `record()`. It gains the call's stats as the call starts, unless it decodes plainly.
 
-        `continued_ids` is the prompt, where the answer goes on with its text.
+        `continued_ids` holds the prompt's ids if the answer continues the prompt's text.
         """
         self._detokenizer = Detokenizer(tokenizer, prompt_ids=continued_ids)
         self._runs = runs
@@ -32,9 +32,9 @@ class Printer:
 
     def put(self, tokens: Any) -> None:
         if self._past_prompt:
-            self._add(
-                self._detokenizer(int(tokens)), self._runs[0].origins[0][len(self._seen)] if self._runs else "plain"
-            )
+            text = self._detokenizer(int(tokens))
+            origin = self._runs[0].origins[0][len(self._seen)] if self._runs else "plain"
+            self._add(text, origin)
         self._past_prompt = True
 
     def end(self) -> None:
@@ -42,7 +42,7 @@ class Printer:
         print(flush=True)
         if self._show_drafts:
             if not self._live:
-                print("".join(_marked(*each, sys.stderr) for each in self._seen), file=sys.stderr)
+                print("".join(_marked(text, origin, sys.stderr) for text, origin in self._seen), file=sys.stderr)
             print("key:", *(_marked(origin, origin, sys.stderr) for origin in get_args(Origin)), file=sys.stderr)
 
     def _add(self, text: str, origin: Origin) -> None:
@@ -57,7 +57,8 @@ class Printer:
 
 
 def _marked(text: str, origin: Origin, stream: TextIO) -> str:
-    if not (text := printable(text)):
+    text = printable(text)
+    if not text:
         return ""
     if stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
         return f"\x1b[{_COLOURS[origin]}m{text}\x1b[0m" if origin in _COLOURS else text
@@ -70,8 +71,11 @@ def summary(new_tokens: int, seconds: float, stats: Speculation | None) -> str:
     line = f"{new_tokens} tokens in {seconds:.1f} s ({new_tokens / seconds:.1f} tokens/s)"
     if stats is None:
         return f"{line} | plain decoding"
-    return (
-        f"{line} | {stats.tokens_per_pass:.2f} tokens per target pass"
+    line += (
+        f" | {stats.tokens_per_pass:.2f} tokens per target pass"
         f" | {stats.accepted} of {stats.drafted} drafts accepted ({stats.acceptance_rate:.0%})"
         f" | {setup:.1f} s to set up the drafter"
-    ) + (f" | {stats.cached_tokens} prompt tokens cached" if stats.cached_tokens else "")
+    )
+    if stats.cached_tokens:
+        line += f" | {stats.cached_tokens} prompt tokens cached"
+    return line
