@@ -24,7 +24,7 @@ def check(plugin: Any, only: str | None = None) -> None:
 
 
 def run(plugin: Any, only: str | None = None) -> Iterator[tuple[str, str, str]]:
-    """Each check's name, its verdict (passed, skipped or FAILED), and the reason."""
+    """Yield each check's name, its verdict (passed, skipped or FAILED), and the reason."""
     if only is not None and only not in CHECKS:
         raise unknown("check", only, CHECKS)
     subject = Subject(plugin)
@@ -34,7 +34,8 @@ def run(plugin: Any, only: str | None = None) -> Iterator[tuple[str, str, str]]:
             torch.default_generator.manual_seed(0)
             CHECKS[name](subject)
 
-    for name in CHECKS if only is None else [only]:
+    names = list(CHECKS) if only is None else [only]
+    for name in names:
         yield name, *verdict(partial(seeded, name), fatal=(ConfigError,))
 
 
@@ -53,5 +54,5 @@ def verdict(check: Callable[[], str | None], fatal: tuple[type[Exception], ...] 
 
 
 def _described(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__} at {place.filename}:{place.lineno}: {error}"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"

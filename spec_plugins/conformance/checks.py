@@ -1,4 +1,4 @@
-"""The checks. Each returns if the plugin passes."""
+"""The conformance checks. Each returns if the plugin passes, and raises if it does not."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ from spec_plugins.stats import record
 
 _VOCAB_SIZE = 16
 _PAD = 0
-_STATIC = EngineConfig(static=True)  # where a verifier's choose_block runs
+_STATIC = EngineConfig(static=True)  # the engine setting under which a verifier's choose_block runs
 _PROMPTS = [[5, 9, 14, 5, 9, 3, 7, 5, 9], [2, 11, 2, 11, 2], [8], [*range(1, 16), 4, 5]]
 
 
@@ -78,7 +78,8 @@ def distribution(subject: Subject) -> None:
 def stops(subject: Subject) -> None:
     """The output ends where plain decoding's does, at an EOS or a criterion anywhere in a block."""
     model, config = subject.prepare(_VOCAB_SIZE)
-    config, prompts = replace(config, draft_tokens=4), _PROMPTS[:1]
+    config = replace(config, draft_tokens=4)
+    prompts = _PROMPTS[:1]
     for token in range(1, _VOCAB_SIZE):
         _compare(model, config, prompts, eos_token_id=token)
     for length in range(len(prompts[0]) + 1, len(prompts[0]) + 8):
@@ -86,7 +87,7 @@ def stops(subject: Subject) -> None:
 
 
 def batches(subject: Subject) -> None:
-    """Padded rows that end at different times get plain decoding's output, apart and in step."""
+    """Padded rows that end at different times get plain decoding's output, as a ragged batch and in lockstep."""
     model, config = subject.prepare(_VOCAB_SIZE)
     for eos in (None, 3, [7, 12]):
         for processors in ([], [lambda _, scores: scores]):
@@ -112,7 +113,8 @@ def trees(subject: Subject) -> None:
     if subject.samples:
         model, config = subject.prepare(statistics.VOCAB_SIZE)
         team = replace(config, drafter=Branching(config.drafter), draft_tokens=8)
-        if (p := statistics.p_value(model, team, 10, 100, temperature=1.5)) < statistics.SIGNIFICANCE:
+        p = statistics.p_value(model, team, 10, 100, temperature=1.5)
+        if p < statistics.SIGNIFICANCE:
             raise Failure(f"1000 samples from trees do not have the target's distribution (p={p:.1g})")
 
 
@@ -140,10 +142,13 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
 
 
 def _compare(model: Any, config: AssistantConfig, prompts: list[list[int]], **settings: Any) -> None:
-    ours, plain = _generate(model, config, prompts, **settings), _generate(model, False, prompts, **settings)
-    for got, wanted in zip(ours, plain, strict=True):
-        if got != wanted:
-            raise Failure(f"with draft_tokens={config.draft_tokens!r} it gave {got}, and plain decoding gave {wanted}")
+    ours = _generate(model, config, prompts, **settings)
+    plain = _generate(model, False, prompts, **settings)
+    for row, expected in zip(ours, plain, strict=True):
+        if row != expected:
+            raise Failure(
+                f"with draft_tokens={config.draft_tokens!r} it gave {row}, and plain decoding gave {expected}"
+            )
 
 
 def _generate(model: Any, assistant: Any, prompts: list[list[int]], **settings: Any) -> list[list[int]]:

@@ -19,7 +19,7 @@ _WARPERS = {"temperature": TemperatureLogitsWarper, "top_k": TopKLogitsWarper, "
 def p_value(
     model: Any, assistant: Any, calls: int, rows: int, processors: Sequence[Any] = (), **settings: Any
 ) -> float:
-    """For `calls` calls of `rows` samples each. An impossible sequence gives 0."""
+    """The test's p-value over `calls` calls of `rows` samples each. It is 0 if an impossible sequence was sampled."""
     warpers = [kind(settings[name]) for name, kind in _WARPERS.items() if name in settings]
     expected = _enumerated(model, LogitsProcessorList([*processors, *warpers]))
     prompt = torch.tensor([_PROMPT], device=model.device)
@@ -32,7 +32,7 @@ def p_value(
         seen.update(map(tuple, sequences[:, len(_PROMPT) :].tolist()))
     if not seen.keys() <= expected.keys():
         return 0.0
-    cells = [[0.0, 0.0]]
+    cells = [[0.0, 0.0]]  # each cell's observed count and expected count
     for sequence in sorted(expected, key=expected.__getitem__):
         if cells[-1][1] >= _MIN_EXPECTED:
             cells.append([0.0, 0.0])

@@ -19,21 +19,24 @@ class Failure(Exception):
 
 class Spy(Drafter):
     def __init__(self, drafter: Drafter, breaches: list[str]) -> None:
-        self._drafter, self.breaches = drafter, breaches
+        self._drafter = drafter
+        self.breaches = breaches
 
     def start(self, call: Call) -> DraftState | Team:
         started = self._drafter.start(call)
         if isinstance(started, Team):
-            members = (resolve(AssistantConfig.parse(each), False, Store())[0] for each in started.drafters)
+            members = (resolve(AssistantConfig.parse(drafter), False, Store())[0] for drafter in started.drafters)
             return Team([Spy(member, self.breaches) for member in members])
         return _SpyState(started, call.target.config.vocab_size, self.breaches)
 
 
 class _SpySampler:
-    """It is no `DraftSampler`, so a runner draws nothing on the device, and every draw passes through it."""
+    """Records a drafter's draws. It is no `DraftSampler`, so a runner draws nothing on the device behind its back."""
 
     def __init__(self, sampler: Any) -> None:
-        self._sampler, self.wants_more, self.guess = sampler, sampler.wants_more, sampler.guess
+        self._sampler = sampler
+        self.wants_more = sampler.wants_more
+        self.guess = sampler.guess
         self.drawn: list[int] = []
 
     def draw(self, logits: Tensor) -> int:
@@ -41,16 +44,20 @@ class _SpySampler:
         return self.drawn[-1]
 
     def draw_block(self, logits: Tensor) -> list[int]:
-        self.drawn += (tokens := self._sampler.draw_block(logits))
+        tokens = self._sampler.draw_block(logits)
+        self.drawn += tokens
         return tokens
 
 
 class _SpyState(DraftState):
     def __init__(self, state: DraftState, vocab_size: int, breaches: list[str]) -> None:
-        self._state, self._vocab_size, self._breaches = state, vocab_size, breaches
+        self._state = state
+        self._vocab_size = vocab_size
+        self._breaches = breaches
         vars(self).update({name: getattr(state, name) for name in DraftState.__annotations__})
         for name in ("cost", "round_cost", "guess_cost", "start_cost"):
-            if not 0 <= (value := getattr(state, name)) < math.inf:
+            value = getattr(state, name)
+            if not 0 <= value < math.inf:
                 raise Failure(f"its {name} is {value!r}, and must be a finite number from 0 up")
 
     def propose(self, request: DraftRequest) -> Sequence[int] | Draft:
@@ -89,7 +96,8 @@ class _SpyState(DraftState):
         try:
             hook(features)
         except KeyError as error:
-            if isinstance(layer := error.args[0], int) and layer not in features.hidden_states:
+            layer = error.args[0]
+            if isinstance(layer, int) and layer not in features.hidden_states:
                 raise Failure(f"it reads hidden state {layer}, which is not among its target_layers") from error
             raise
 
@@ -103,7 +111,7 @@ class _SpyState(DraftState):
         if not all(0 <= token < self._vocab_size for token in tokens):
             yield f"it proposed {tokens}, and the target has {self._vocab_size} tokens"
         stated = draft.confidence
-        if stated is not None and (len(stated) != len(tokens) or not all(0 <= each <= 1 for each in stated)):
+        if stated is not None and (len(stated) != len(tokens) or not all(0 <= value <= 1 for value in stated)):
             yield f"it misreports its confidence: {list(stated)} is not one value from 0 to 1 for each of {tokens}"
         if draft.parents is not None and list(draft.parents[: len(drawn)]) != list(range(-1, len(drawn) - 1)):
             yield f"its draws must form a chain from the root, and it gave them the parents {list(draft.parents)}"

@@ -19,7 +19,7 @@ from spec_plugins.plugins.registry import registry
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.utils.store import Store
 
-_NOISE = 0.2  # of a weight's spread: enough for a draft to be wrong often, and right often
+_NOISE = 0.2  # as a share of a weight's standard deviation: a draft is then often right, and often wrong
 
 
 def tiny_model(vocab_size: int, noisy: bool = False) -> Any:
@@ -29,13 +29,14 @@ def tiny_model(vocab_size: int, noisy: bool = False) -> Any:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = LlamaForCausalLM(config).float().eval()
-        for weight in model.parameters() if noisy else ():
-            weight += _NOISE * weight.std() * torch.randn_like(weight)
+        if noisy:
+            for weight in model.parameters():
+                weight += _NOISE * weight.std() * torch.randn_like(weight)
     return model
 
 
 def _twin(vocab_size: int) -> Callable[[tuple[int, ...]], Tensor]:
-    """The noisy twin's next logits. Thousands of samples share a few dozen contexts, so it remembers them."""
+    """A function for the noisy twin's next logits. It is cached: thousands of samples share a few dozen contexts."""
     model = tiny_model(vocab_size, noisy=True)
     return functools.cache(lambda tokens: model(torch.tensor([tokens])).logits[0, -1])
 
@@ -84,7 +85,8 @@ class _Fan(Drafter, DraftState):
 
 class Subject:
     def __init__(self, plugin: Any) -> None:
-        drafters, verifiers = ({entry.name for entry in registry().entries(kind)} for kind in ("drafter", "verifier"))
+        drafters = {entry.name for entry in registry().entries("drafter")}
+        verifiers = {entry.name for entry in registry().entries("verifier")}
         if isinstance(plugin, str) and plugin not in drafters | verifiers:
             raise unknown("drafter or verifier", plugin, drafters | verifiers, " ".join(registry().failures))
         if isinstance(plugin, Verifier) or (isinstance(plugin, str) and plugin not in drafters):
@@ -98,7 +100,7 @@ class Subject:
         return enable(tiny_model(vocab_size)), replace(self._config, drafter=drafter, drafter_options={})
 
     def _resolved(self, vocab_size: int) -> tuple[Drafter, Verifier]:
-        """A drafter that requires the option `model` gets one that suits the target."""
+        """Build the drafter and the verifier. A drafter that requires the option `model` gets the target's twin."""
         config = self._config
         if isinstance(config.drafter, str):
             option = inspect.signature(registry().find("drafter", config.drafter).factory).parameters.get("model")

@@ -1,4 +1,4 @@
-"""Prove one device, with random models and no network: exactness on each path, then the cost of a round."""
+"""Check one device, with random models and no network: exactness on each path, then the cost of a round."""
 
 import platform
 import tempfile
@@ -20,12 +20,11 @@ def setting(device: torch.device) -> Iterator[tuple[str, str]]:
     """Yield what a bug report has to say of the machine."""
     yield "device", f"{device}: {device_rates.device_name(device)}"
     if device.type == "cuda":
-        properties, cudnn = torch.cuda.get_device_properties(device), torch.backends.cudnn.version()
+        properties = torch.cuda.get_device_properties(device)
+        cudnn = torch.backends.cudnn.version()
         runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}, cuDNN {cudnn}"
-        yield (
-            "",
-            f"{properties.total_memory / 2**30:.0f} GB, capability {properties.major}.{properties.minor}, {runtime}",
-        )
+        capability = f"{properties.major}.{properties.minor}"
+        yield "", f"{properties.total_memory / 2**30:.0f} GB, capability {capability}, {runtime}"
     if device.type != "cpu":
         rates = device_rates.measured(device, with_graphs=False)
         yield "rates", "not measured" if rates is device_rates.TYPICAL else str(rates)
@@ -49,7 +48,7 @@ def run(device: torch.device) -> Iterator[tuple[str, str, str]]:
 
 
 def _paths(device: torch.device) -> dict[str, dict[str, Any]]:
-    """Return the `engine` setting of each. Lengths are fixed here, so no costs are needed."""
+    """Return the `engine` setting of each path to check. Draft lengths are fixed here, so nothing is calibrated."""
     paths: dict[str, dict[str, Any]] = {"eager": {"static": False, "fused": False}, "static": {"static": True}}
     if device.type == "cpu":
         paths["default"] = {}

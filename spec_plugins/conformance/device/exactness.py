@@ -21,28 +21,33 @@ from spec_plugins.stats import Speculation
 
 _SIZES = Sizes(32, 256, 256, 2, 4, 2)  # a head size of 64 takes the attention kernels that real models do
 _PROMPTS = [[5, 9, 14, 5, 9, 30, 7, 5, 9], [3, 11, 3, 11], [8, 2, 21, 4, 17, 8, 2]]
-_NEW_TOKENS, _DRAFT_TOKENS = 16, 4
-_NOISE = 0.05  # of a weight's spread: the draft is then often right, and often wrong
+_NEW_TOKENS = 16
+_DRAFT_TOKENS = 4
+_NOISE = 0.05  # as a share of a weight's standard deviation: the draft is then often right, and often wrong
 
 
 class Bench:
-    """The tiny models of one path."""
+    """The tiny models on which one path (such as eager or static) is compared with plain `generate`."""
 
     def __init__(self, device: torch.device, path: str, engine: dict[str, Any], folder: Path) -> None:
-        self.device, self._path, self._engine, self._folder = device, path, engine, folder
+        self.device = device
+        self._path = path
+        self._engine = engine
+        self._folder = folder
 
     @cached_property
     def _pair(self) -> tuple[Any, Any]:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
-            draft = copy.deepcopy(target := llama(_SIZES, torch.device("cpu"), torch.float32, initializer_range=0.08))
+            target = llama(_SIZES, torch.device("cpu"), torch.float32, initializer_range=0.08)
+            draft = copy.deepcopy(target)
             for weight in draft.parameters():
                 weight += _NOISE * weight.std() * torch.randn_like(weight)
         return target, draft
 
     def models(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
         """Return a new enabled target, and a draft model for it."""
-        target, draft = (copy.deepcopy(each).to(self.device, dtype) for each in self._pair)
+        target, draft = (copy.deepcopy(model).to(self.device, dtype) for model in self._pair)
         return enable(target), draft
 
     def head(self) -> str:
@@ -54,29 +59,32 @@ class Bench:
     def compare(self, target: Any, assistant: dict[str, Any], rows: int = len(_PROMPTS), **settings: Any) -> str:
         """Raise unless the logits agree up to any token that differs, which is then a near-tie. Return the counts."""
         width = max(map(len, _PROMPTS[:rows]))
-        ids = torch.tensor([[0] * (width - len(each)) + each for each in _PROMPTS[:rows]], device=self.device)
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in _PROMPTS[:rows]], device=self.device)
         settings |= {"max_new_tokens": _NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
         outputs = []
-        for each in (False, assistant):
+        for candidate in (False, assistant):
             torch.manual_seed(0)
-            outputs.append(target.generate(ids, attention_mask=(ids != 0).long(), assistant=each, **settings))
-        (expected, plain), (found, ours) = (
-            (torch.stack(x.logits, 1).cpu(), x.sequences[:, width:].cpu()) for x in outputs
+            outputs.append(target.generate(ids, attention_mask=(ids != 0).long(), assistant=candidate, **settings))
+        (plain_logits, plain), (our_logits, ours) = (
+            (torch.stack(output.logits, 1).cpu(), output.sequences[:, width:].cpu()) for output in outputs
         )
         is_rough = target.dtype != torch.float32
         same_so_far = torch.nn.functional.pad((plain == ours).long(), (1, -1), value=1).cumprod(1).bool()
-        if not agree(found[same_so_far], expected[same_so_far], ROUGH_TOLERANCE if is_rough else FLOAT32_TOLERANCE):
+        tolerance = ROUGH_TOLERANCE if is_rough else FLOAT32_TOLERANCE
+        if not agree(our_logits[same_so_far], plain_logits[same_so_far], tolerance):
             raise Failure("its logits are not plain decoding's")
-        if not (plain.equal(ours) or (is_rough and found.argmax(-1).equal(ours))):
+        if not (plain.equal(ours) or (is_rough and our_logits.argmax(-1).equal(ours))):
             raise Failure(f"it gave {ours.tolist()}, and plain decoding {plain.tolist()}")
         return self.counts(outputs[1].speculation) + ("" if plain.equal(ours) else "; parts at a near-tie")
 
     def counts(self, stats: Speculation) -> str:
         """Raise if the call took another path than the one under test, or drafted nothing."""
-        for part in stats.paths.keys() & {"target", "draft"} if self._path != "default" else ():
-            is_head = self._path == "eager" and stats.paths[part] == "static"  # a head has no other shapes there
-            if stats.paths[part] != self._path and not is_head:
-                raise Failure(f"the {part} took the path {stats.paths[part]!r}: {stats.reasons.get(part)}")
+        if self._path != "default":
+            for part in stats.paths.keys() & {"target", "draft"}:
+                # A head runs with static shapes even on the eager path.
+                is_head = self._path == "eager" and stats.paths[part] == "static"
+                if stats.paths[part] != self._path and not is_head:
+                    raise Failure(f"the {part} took the path {stats.paths[part]!r}: {stats.reasons.get(part)}")
         if not stats.drafted:
             raise Failure(f"nothing was drafted: {stats.reasons}")
         return f"{stats.accepted} of {stats.drafted} accepted"
@@ -121,7 +129,8 @@ def sampling(bench: Bench) -> str:
     target, draft = (tiny_model(distribution.VOCAB_SIZE, noisy).to(bench.device) for noisy in (False, True))
     assistant = bench.assistant(drafter=Branching(draft), draft_tokens=4)
     torch.manual_seed(0)
-    if (p := distribution.p_value(enable(target), assistant, 20, 50, temperature=1.5)) < distribution.SIGNIFICANCE:
+    p = distribution.p_value(enable(target), assistant, 20, 50, temperature=1.5)
+    if p < distribution.SIGNIFICANCE:
         raise Failure(f"1000 samples do not have the target's distribution (p={p:.1g})")
     return f"1000 samples, p={p:.2f}"
 

@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
 
 
 def llama(sizes: Sizes, device: torch.device, dtype: torch.dtype, **settings: Any) -> Any:
-    """It has no EOS. Its weights come from the device's generator."""
+    """Return a random Llama with no EOS. Its weights come from the device's generator."""
     special = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
     with device:
         return AutoModelForCausalLM.from_config(LlamaConfig(**sizes._asdict() | special | settings), dtype=dtype).eval()
@@ -30,13 +30,14 @@ def llama(sizes: Sizes, device: torch.device, dtype: torch.dtype, **settings: An
 def save_head(target: Sizes, dtype: torch.dtype, folder: Path) -> str:
     """Save a head of one layer as wide as the target's, in the original layout, and return its folder."""
     vocab, width, inner, depth, heads, key_heads = target
-    draft_vocab, keys = min(vocab, _HEAD_VOCAB), width // heads * key_heads
+    draft_vocab = min(vocab, _HEAD_VOCAB)
+    kv_width = width // heads * key_heads
     layer = {
         "self_attn.q_proj": (width, 2 * width),
         "self_attn.o_proj": (width, width),
         "mlp.down_proj": (width, inner),
     }
-    layer |= dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (keys, 2 * width))
+    layer |= dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (kv_width, 2 * width))
     layer |= dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (inner, width))
     matrices = {"fc": (width, 3 * width), "embed_tokens": (vocab, width), "lm_head": (draft_vocab, width)}
     matrices |= {f"midlayer.{name}": shape for name, shape in layer.items()}

@@ -20,20 +20,26 @@ DRAFTERS = ("a head", "a draft model")
 _LARGE = Sizes(128256, 2048, 8192, 16, 32, 8), Sizes(128256, 512, 2048, 4, 8, 2)  # a target and its draft model
 _SMALL = Sizes(32000, 768, 3072, 8, 12, 4), Sizes(32000, 256, 1024, 2, 4, 2)
 _MEMORY_FOR_LARGE = 6 << 30
-_PROMPT_LENGTH, _SHORT, _LONG, _REPEATS, _DRAFT_TOKENS = 64, 8, 24, 2, 4
+_PROMPT_LENGTH = 64
+_SHORT = 8  # new tokens of the short call
+_LONG = 24  # new tokens of the long call
+_REPEATS = 2
+_DRAFT_TOKENS = 4
 
 
 class _Step(NamedTuple):
     seconds: float
-    waits: float  # of the host for the device; only CUDA counts them
+    waits: float  # how often the host synchronizes with the device; only CUDA counts this
 
 
 class Timer:
     def __init__(self, device: torch.device, folder: Path) -> None:
-        self._device, self._folder, self._dtype = device, folder, sixteen_bit_dtype(device)
+        self._device = device
+        self._folder = folder
+        self._dtype = sixteen_bit_dtype(device)
         is_large = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] >= _MEMORY_FOR_LARGE
         self._sizes = _LARGE if is_large else _SMALL
-        self._own_steps: dict[str, _Step] = {}  # with no draft, by the `engine` setting
+        self._own_steps: dict[str, _Step] = {}  # this package's step with no draft, by the `engine` setting
 
     def describe(self) -> str:
         sizes = f"{self._target.num_parameters() / 1e6:,.0f}M and {self._drafters[1].num_parameters() / 1e6:,.0f}M"
@@ -45,7 +51,8 @@ class Timer:
             self._own_steps[str(engine)] = self._step({"draft_tokens": 0, "engine": engine})
         model = self._drafters[DRAFTERS.index(drafter)]
         seconds, waits = self._step({"model": model, "draft_tokens": _DRAFT_TOKENS, "engine": engine})
-        plain, own = (seconds / each.seconds for each in (self._plain, self._own_steps[str(engine)]))
+        plain = seconds / self._plain.seconds
+        own = seconds / self._own_steps[str(engine)].seconds
         counted = f", {waits:.1f} waits" if self._device.type == "cuda" else ""
         return f"{seconds * 1e3:.2f} ms: {plain:.2f} plain steps, {own:.2f} steps of this path{counted}"
 
@@ -74,7 +81,7 @@ class Timer:
                 ).cpu()
                 return time.perf_counter() - start, waits(), runs[0].target_passes if runs else length
 
-        call(_LONG)  # it loads, probes and captures
+        call(_LONG)  # a warm-up, which loads the drafter, probes the target and captures graphs
         short, long = (min(call(length) for _ in range(_REPEATS)) for length in (_SHORT, _LONG))
         seconds, waits, passes = (after - before for before, after in zip(short, long, strict=True))
         return _Step(seconds / passes, waits / passes)
@@ -90,6 +97,6 @@ def counting_waits(device: torch.device) -> Iterator[Callable[[], int]]:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            yield lambda: sum("called a synchronizing" in str(each.message) for each in caught)
+            yield lambda: sum("called a synchronizing" in str(warning.message) for warning in caught)
         finally:
             torch.cuda.set_sync_debug_mode("default")
