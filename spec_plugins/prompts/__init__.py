@@ -41,7 +41,7 @@ def select(prompts: list[Prompt], skip: int, limit: int | None) -> list[Prompt]:
 
 
 def _rows(text: str, path: str | Path) -> Iterable[Row]:
-    """Go by what the text evidently is, and else by the file's suffix."""
+    """Split the text into rows. Its content decides the format where that is evident, and else the file's suffix."""
     suffix = Path(path).suffix.lower()
     if json_rows.is_json(text):
         return json_rows.read(text, path)

@@ -41,12 +41,12 @@ class ControlTokens:
         self._starts = re.compile(starts or "(?!)")
 
     def escaped(self, value: T, markup: str = "") -> T:
-        """Return a text, or JSON with texts, with the names marked. Those in `markup` stay, unless they are special."""
+        """Mark the control tokens' names in a string or a JSON value. A name in `markup` is spared, unless special."""
         kept = {name for name in self._ordinary if name in markup}
 
-        def marked(found: re.Match[str]) -> str:
-            candidates = {found.string[found.start() : found.start() + length] for length in self._lengths}
-            return found[0] + _MARK if (candidates & self._name_set) - kept else found[0]
+        def marked(match: re.Match[str]) -> str:
+            candidates = {match.string[match.start() : match.start() + length] for length in self._lengths}
+            return match[0] + _MARK if (candidates & self._name_set) - kept else match[0]
 
         def walk(part: Any) -> Any:
             if isinstance(part, Mapping):
@@ -69,7 +69,7 @@ class ControlTokens:
         raise ConfigError("The text holds the name of a control token, which this tokenizer cannot keep as text.")
 
     def _control_ids(self, ids: list[int]) -> list[int]:
-        unknown = self._tokenizer.unk_token_id  # a mark may become it
+        unknown = self._tokenizer.unk_token_id  # a mark may be encoded as the unknown token
         return [token for token in ids if token in self.names and token != unknown]
 
     @cached_property
@@ -81,5 +81,5 @@ class ControlTokens:
         description |= {"truncation": None, "padding": None}
         for added in description["added_tokens"]:
             if added["id"] in self.names:
-                added["normalized"] = False  # or it would be looked for after the marks are gone
+                added["normalized"] = False  # or the token would be matched after the marks are gone
         return Tokenizer.from_str(json.dumps(description))

@@ -23,12 +23,15 @@ def is_conversation(items: list[Any]) -> bool:
 
 
 def before_last_answer(turns: list[Any]) -> tuple[Message, ...]:
-    """A conversation that ends with a question is whole. An answer may span several turns, and hold anything."""
+    """Return the messages before the last answer, or all of them if the conversation ends with a question.
+
+    The last answer may span several turns, and its content is not checked.
+    """
     roles = list(map(_role, turns))
-    asked = max((place for place, role in enumerate(roles) if role in ("user", "tool")), default=0)
-    end = roles.index("assistant", asked) if "assistant" in roles[asked:] else len(turns)
+    last_question = max((place for place, role in enumerate(roles) if role in ("user", "tool")), default=0)
+    end = roles.index("assistant", last_question) if "assistant" in roles[last_question:] else len(turns)
     messages = tuple(map(_message, turns[:end], roles))
-    if not any(each.role == "user" and each.content.strip() for each in messages):
+    if not any(message.role == "user" and message.content.strip() for message in messages):
         raise ConfigError("The conversation has no user turn with text.")
     return messages
 

@@ -1,4 +1,4 @@
-"""Name the formats that are not read, so that none is taken for a prompt on each line."""
+"""Recognize and refuse unsupported file formats, so that none is mistaken for text with a prompt on each line."""
 
 import re
 from contextlib import suppress
@@ -55,30 +55,32 @@ _TEXT = (
 
 def refuse_binary(path: str | Path) -> None:
     """Look at the suffix, and then at the first bytes, since a workbook may have been renamed."""
-    if found := _by_suffix(_BINARY, path) or _by_signature(_BINARY, _first_bytes(path).decode("latin-1")):
-        raise found.refusal(path)
+    if file_format := _by_suffix(_BINARY, path) or _by_signature(_BINARY, _first_bytes(path).decode("latin-1")):
+        raise file_format.refusal(path)
 
 
 def refuse_text(text: str, path: str | Path) -> None:
-    if found := _by_suffix(_TEXT, path) or _by_signature((*_BINARY, *_TEXT), text[:_HEAD]):
-        raise found.refusal(path)
+    if file_format := _by_suffix(_TEXT, path) or _by_signature((*_BINARY, *_TEXT), text[:_HEAD]):
+        raise file_format.refusal(path)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ConfigError(f"{path} has a NUL byte on line {line}, so it is binary and not UTF-8 text. {_CONVERT}")
 
 
 def _by_suffix(formats: tuple[_Format, ...], path: str | Path) -> _Format | None:
-    return next((each for each in formats if Path(path).suffix.lower() in each.suffixes.split()), None)
+    suffix = Path(path).suffix.lower()
+    return next((file_format for file_format in formats if suffix in file_format.suffixes.split()), None)
 
 
 def _by_signature(formats: tuple[_Format, ...], head: str) -> _Format | None:
-    return next((each for each in formats if re.match(each.signature, head)), None)
+    return next((file_format for file_format in formats if re.match(file_format.signature, head)), None)
 
 
 def _first_bytes(path: str | Path) -> bytes:
     """Leave a pipe unread, since it gives its bytes once, and leave an unreadable file for `read_text` to explain."""
     with suppress(OSError):
-        if (file := Path(path).expanduser()).is_file():
+        file = Path(path).expanduser()
+        if file.is_file():
             with file.open("rb", buffering=0) as stream:
                 head = stream.read(8)
                 stream.seek(0)  # on macOS, every opening of /dev/stdin shares one offset

@@ -22,7 +22,7 @@ class _Value(NamedTuple):
 
 
 def is_json(text: str) -> bool:
-    """Whether the text is evidently JSON, sound or broken, and not a prompt that begins by quoting some."""
+    """Whether the text is evidently JSON, valid or broken, and not a prompt that begins by quoting some."""
     text = text.lstrip()
     if text.startswith('{"'):
         return True
@@ -31,8 +31,8 @@ def is_json(text: str) -> bool:
     try:
         _, end = _decode(text)
     except json.JSONDecodeError as error:
-        first, _, others = text.rstrip().partition("\n")
-        return error.lineno > 1 or not others or first.rstrip().endswith(("]", "}"))
+        first_line, _, later_lines = text.rstrip().partition("\n")
+        return error.lineno > 1 or not later_lines or first_line.rstrip().endswith(("]", "}"))
     except (RecursionError, ValueError):
         return True
     rest = text[end:].lstrip()
@@ -42,9 +42,12 @@ def is_json(text: str) -> bool:
 def read(text: str, path: str | Path) -> Iterator[Row]:
     values = list(_values(text, path))
     is_array = len(values) == 1 and isinstance(values[0].value, list) and not is_conversation(values[0].value)
-    line, counted = 1, 0
-    for number, (value, start) in enumerate(_items(text, values[0].start) if is_array else values, 1):
-        line, counted = line + text.count("\n", counted, start), start
+    rows = _items(text, values[0].start) if is_array else values
+    line = 1
+    previous_start = 0
+    for number, (value, start) in enumerate(rows, 1):
+        line += text.count("\n", previous_start, start)
+        previous_start = start
         yield Row(value, line, number if is_array else None)
 
 
@@ -60,7 +63,7 @@ def _values(text: str, path: str | Path) -> Iterator[_Value]:
 
 
 def _items(text: str, bracket: int) -> Iterator[_Value]:
-    """Decode the items of a sound array one by one, since `json` does not say where each starts."""
+    """Decode the items of a valid array one by one, since `json` does not say where each starts."""
     end = bracket + 1
     while (token := _ITEM.search(text, end)) and token.group() != "]":
         value, end = _decode(text, token.start())

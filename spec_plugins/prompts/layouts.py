@@ -92,7 +92,7 @@ def _history(pairs: Any) -> list[dict[str, Any]]:
 
 
 def _text(fields: dict[str, Any], key: str) -> str:
-    """Empty for a field that is missing or blank."""
+    """Return the text of a field, or "" if the field is missing or blank."""
     value = fields.get(key)
     if value is not None and not isinstance(value, str):
         raise ConfigError(f"Expected text in {key!r}, and found {excerpt(value)}.")

@@ -14,7 +14,7 @@ Content = str | tuple[Message, ...]
 
 @dataclass(frozen=True)
 class Prompt:
-    """One user turn. A plan's digest covers this class's repr, so a new field would strand every saved run."""
+    """One user turn. A plan's digest covers this class's repr, so after a new field no saved run could resume."""
 
     text: str
     task: str
@@ -27,7 +27,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Conversation(Prompt):
-    """Several turns, whose `text` is theirs joined."""
+    """Several turns, whose `text` is the messages' contents joined."""
 
     messages: tuple[Message, ...]
 
@@ -38,4 +38,6 @@ class Conversation(Prompt):
 
 def joined(content: Content) -> str:
     """The text without its roles, for a model that has no chat template."""
-    return content if isinstance(content, str) else "\n\n".join(each.content for each in content if each.content)
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(message.content for message in content if message.content)

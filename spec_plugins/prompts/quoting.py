@@ -12,5 +12,5 @@ def excerpt(value: object) -> str:
 
 
 def listing(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES} more" if len(names) > _NAMES else ""
-    return ", ".join(map(excerpt, names[:_NAMES])) + more
+    rest = f" and {len(names) - _NAMES} more" if len(names) > _NAMES else ""
+    return ", ".join(map(excerpt, names[:_NAMES])) + rest

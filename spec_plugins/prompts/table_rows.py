@@ -15,7 +15,7 @@ from spec_plugins.prompts.quoting import excerpt, listing
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # ASCII's unit separator, which no prompt holds
-_TOP = 30  # rows, among which the header must be
+_TOP = 30  # how many rows are searched for the header
 _SEP_LINE = re.compile(r'"?sep=([,;:|\t])"?[,;\t ]*\n', re.IGNORECASE)  # Excel's way to declare the delimiter
 _CELL_BREAK = re.compile(r"\t|[,;|](?! |\d{3}\b|$)")  # a delimiter that no sentence or number explains
 _LABEL = re.compile(r"[^\W\d][\w./()-]*(?: [\w./()-]+){0,2}(?<!\.)")  # a few words that are no sentence
@@ -24,7 +24,7 @@ _LABEL = re.compile(r"[^\W\d][\w./()-]*(?: [\w./()-]+){0,2}(?<!\.)")  # a few wo
 @dataclass(frozen=True)
 class _Record:
     cells: list[str]
-    line: int  # the first that it spans
+    line: int  # the first line that the record spans
     last_line: int
     delimiter: str
 
@@ -62,12 +62,14 @@ def is_prose(text: str) -> bool:
 def read(text: str, path: str | Path) -> list[Row]:
     try:
         header = _chosen_header(_tops(text))
-        records = [each for each in _body(text, header) if each.filled and each.names != header.names]
+        records = [record for record in _body(text, header) if record.filled and record.names != header.names]
         _check_widths(records, header)
     except ConfigError as error:
         raise ConfigError(f"{path}, {error}") from error
     names = header.names
-    return [Row(dict(zip_longest(names, map(str.strip, each.cells), fillvalue="")), each.line) for each in records]
+    return [
+        Row(dict(zip_longest(names, map(str.strip, record.cells), fillvalue="")), record.line) for record in records
+    ]
 
 
 def _tops(text: str) -> list[list[_Record]]:
@@ -81,16 +83,17 @@ def _tops(text: str) -> list[list[_Record]]:
 
 
 def _is_grid(top: list[_Record], text: str) -> bool:
-    """A header with a known name and rows that fit it, or with unknown names and rows that all do."""
-    rows = [each for each in top if each.filled]
+    """Whether `top` has a header with a known name and rows that fit it, or unknown names and rows that all fit."""
+    rows = [row for row in top if row.filled]
     if not rows:
         return False
-    first, header = rows[0], _header(top)
+    first = rows[0]
+    header = _header(top)
     has_sentence_comma = f"{first.delimiter} " in text.split("\n", first.line)[first.line - 1]
     if header is None:
-        is_even = len(rows) > 1 and all(len(each.cells) == len(first.cells) for each in rows)
+        is_even = len(rows) > 1 and all(len(row.cells) == len(first.cells) for row in rows)
         return first.is_labels and not has_sentence_comma and is_even
-    fits = [len(each.cells) == len(header.cells) for each in rows if each.line > header.line]
+    fits = [len(row.cells) == len(header.cells) for row in rows if row.line > header.line]
     return (header is first and not has_sentence_comma) or (header.is_labels and 2 * sum(fits) > len(fits))
 
 
@@ -111,18 +114,19 @@ def _is_under_header(row: _Record, above: _Record) -> bool:
 
 
 def _chosen_header(tops: list[list[_Record]]) -> _Record:
-    headers = [header for top in tops if (header := _header(top))]
+    headers = [header for header in map(_header, tops) if header]
     if not headers:
         raise _no_prompt_column([row for top in tops for row in top])
-    header = min(headers, key=lambda each: (each.line, -len(each.cells)))
-    if twice := [name for name in COLUMNS if header.names.count(name) > 1]:
-        raise ConfigError(f"line {header.line}: Two columns are named {excerpt(twice[0])}. Rename one.")
+    header = min(headers, key=lambda row: (row.line, -len(row.cells)))
+    if repeated := [name for name in COLUMNS if header.names.count(name) > 1]:
+        raise ConfigError(f"line {header.line}: Two columns are named {excerpt(repeated[0])}. Rename one.")
     return header
 
 
 def _no_prompt_column(rows: list[_Record]) -> ConfigError:
-    found = min(rows, key=lambda row: (not row.is_labels, not row.filled, row.line, -len(row.filled)), default=None)
-    line, columns = (found.line, found.filled) if found else (1, [])
+    header = min(rows, key=lambda row: (not row.is_labels, not row.filled, row.line, -len(row.filled)), default=None)
+    line = header.line if header else 1
+    columns = header.filled if header else []
     return ConfigError(
         f"line {line}: No column holds the prompts. Found {listing(columns) or 'none'}. "
         f"In a header row, name that column one of {listing(PROMPT_COLUMNS)}. "
@@ -140,7 +144,7 @@ def _body(text: str, header: _Record) -> list[_Record]:
 def _check_widths(records: list[_Record], header: _Record) -> None:
     """Refuse a row that an unquoted delimiter has split. Allow for a delimiter at the end of every row."""
     named = max(place for place, name in enumerate(header.names, 1) if name)
-    width = max(len(header.cells), min((len(each.cells) for each in records), default=0))
+    width = max(len(header.cells), min((len(record.cells) for record in records), default=0))
     for record in records:
         if len(record.cells) > width or any(record.names[named:]):
             raise ConfigError(
@@ -151,7 +155,8 @@ def _check_widths(records: list[_Record], header: _Record) -> None:
 
 def _records(text: str, delimiter: str, skip: int, strict: bool) -> Iterator[_Record]:
     lines = islice(io.StringIO(text), skip, None)
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), skip + 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = skip + 1
     try:
         for cells in reader:
             yield _Record(cells, line, skip + reader.line_num, delimiter)
@@ -165,7 +170,7 @@ def _records(text: str, delimiter: str, skip: int, strict: bool) -> Iterator[_Re
 
 @contextmanager
 def _any_cell_size(text: str) -> Iterator[None]:
-    """Lift the limit of `csv`, which is the whole process's, and put it back."""
+    """Lift `csv`'s limit on a cell's size, and restore it afterwards, since the whole process shares it."""
     limit = csv.field_size_limit(len(text) + 1)
     try:
         yield

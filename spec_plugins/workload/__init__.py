@@ -32,7 +32,7 @@ class Workload:
     settings: dict[str, Any]  # keywords of `generate`
 
     def load(self, whole: bool = False) -> tuple[Any, Any]:
-        """The enabled model and its tokenizer. Under torchrun it is sharded, unless each process wants it `whole`."""
+        """The enabled model and its tokenizer. Under torchrun the model is sharded, unless `whole` is set."""
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         model = self.placement.load_whole(self.model) if whole else self.placement.load(self.model)
@@ -43,7 +43,8 @@ class Workload:
     def arguments(self, model: Any, tokenizer: Any, prompts: Sequence[Content]) -> dict[str, Any]:
         """The keywords of `generate` for a batch of `prompts`, with the length cut to what the context holds."""
         rows = [self.encode(tokenizer, prompt) for prompt in prompts]
-        length, context = max(map(len, rows)), ModelTraits(model).context_length
+        length = max(map(len, rows))
+        context = ModelTraits(model).context_length
         remaining = context - (1 if model.config.is_encoder_decoder else length)
         if length > context or remaining < 1:
             raise ConfigError(f"The prompt has {length} tokens, and the context of {self.model} holds {context}.")
@@ -83,7 +84,10 @@ class Workload:
         return torch.tensor(ids)
 
     def _apply_template(self, tokenizer: Any, messages: Sequence[Message]) -> list[int]:
-        """A control token's name stays text. Instructions and earlier answers may hold tags that are not special."""
+        """Return the ids of `messages` in the chat template. A control token's name in a message stays text.
+
+        System and assistant messages may still hold those of the template's tags that are not special tokens.
+        """
         control_tokens = _control_tokens(tokenizer)
         conversation = []
         for role, content in messages:

@@ -23,12 +23,10 @@ _BITSANDBYTES: dict[str | None, dict[str, Any]] = {
 
 
 def processes() -> int:
-    """How many torchrun has started."""
-    return (
-        int(os.environ["WORLD_SIZE"])
-        if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched()
-        else 1
-    )
+    """How many processes torchrun has started, or 1 without torchrun."""
+    if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
+        return int(os.environ["WORLD_SIZE"])
+    return 1
 
 
 def is_first_process() -> bool:
@@ -43,8 +41,8 @@ def usable_device(device: str) -> str:
     return device
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """LLM.int8 says in every layer of every pass that it casts its input to float16."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop LLM.int8's notice that it casts its input to float16, which comes in every layer of every pass."""
     return "inputs will be cast" not in record.getMessage()
 
 
@@ -66,12 +64,13 @@ class Placement:
 
     def load_whole(self, name: str) -> Any:
         """Load the model into this process alone, whatever launched it."""
-        device, options = self._device(), {}
+        device = self._device()
+        options = {}
         if self.quantize in _BITSANDBYTES:
             require(f"--quantize {self.quantize}", "bitsandbytes", "accelerate")
             options["quantization_config"] = transformers.BitsAndBytesConfig(**_BITSANDBYTES[self.quantize])
             options["device_map"] = device
-            logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+            logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_worth_logging)
         if self.disk_layers or device == "auto":
             require("--disk-layers" if self.disk_layers else "--device auto", "accelerate")
             if self.quantize == "int8" or (self.disk_layers and (self.quantize or device == "auto")):
@@ -81,7 +80,8 @@ class Placement:
             options["offload_folder"] = folder.name
             options["device_map"] = self._device_map(name, device) if self.disk_layers else device
         model = load_model(name, dtype=self.dtype, **options)
-        model = model if options else model.to(device)
+        if not options:
+            model = model.to(device)
         return quantize(model) if self.quantize == "int8" else model
 
     def _sharded(self, name: str) -> Any:
@@ -100,13 +100,17 @@ class Placement:
     def _device_map(self, name: str, device: str) -> dict[str, str]:
         """The last `disk_layers` of the decoder on disk, and all else on `device`."""
         model = load_skeleton(name)
-        stepped = set(ModelTraits(model).decoder_modules)
-        lists = {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and m in stepped}
-        path = max(lists, key=lambda each: sum(map(torch.numel, lists[each].parameters())))
+        decoder_modules = set(ModelTraits(model).decoder_modules)
+        lists = {
+            path: module
+            for path, module in model.named_modules()
+            if isinstance(module, torch.nn.ModuleList) and module in decoder_modules
+        }
+        path = max(lists, key=lambda list_path: sum(map(torch.numel, lists[list_path].parameters())))
         count = len(lists[path])
         if self.disk_layers > count:
             raise ConfigError(f"--disk-layers is {self.disk_layers}, and {name} has {count} layers.")
         tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
-        others = (key.rpartition(".")[0] or key for key, _ in tensors if not key.startswith(f"{path}."))
+        outside_layers = (key.rpartition(".")[0] or key for key, _ in tensors if not key.startswith(f"{path}."))
         layers = {f"{path}.{i}": "disk" if i >= count - self.disk_layers else device for i in range(count)}
-        return dict.fromkeys(others, device) | layers
+        return dict.fromkeys(outside_layers, device) | layers
