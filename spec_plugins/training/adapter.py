@@ -22,7 +22,10 @@ _VOCAB_SLACK = 0.01  # a fine-tuned target may have renamed a few spare tokens
 
 
 class AdapterStudent(Student):
-    answering_share, learning_rate, weight_decay, max_epochs = 0.45, 1e-3, 0.0, 3
+    answering_share = 0.45
+    learning_rate = 1e-3
+    weight_decay = 0.0
+    max_epochs = 3
 
     def __init__(self, name: str, target: Any, tokenizer: Any, device: torch.device) -> None:
         super().__init__()
@@ -30,7 +33,8 @@ class AdapterStudent(Student):
         draft = load_model(absolute(name), dtype=torch.bfloat16 if has_bfloat16_units(device) else torch.float32)
         if problem := _mismatch(draft, target, tokenizer):
             raise ConfigError(f"Cannot train an adapter for {name!r}: {problem}.")
-        self.context_length, self._has_encoder = ModelTraits(draft).context_length, draft.config.is_encoder_decoder
+        self.context_length = ModelTraits(draft).context_length
+        self._has_encoder = draft.config.is_encoder_decoder
         config = peft.LoraConfig(
             task_type="SEQ_2_SEQ_LM" if self._has_encoder else "CAUSAL_LM",
             r=RANK,
@@ -39,34 +43,39 @@ class AdapterStudent(Student):
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in draft.modules()),
         )
         try:
-            self.draft = peft.get_peft_model(draft.to(device), config).eval()  # it is to draft without dropout
+            self.draft = peft.get_peft_model(draft.to(device), config).eval()  # no dropout, as when it drafts
         except ValueError as error:
             raise ConfigError(f"peft cannot adapt {name!r} ({describe(error)}). Train a --head.") from error
 
     def forward(self, examples: Sequence[Example], temperature: float) -> Tensor:
-        vocab_size, output = self.draft.get_input_embeddings().num_embeddings, self.draft.get_output_embeddings()
+        vocab_size = self.draft.get_input_embeddings().num_embeddings
+        output = self.draft.get_output_embeddings()
 
         def padded(rows: list[Tensor]) -> Tensor:
             return pad_sequence(rows, batch_first=True).clamp(max=vocab_size - 1)
 
-        inputs = {"input_ids": padded([each.tokens for each in examples])}  # no token sees the padding on its right
+        # A causal decoder needs no mask here: no token attends to the padding on its right.
+        inputs = {"input_ids": padded([example.tokens for example in examples])}
         if self._has_encoder:
             inputs = {
-                "input_ids": padded([each.source for each in examples]),
-                "attention_mask": padded([torch.ones_like(each.source) for each in examples]),
+                "input_ids": padded([example.source for example in examples]),
+                "attention_mask": padded([torch.ones_like(example.source) for example in examples]),
                 "decoder_input_ids": inputs["input_ids"],
             }
-        spans = [torch.arange(len(each.tokens)) >= len(each.tokens) - len(each.top_ids) for each in examples]
+        spans = [
+            torch.arange(len(example.tokens)) >= len(example.tokens) - len(example.top_ids) for example in examples
+        ]
         is_labelled = pad_sequence(spans, batch_first=True)
-        # The output layer is a large part of a small model, so it reads the labelled positions alone.
+        # The output layer is a large part of a small model, so it runs on the labelled positions alone.
         with output.register_forward_pre_hook(lambda _, args: args[0][is_labelled][None]):
             logits = self.draft(**inputs, use_cache=False).logits[0]
-        ids, target_logits = torch.cat([e.top_ids for e in examples]), torch.cat([e.top_logits for e in examples])
+        ids = torch.cat([example.top_ids for example in examples])
+        target_logits = torch.cat([example.top_logits for example in examples])
         return distillation_loss(logits, ids.where(ids < logits.shape[-1], -1), target_logits, temperature)
 
     def save(self, folder: Path) -> None:
         self.draft.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form, in a folder that is the run's own
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card; the folder is the run's own
 
 
 def _mismatch(draft: Any, target: Any, tokenizer: Any) -> str | None:
@@ -76,7 +85,9 @@ def _mismatch(draft: Any, target: Any, tokenizer: Any) -> str | None:
         return "it is saved quantized, so an adapter could not be merged into it"
     if draft.config.is_encoder_decoder != target.config.is_encoder_decoder:
         return "only one of it and the target has an encoder"
-    ours, theirs = load_tokenizer(draft.name_or_path).get_vocab(), tokenizer.get_vocab()
-    if len(ours.items() & theirs.items()) < (1 - _VOCAB_SLACK) * max(len(ours), len(theirs)):
+    draft_vocab = load_tokenizer(draft.name_or_path).get_vocab()
+    target_vocab = tokenizer.get_vocab()
+    num_shared = len(draft_vocab.items() & target_vocab.items())
+    if num_shared < (1 - _VOCAB_SLACK) * max(len(draft_vocab), len(target_vocab)):
         return "it has another tokenizer than the target, so it cannot learn the target's logits. Train a --head"
     return None

@@ -12,7 +12,9 @@ from spec_plugins.workload.placement import is_first_process
 
 class Budget:
     def __init__(self, seconds: float, folder: RunFolder) -> None:
-        self.total, self._folder, self._start = seconds, folder, time.monotonic() - folder.state.seconds
+        self.total = seconds
+        self._folder = folder
+        self._start = time.monotonic() - folder.state.seconds
         self._bar = tqdm(disable=True)
 
     @property

@@ -27,31 +27,36 @@ from spec_plugins.workload.placement import processes
 MEASURING_SHARE = 0.07  # of the budget, before training and again after it
 MAX_ANSWERS = 8  # to each prompt
 VARIED = {"do_sample": True, "temperature": 0.7, "top_k": examples.TOP_K}  # for a greedy run's answers after the first
-GREEDY_TEMPERATURE = 0.5  # of the labels, where only the likeliest token will be accepted
+GREEDY_TEMPERATURE = 0.5  # for the labels of a greedy run, which accepts only the likeliest token
 
 
 class Distillation:
     def __init__(self, job: Job, folder: RunFolder, seconds: float, batch_size: int | None) -> None:
-        self._job, self._folder, self._budget = job, folder, Budget(seconds, folder)
+        self._job = job
+        self._folder = folder
+        self._budget = Budget(seconds, folder)
         self._training, self._held_out = job.split()
         placement = job.workload.placement
-        self._accelerator = accelerator = Accelerator(
+        self._accelerator = Accelerator(
             cpu=placement.device == "cpu" or not torch.cuda.is_available(),
             mixed_precision="no",  # the trainer chooses it by the device
             device_placement=False,
             kwargs_handlers=[
-                InitProcessGroupKwargs(timeout=timedelta(seconds=seconds, hours=1)),  # they answer without meeting
+                # The processes run no collective while the target answers, so one may wait long for another.
+                InitProcessGroupKwargs(timeout=timedelta(seconds=seconds, hours=1)),
                 DistributedDataParallelKwargs(find_unused_parameters=True),
             ],
         )
         if processes() > 1:
-            placement = replace(placement, device=str(accelerator.device).replace("cpu:0", "cpu"))
+            placement = replace(placement, device=str(self._accelerator.device).replace("cpu:0", "cpu"))
         self._target, self._tokenizer = replace(job.workload, placement=placement).load(whole=True)
         self._device = ModelTraits(self._target).input_device
         self._batch_size = batch_size or (16 if self._device.type == "cpu" else 64)
 
     def run(self) -> None:
-        state, is_main, student = self._folder.state, self._accelerator.is_main_process, self._student()
+        state = self._folder.state
+        is_main = self._accelerator.is_main_process
+        student = self._student()
         self._check_prompts(student)
         self._check_models()
         if is_main and state.seconds:
@@ -86,11 +91,13 @@ class Distillation:
         return self._job.workload.batch_arguments(self._target, self._tokenizer, prompts)
 
     def _check_prompts(self, student: Student) -> None:
-        """Refuse a prompt now, and not when its turn comes."""
+        """Refuse an overlong prompt at the start, and not midway through the run."""
         for prompt in self._job.prompts:
             arguments = self._arguments([prompt])
-            length, new = arguments["input_ids"].shape[1], arguments["max_new_tokens"]
-            length = max(length, new) if self._target.config.is_encoder_decoder else length + new
+            prompt_length = arguments["input_ids"].shape[1]
+            new_tokens = arguments["max_new_tokens"]
+            has_encoder = self._target.config.is_encoder_decoder
+            length = max(prompt_length, new_tokens) if has_encoder else prompt_length + new_tokens
             if length > student.context_length:
                 limit = f"the draft's context holds {student.context_length}"
                 raise ConfigError(
@@ -99,19 +106,21 @@ class Distillation:
 
     def _check_models(self) -> None:
         """Refuse to go on from another model's answers, or from an adapter for another draft."""
-        folder, job = self._folder, self._job
-        names = {"model": job.workload.model} | ({"draft": job.draft} if job.draft else {})
-        found = {flag: checkpoints.digest(name) for flag, name in names.items()}
-        changed = [flag for flag in names if folder.checkpoints.get(flag, found[flag]) != found[flag]]
+        folder = self._folder
+        names = {"model": self._job.workload.model}
+        if self._job.draft:
+            names["draft"] = self._job.draft
+        digests = {flag: checkpoints.digest(name) for flag, name in names.items()}
+        changed = [flag for flag in names if folder.checkpoints.get(flag, digests[flag]) != digests[flag]]
         if not folder.checkpoints and not all(examples.is_from(self._target, path) for path in self._saved()[:4]):
             changed = ["model"]  # a run with no digests has only its answers to go by
         if changed:
             cause = f"{names[changed[0]]} has changed since it began"
             raise ConfigError(f"Cannot go on with the run in {folder.path}: {cause}. Give a new --out.")
-        folder.checkpoints = found
+        folder.checkpoints = digests
 
     def _measure(self, assistant: dict[str, Any], prompts: list[Prompt], seconds: float) -> Score:
-        """Decode one prompt at a time, for at most about so many `seconds`."""
+        """Score `assistant` on one prompt at a time. Stop after the prompt during which `seconds` run out."""
         start = self._budget.spent
         with record() as runs:
             for index, prompt in enumerate(prompts):
@@ -123,16 +132,21 @@ class Distillation:
                     break
         if runs[0].paths["target"] == "plain":
             raise UnsupportedError(f"No drafter can serve this target: {runs[0].reasons['target']}.")
-        tokens, passes = sum(run.new_tokens for run in runs), sum(run.target_passes for run in runs)
+        tokens = sum(run.new_tokens for run in runs)
+        passes = sum(run.target_passes for run in runs)
         return Score(len(runs), tokens, passes, self._budget.spent - start)
 
     def _answer(self, student: Student) -> None:
         """Answer each prompt once as the user will, and then again with sampling, while the stage has time."""
-        accelerator, budget, folder, count = self._accelerator, self._budget, self._folder, len(self._training)
+        accelerator = self._accelerator
+        budget = self._budget
+        folder = self._folder
+        count = len(self._training)
         folder.examples.mkdir(0o700, exist_ok=True)
-        reserved = budget.total - budget.spent - budget.left
+        reserved = budget.total - budget.spent - budget.left  # the seconds that one measurement takes
         deadline = reserved + student.answering_share * (budget.total - 2 * reserved)
-        saved, min_free = {int(path.stem) for path in self._saved()}, shutil.disk_usage(folder.path).free / 2
+        saved = {int(path.stem) for path in self._saved()}
+        min_free = shutil.disk_usage(folder.path).free / 2
         accelerator.wait_for_everyone()
         batches = []
         for first in range(0, MAX_ANSWERS * count, count):
@@ -147,14 +161,14 @@ class Distillation:
             if batch[0] >= count and not arguments["do_sample"]:
                 arguments |= VARIED
             torch.manual_seed(self._job.seed + batch[0])
-            for index, example in zip(
-                batch, examples.answer(self._target, arguments, student.target_layers), strict=True
-            ):
+            answers = examples.answer(self._target, arguments, student.target_layers)
+            for index, example in zip(batch, answers, strict=True):
                 example.save(folder.examples / f"{index}.safetensors")
             done += len(batch) * accelerator.num_processes
             budget.save()
         accelerator.wait_for_everyone()
-        folder.state.stage, folder.state.answers = "training", len(self._saved())
+        folder.state.stage = "training"
+        folder.state.answers = len(self._saved())
         budget.save()
 
     def _train(self, student: Student) -> None:
@@ -164,7 +178,8 @@ class Distillation:
                 length, labelled = examples.sizes(path)
             except SafetensorError as error:
                 raise ConfigError(f"Cannot read {path}: {error}. Remove it to go on without it.") from error
-            lengths |= {path: length} if labelled else {}
+            if labelled:
+                lengths[path] = length
         if not lengths:
             raise ConfigError("No answer of the target has more than two tokens, so there is nothing to draft.")
         torch.manual_seed(self._job.seed)

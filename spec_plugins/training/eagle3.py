@@ -19,13 +19,21 @@ from spec_plugins.training.examples import Example, distillation_loss
 from spec_plugins.training.folder import absolute
 from spec_plugins.training.student import Student
 
-MAX_STEPS, STEP_DECAY = 7, 0.8  # of a draft in training, as in the paper
-COVERAGE, MAX_VOCAB = 0.995, 32000  # the head's vocabulary holds this share of the target's probability
-_SAMPLED_EXAMPLES, _MAX_POSITIONS, _BLOCK = 2000, 131072, 64
+# The steps of a draft in training, and the loss weight of each step relative to the one before, as in the paper.
+MAX_STEPS = 7
+STEP_DECAY = 0.8
+COVERAGE = 0.995  # the head's vocabulary holds this share of the target's probability
+MAX_VOCAB = 32000
+_SAMPLED_EXAMPLES = 2000
+_MAX_POSITIONS = 131072
+_BLOCK = 64
 
 
 class Eagle3Student(Student):
-    answering_share, learning_rate, weight_decay, max_epochs = 0.5, 1e-3, 0.1, 12
+    answering_share = 0.5
+    learning_rate = 1e-3
+    weight_decay = 0.1
+    max_epochs = 12
     context_length = sys.maxsize
 
     def __init__(self, target: Any, draft_tokens: int, device: torch.device) -> None:
@@ -37,23 +45,24 @@ class Eagle3Student(Student):
             raise UnsupportedError(
                 f"speculators' layout has no head for an encoder-decoder. Give {traits.name} a --draft."
             )
-        self.baseline, self._target, self._device, self._draft_tokens = (
-            {"draft_tokens": 0},
-            traits,
-            device,
-            draft_tokens,
-        )
+        self.baseline = {"draft_tokens": 0}
+        self._target = traits
+        self._device = device
+        self._draft_tokens = draft_tokens
         depth = traits.config.num_hidden_layers
         self.target_layers = sorted({min(2, depth - 1), depth // 2, max(0, depth - 3)})
 
     @torch.no_grad()
     def prepare(self, examples: Sequence[Path]) -> None:
-        target, device = self._target.model, self._target.input_device
+        target = self._target.model
+        device = self._target.input_device
         embeddings = target.get_input_embeddings()(torch.arange(self._target.config.vocab_size, device=device))
-        (vocab_size, width), (mass, mean_squares) = embeddings.shape, _statistics(examples, len(embeddings))
+        vocab_size, width = embeddings.shape
+        mass, mean_squares = _statistics(examples, vocab_size)
         if mean_squares.shape != (len(self.target_layers) * width,):
             raise UnsupportedError(f"The hidden states of {self._target.name} are not as wide as its embeddings.")
-        self._config, self._vocabulary = self._layer_config(vocab_size, width), _frequent(mass)
+        self._config = self._layer_config(vocab_size, width)
+        self._vocabulary = _frequent(mass)
         output = _output_rows(target, width, self._vocabulary, device)
         tap_scales = (mean_squares + 0.01 * mean_squares.median() + 1e-12).rsqrt()
         self.network = Eagle3Network(self._config, embeddings, output, tap_scales)
@@ -64,16 +73,17 @@ class Eagle3Student(Student):
     def forward(self, examples: Sequence[Example], temperature: float) -> Tensor:
         losses = []
         for step, logits in enumerate(self.network(examples, min(MAX_STEPS, self._draft_tokens))):
-            ids = torch.cat([self.draft_ids[each.top_ids[step:]] for each in examples])
-            target_logits = torch.cat([each.top_logits[step:] for each in examples])
+            ids = torch.cat([self.draft_ids[example.top_ids[step:]] for example in examples])
+            target_logits = torch.cat([example.top_logits[step:] for example in examples])
             losses.append(STEP_DECAY**step * distillation_loss(logits, ids, target_logits, temperature))
         return torch.stack(losses).sum() / sum(STEP_DECAY**step for step in range(len(losses)))
 
     def save(self, folder: Path) -> None:
-        target, tensors = self._target.model, self.network.state_dict()
+        target = self._target.model
+        tensors = self.network.state_dict()
         tensors["fc.weight"] = tensors["fc.weight"] * self.network.tap_scales
         dtype = torch.float32 if target.dtype is torch.float32 else torch.bfloat16
-        tensors = {name: each.to("cpu", dtype).contiguous() for name, each in tensors.items()}
+        tensors = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in tensors.items()}
         if len(self._vocabulary) < len(self.draft_ids):
             tensors |= {"d2t": self._vocabulary - torch.arange(len(self._vocabulary)), "t2d": self.draft_ids.cpu() >= 0}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -116,7 +126,8 @@ class Eagle3Student(Student):
 
 def _statistics(examples: Sequence[Path], vocab_size: int) -> tuple[Tensor, Tensor]:
     """Return the target's probability of each token in its answers, summed, and each tapped channel's mean square."""
-    mass, squares = torch.zeros(vocab_size), []
+    mass = torch.zeros(vocab_size)
+    squares = []
     for example in map(Example.load, examples[:_SAMPLED_EXAMPLES]):
         mass += example.top_ids.flatten().bincount(example.top_logits.softmax(-1).flatten(), vocab_size)
         squares.append(example.taps[-len(example.top_ids) :].float().square().mean(0))
@@ -132,6 +143,7 @@ def _frequent(mass: Tensor) -> Tensor:
 
 def _output_rows(target: Any, width: int, ids: Tensor, device: torch.device) -> Tensor:
     """Return rows of the output layer's matrix. Calling the layer gets past quantization, adapters and offloading."""
-    layer, basis = target.get_output_embeddings(), torch.eye(width, dtype=target.dtype, device=device)
+    layer = target.get_output_embeddings()
+    basis = torch.eye(width, dtype=target.dtype, device=device)
     bias = layer(torch.zeros_like(basis[:1]))
     return torch.cat([(layer(part) - bias)[:, ids] for part in basis.split(256)]).T.contiguous()

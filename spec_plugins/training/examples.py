@@ -1,6 +1,6 @@
 """The target's answers, with the logits and hidden states that it had as it wrote them.
 
-A drafter that never drafts hears them, so they cost no second pass and are what a real drafter will get.
+A drafter that proposes nothing records them, so they cost no second pass and are what a real drafter will get.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.training.folder import write_whole
 
 TOP_K = 32  # of the target's logits at each position
-_ROUNDING = 0.25  # of their spread, by which another device or kernel may move them
+_ROUNDING = 0.25  # another device or kernel may move the logits by this share of their standard deviation
 
 
 class Example(NamedTuple):
@@ -30,10 +30,10 @@ class Example(NamedTuple):
 
     @classmethod
     def load(cls, path: Path, device: torch.device | str = "cpu") -> "Example":
-        return cls(**{name: each.to(device) for name, each in load_file(path).items()})
+        return cls(**{name: tensor.to(device) for name, tensor in load_file(path).items()})
 
     def save(self, path: Path) -> None:
-        tensors = {name: each.cpu().contiguous() for name, each in self._asdict().items()}
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in self._asdict().items()}
         write_whole(path, lambda scratch: save_file(tensors, scratch))
 
 
@@ -86,17 +86,18 @@ class _Row:
     tops: list[Any] = field(default_factory=list)  # what `topk` returned
 
     def example(self, source: Tensor) -> Example:
-        length = self.prompt_length + len(self.tops)  # no drafter hears the last round's logits
-        ids = torch.cat([each.indices for each in self.tops]) if self.tops else torch.zeros(0, TOP_K).long()
-        logits = torch.cat([each.values for each in self.tops]) if self.tops else torch.zeros(0, TOP_K)
+        length = self.prompt_length + len(self.tops)  # a drafter never gets the last round's logits
+        ids = torch.cat([top.indices for top in self.tops]) if self.tops else torch.zeros(0, TOP_K).long()
+        logits = torch.cat([top.values for top in self.tops]) if self.tops else torch.zeros(0, TOP_K)
         taps = torch.cat(self.taps)[:length] if self.taps else torch.zeros(length, 0)
         return Example(torch.tensor(self.tokens[:length]), ids, logits.float(), taps, source)
 
 
 class _Recorder(Drafter, DraftState):
-    """Serves one call."""
+    """A drafter that proposes nothing, and records the target's logits and hidden states over one call."""
 
-    supports_batches = reads_logits = True
+    supports_batches = True
+    reads_logits = True
 
     def __init__(self, layers: Sequence[int]) -> None:
         self.target_layers = layers
@@ -116,7 +117,7 @@ class _Recorder(Drafter, DraftState):
         row = self.rows[features.row]
         row.tokens += features.tokens
         if taps := [features.hidden_states[layer] for layer in self.target_layers]:
-            row.taps.append(torch.cat([each.to(taps[0].device, torch.bfloat16) for each in taps], dim=-1))
+            row.taps.append(torch.cat([tap.to(taps[0].device, torch.bfloat16) for tap in taps], dim=-1))
 
     def learn(self, scored: Scored) -> None:
         self.rows[scored.row].tops.append(scored.logits.topk(min(TOP_K, scored.logits.shape[-1])))

@@ -1,6 +1,6 @@
 """A run's folder: whose it is, how far the run has come, and where its files go.
 
-The drafter lies at the top, as its own tools expect. Everything else is under `distill/`. People publish the folder,
+The drafter's files lie at the top, where loaders look. Everything else is under `distill/`. People publish the folder,
 so a finished one holds no prompt, and no file that someone else put there is ever replaced or removed.
 """
 
@@ -28,7 +28,7 @@ MAX_HELD_OUT = 64
 
 @dataclass(frozen=True)
 class Job:
-    """All that a run which goes on must share with its start."""
+    """The settings of a run, all of which must be the same when it resumes."""
 
     workload: Workload
     draft: str | None  # the model that gets an adapter
@@ -44,7 +44,8 @@ class Job:
         return shuffled[count:], shuffled[:count]
 
     def flags(self) -> dict[str, Any]:
-        workload, text = self.workload, json.dumps([prompt.content for prompt in self.prompts])
+        workload = self.workload
+        text = json.dumps([prompt.content for prompt in self.prompts])
         return {
             "model": absolute(workload.model),
             "draft": self.draft and absolute(self.draft),
@@ -61,7 +62,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Score:
-    prompts: int  # the first so many of those held out
+    prompts: int  # how many of the held-out prompts were measured, from the first on
     new_tokens: int
     target_passes: int
     seconds: float
@@ -87,16 +88,16 @@ class RunFolder:
         self.state = RunState()
         self.checkpoints: dict[str, str | None] = {}  # the digests of the models' files that the run began with
         self._flags = job.flags()
-        own = path / "distill"
-        self.examples = own / "examples"
-        self.checkpoint = own / "checkpoint.pt"
-        self.staged = own / "drafter"  # where the drafter is saved, before its files move to the top
-        self._run = own / "run.json"
-        self._lock = own / "lock"
+        work = path / "distill"
+        self.examples = work / "examples"
+        self.checkpoint = work / "checkpoint.pt"
+        self.staged = work / "drafter"  # where the drafter is saved, before its files move to the top
+        self._run = work / "run.json"
+        self._lock = work / "lock"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder for this run, and read its state. Raises if the folder is another's."""
+        """Hold the folder for this run, and read its state. Raises if it holds another run, or foreign files."""
         try:
             with ExitStack() as stack:
                 if is_first_process():
@@ -118,15 +119,18 @@ class RunFolder:
             saved = json.loads(text)
             if saved["version"] > VERSION:
                 raise ValueError("a later release wrote it")
-            flags, state = dict(saved["flags"]), saved["state"]
+            flags = dict(saved["flags"])
+            state = saved["state"]
             scores = {key: state[key] and Score(**state[key]) for key in ("before", "after")}
             self.state = RunState(**state | scores)
             self.checkpoints = dict(saved.get("checkpoints", {}))
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"Cannot read {self._run}: {error}. Give a new --out.") from error
         for key in self._flags | flags:
-            if (theirs := flags.get(key)) != (ours := self._flags.get(key)):
-                difference = f"--{key.replace('_', '-')} is {theirs!r} there, and {ours!r} here"
+            saved_value = flags.get(key)
+            value = self._flags.get(key)
+            if saved_value != value:
+                difference = f"--{key.replace('_', '-')} is {saved_value!r} there, and {value!r} here"
                 raise ConfigError(f"{self.path} holds another run: {difference}. Give a new --out.")
 
     def save(self) -> None:
@@ -145,7 +149,7 @@ class RunFolder:
             path.rename(self.path / path.name)
 
     def remove_working_files(self) -> None:
-        """The examples hold the prompts' tokens."""
+        """Remove the checkpoint and the examples, which hold the prompts' tokens and must not be published."""
         for path in [*self.examples.glob("[0-9]*.safetensors*"), self.checkpoint, _scratch(self.checkpoint)]:
             path.unlink(missing_ok=True)
         self._run.with_name("held_out.jsonl").unlink(missing_ok=True)  # an earlier release's; see `save_held_out`
@@ -156,14 +160,16 @@ class RunFolder:
     def _check_is_free(self) -> None:
         if self._run.exists() or not self.path.exists():
             return
-        own = self._lock.parent
-        found = [*self.path.iterdir(), *(own.iterdir() if own.is_dir() else ())]
-        if names := sorted(each.name for each in {*found} - {own, self._lock, _scratch(self._run)}):
+        work = self._lock.parent
+        paths = set(self.path.iterdir())
+        if work.is_dir():
+            paths.update(work.iterdir())
+        if names := sorted(path.name for path in paths - {work, self._lock, _scratch(self._run)}):
             raise ConfigError(f"{self.path} holds {names[0]}, and no run of distill. Give a new or empty --out.")
 
 
 def save_held_out(prompts: Sequence[Prompt]) -> Path:
-    """Write them for `bench`: to the cache folder, for their owner alone."""
+    """Write the held-out prompts for `bench`. They go to the cache folder, where only their owner can read them."""
 
     def row(prompt: Prompt) -> dict[str, Any]:
         content = prompt.content
@@ -171,7 +177,7 @@ def save_held_out(prompts: Sequence[Prompt]) -> Path:
 
     text = "".join(json.dumps(row(prompt)) + "\n" for prompt in prompts)
     path = files.cache_folder() / f"held-out-{hashlib.sha256(text.encode()).hexdigest()[:12]}.jsonl"
-    with suppress(OSError):  # the write says why
+    with suppress(OSError):  # `files.write` then reports the cause
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
     files.write(path, text)
     return path
@@ -185,7 +191,8 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 def absolute(name: str) -> str:
     """Return a folder's whole path, or a hub id as it is."""
-    return os.path.realpath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else name
+    folder = os.path.expanduser(name)
+    return os.path.realpath(folder) if os.path.isdir(folder) else name
 
 
 def _scratch(path: Path) -> Path:

@@ -16,7 +16,7 @@ class Student(nn.Module):
     baseline: dict[str, Any]  # the `assistant=` setting that it is to beat
     context_length: int  # the longest example that it can read
 
-    answering_share: float  # of the time that is left for answers and training
+    answering_share: float  # the share of the time for answers and training that goes to the target's answers
     learning_rate: float
     weight_decay: float
     max_epochs: int
@@ -34,7 +34,8 @@ class Student(nn.Module):
 
 
 def has_bfloat16_units(device: torch.device) -> bool:
-    """Without them, bfloat16 products are many times slower than float32 ones."""
+    """Whether the device has bfloat16 hardware. Without it, bfloat16 matmuls are many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and (machine := cpu()) is not None and machine.has_bfloat16_dot
+    machine = cpu() if device.type == "cpu" else None
+    return machine is not None and machine.has_bfloat16_dot

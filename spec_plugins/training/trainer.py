@@ -17,7 +17,9 @@ from spec_plugins.training.folder import RunFolder, write_whole
 from spec_plugins.training.student import Student, has_bfloat16_units
 from spec_plugins.utils.signals import deferred_interrupt
 
-CPU_STEP_TOKENS, GPU_STEP_TOKENS = 768, 4096  # for each process, padding included
+# The tokens of a training step on each process, padding included.
+CPU_STEP_TOKENS = 768
+GPU_STEP_TOKENS = 4096
 WARMUP = 0.03  # of the schedule
 SAVE_SECONDS = 30.0
 # Each step has new lengths, and cuDNN's attention would build a plan for each.
@@ -26,32 +28,41 @@ ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 class Trainer:
     def __init__(self, student: Student, accelerator: Any, folder: RunFolder, budget: Budget) -> None:
-        self._accelerator, self._folder, self._budget, self._student = accelerator, folder, budget, student
-        self._weights = {name: each for name, each in student.named_parameters() if each.requires_grad}
+        self._accelerator = accelerator
+        self._folder = folder
+        self._budget = budget
+        self._student = student
+        self._weights = {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
         weights = list(self._weights.values())
         self._device = weights[0].device
         groups = [
-            {"params": [each for each in weights if each.dim() > 1], "weight_decay": student.weight_decay},
-            {"params": [each for each in weights if each.dim() == 1], "weight_decay": 0.0},
+            {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": student.weight_decay},
+            {"params": [weight for weight in weights if weight.dim() == 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
-        self._progress, self._batches, self._steps = 0.0, 0, 0  # the share of the schedule; batches of all processes
+        self._progress = 0.0  # the share of the schedule that is done
+        self._batches = 0  # over all processes
+        self._steps = 0
         if folder.checkpoint.exists():
             self._restore()
 
     def train(self, lengths: Mapping[Path, int], temperature: float, seed: int) -> None:
         """`lengths` has the tokens of each example. Ctrl-C ends the step, saves, and raises KeyboardInterrupt."""
-        accelerator, budget, model = self._accelerator, self._budget, self._accelerator.prepare(self._student)
+        accelerator = self._accelerator
+        budget = self._budget
+        model = accelerator.prepare(self._student)
         step_tokens = CPU_STEP_TOKENS if self._device.type == "cpu" else GPU_STEP_TOKENS
         max_batches = self._student.max_epochs * len(epoch(lengths, step_tokens, seed))
         stream = (batch for number in count(seed) for batch in epoch(lengths, step_tokens, number))
-        own = islice(stream, self._batches + accelerator.process_index, None, accelerator.num_processes)
+        own_batches = islice(stream, self._batches + accelerator.process_index, None, accelerator.num_processes)
         saved_at = budget.spent
         with deferred_interrupt(terminate=True) as interrupted:
             while self._progress < 1:
-                start, left = budget.spent, budget.left
-                loss = self._step(model, next(own), temperature)
-                self._batches, self._steps = self._batches + accelerator.num_processes, self._steps + 1
+                start = budget.spent
+                left = budget.left
+                loss = self._step(model, next(own_batches), temperature)
+                self._batches += accelerator.num_processes
+                self._steps += 1
                 # The rest of the schedule is spread over the time that is left, so --minutes may change on the way.
                 share, stops = self._agreed((budget.spent - start) / max(left, 1e-9), interrupted.is_set())
                 self._progress = max(self._progress + (1 - self._progress) * share, self._batches / max_batches)
@@ -77,8 +88,8 @@ class Trainer:
 
     def _agreed(self, *values: float) -> list[float]:
         """Return the largest of each value over the processes, which must take the same steps."""
-        own = torch.tensor([values], dtype=torch.float32, device=self._accelerator.device)
-        return self._accelerator.gather(own).amax(0).tolist()
+        own_values = torch.tensor([values], dtype=torch.float32, device=self._accelerator.device)
+        return self._accelerator.gather(own_values).amax(0).tolist()
 
     def _save(self) -> None:
         if self._accelerator.is_main_process:
@@ -102,8 +113,10 @@ class Trainer:
 
 def epoch(lengths: Mapping[Path, int], step_tokens: int, seed: int) -> list[list[Path]]:
     """Return every example once, in shuffled batches of like lengths. Only a lone example exceeds `step_tokens`."""
-    generator, batches, longest = random.Random(seed), list[list[Path]](), 0
-    for path in sorted(lengths, key=lambda each: lengths[each] * generator.uniform(1, 1.1)):
+    generator = random.Random(seed)
+    batches: list[list[Path]] = []
+    longest = 0
+    for path in sorted(lengths, key=lambda path: lengths[path] * generator.uniform(1, 1.1)):
         if not batches or (len(batches[-1]) + 1) * max(longest, lengths[path]) > step_tokens:
             batches.append([])
             longest = 0
