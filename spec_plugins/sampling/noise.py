@@ -18,10 +18,12 @@ class Noise:
     """Serves the requests that plain decoding would sample together. An `index` counts new tokens."""
 
     def __init__(self, batch_size: int, device: torch.device, generator: torch.Generator | None = None) -> None:
-        self._batch_size, self._device, self._generator = batch_size, device, generator
+        self._batch_size = batch_size
+        self._device = device
+        self._generator = generator
         self._drawn: dict[int, Tensor] = {}
         self._next = 0  # the first index that is not drawn yet
-        self._forecast: list[Tensor] = []  # from that index on
+        self._forecast: list[Tensor] = []  # the expected noise from `_next` on
         self._copy = torch.Generator(device)
 
     def drawn(self, index: int, vocab_size: int) -> Tensor:
@@ -34,7 +36,7 @@ class Noise:
         return self._drawn[index]
 
     def expected(self, index: int, vocab_size: int) -> Tensor:
-        """Return what `drawn` will, if nothing else uses the generator until then."""
+        """Return what `drawn` will return, if nothing else uses the generator until then."""
         if index < self._next or self._generator is not None:
             return self.drawn(index, vocab_size)
         if not self._forecast:

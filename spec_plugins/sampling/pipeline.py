@@ -12,11 +12,15 @@ from spec_plugins.utils.transfers import Token, pad_tokens, upload
 
 
 class LogitsPipeline:
-    """One request's. Each method takes the `tokens` after the prompt. Only `process` calls one that may keep state."""
+    """One request's logits processors. Only `process` calls those that may keep state.
+
+    Each method takes the `tokens` after the prompt.
+    """
 
     def __init__(self, processors: Sequence[Any], prompt: Tensor) -> None:
         """`prompt` [1, length] is the start of the `input_ids` that the processors get."""
-        self.device, self.prompt = prompt.device, prompt
+        self.device = prompt.device
+        self.prompt = prompt
         self._processors = processors
         self.stateless = list(filter(is_stateless, processors))
         self.is_stateless = len(self.stateless) == len(processors)
@@ -50,14 +54,19 @@ class BatchPipeline:
 
     def __init__(self, pipelines: Sequence[LogitsPipeline], outputs: Sequence[Sequence[Token]]) -> None:
         """`outputs` are the tokens after each request's prompt."""
-        self._pipelines, self._outputs, self._device = pipelines, outputs, pipelines[0].device
+        self._pipelines = pipelines
+        self._outputs = outputs
+        self._device = pipelines[0].device
 
     def process(
         self, owners: Sequence[int], drafts: Sequence[Sequence[Token]], logits: Tensor, for_draft: bool = False
     ) -> Tensor:
         """Return the scores for `logits` [positions, vocab]. Each follows its owner's output, and then its draft."""
-        processors, prompt = self._pipelines[0].stateless, self._pipelines[0].prompt
-        num_reading = max((index + 1 for index, each in enumerate(processors) if not ignores_ids(each)), default=0)
+        processors = self._pipelines[0].stateless
+        prompt = self._pipelines[0].prompt
+        num_reading = max(
+            (index + 1 for index, processor in enumerate(processors) if not ignores_ids(processor)), default=0
+        )
         texts: list[Tensor] = []
         for index, processor in enumerate(processors[:num_reading]):
             if ignores_ids(processor):
@@ -81,8 +90,8 @@ class BatchPipeline:
 
     @cached_property
     def _padded_ids(self) -> Tensor:
-        """Those as [requests, longest], each padded with its last token."""
-        lengths = [each.shape[1] for each in self._ids]
+        """`_ids` as [requests, longest], each row padded with its last token."""
+        lengths = [ids.shape[1] for ids in self._ids]
         firsts, lasts = upload([[sum(lengths[:row]) for row in range(len(lengths))], lengths], self._device)[..., None]
         columns = torch.arange(max(lengths), device=self._device).minimum(lasts - 1)
         return torch.cat(self._ids, dim=1)[0, firsts + columns]

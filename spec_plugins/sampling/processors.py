@@ -10,7 +10,7 @@ T = TypeVar("T")
 _MARK = "_spec_plugins_stateless"
 
 _SHORTLIST = 1024  # tokens
-# transformers' own that look at the scores alone, and not at which token has which.
+# transformers' processors that look only at the values of the scores, and not at which token has which score.
 _BY_VALUE = {
     "EpsilonLogitsWarper",
     "EtaLogitsWarper",
@@ -22,9 +22,9 @@ _BY_VALUE = {
     "TopPLogitsWarper",
     "TypicalLogitsWarper",
 }
-# Those that do not look at the text at all, so that one call serves every position of a block.
+# Processors that do not look at `input_ids` at all, so that one call serves every position of a block.
 _IGNORE_IDS = _BY_VALUE | {"SuppressTokensLogitsProcessor"}
-# transformers' own that keep no state and treat each row by itself. A subclass of one may do otherwise.
+# transformers' processors that keep no state and treat each row by itself. A subclass of one may do otherwise.
 _BUILT_IN = _IGNORE_IDS | {
     "ExponentialDecayLengthPenalty",
     "ForcedBOSTokenLogitsProcessor",
@@ -63,29 +63,29 @@ def ignores_ids(processor: Any) -> bool:
 
 
 def reads_id_set(processor: Any) -> bool:
-    """Return whether it looks only at which tokens occur, so that texts of several lengths can be padded to one."""
+    """Return whether `processor` looks only at which tokens occur, so that its `input_ids` can be padded."""
     is_penalty = _is_among({"RepetitionPenaltyLogitsProcessor"}, processor)
     return is_penalty and processor.prompt_ignore_length is None
 
 
 def settings_of(processor: Any) -> Hashable | None:
-    """Return all that decides what `processor` does, if it is known to lie in plain numbers."""
+    """Return the settings that decide what `processor` does, or None unless they are known to be plain numbers."""
     if not (ignores_ids(processor) or reads_id_set(processor)):
         return None
     values = vars(processor)
-    is_plain = all(isinstance(each, int | float | None) for each in values.values())
+    is_plain = all(isinstance(value, int | float | None) for value in values.values())
     return (type(processor).__name__, *values.items()) if is_plain else None
 
 
 def apply_to_draft(processors: Sequence[Any], ids: Any, scores: Any) -> Any:
-    """Return nearly what `processors` make of `scores` [rows, vocab]. Any recorded distribution does for a draft.
+    """Return nearly what `processors` make of `scores` [rows, vocab]. A draft may use any recorded distribution.
 
     Top-p sorts the whole vocabulary, which can take as long as a draft step. Here it sorts the likeliest tokens.
     """
     for index, processor in enumerate(processors):
         rest = processors[index:]
         sorts = _is_among({"TopPLogitsWarper"}, processor) and scores.shape[-1] > _SHORTLIST
-        if sorts and all(_is_among(_BY_VALUE, each) for each in rest):
+        if sorts and all(_is_among(_BY_VALUE, later) for later in rest):
             top = scores.topk(_SHORTLIST, sorted=False)
             kept = apply_to_draft(rest, ids, top.values)
             return scores.new_full(scores.shape, -math.inf).scatter_(-1, top.indices, kept)

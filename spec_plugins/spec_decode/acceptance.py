@@ -12,11 +12,12 @@ def log_odds(probability: float, against: float) -> float:
 
 
 class AcceptanceEstimator:
-    """For one kind of token from one drafter: the log odds of acceptance are the drafter's own, plus a learnt bias."""
+    """Estimates one kind of token from one drafter. Its log odds of acceptance are the drafter's plus a learnt bias."""
 
     def __init__(self, drafter: str, expected: float, bias: float) -> None:
         """`expected` is the prior probability of a token that comes with no confidence."""
-        self.drafter, self._bias = drafter, bias
+        self.drafter = drafter
+        self._bias = bias
         self.default_evidence = log_odds(expected, 1 - expected) - bias
 
     def odds(self, evidence: float) -> float:
@@ -24,7 +25,7 @@ class AcceptanceEstimator:
         return math.exp(min(self._bias + evidence, -math.log(_TINY)))
 
     def update(self, predicted: float, accepted: bool, batch_size: int) -> None:
-        """Take a step of gradient descent on the log loss. A batch takes many in a round, so each is shorter."""
+        """Take a gradient step on the log loss. A batch takes many steps in a round, so its steps are shorter."""
         self._bias += tuning.LEARNING_RATE / math.sqrt(batch_size) * (accepted - predicted)
 
 
@@ -32,7 +33,8 @@ class MovingAverage:
     """An exponential moving average, whose `prior` counts as `weight` observations."""
 
     def __init__(self, prior: float, weight: float) -> None:
-        self.value, self._weight = prior, weight
+        self.value = prior
+        self._weight = weight
 
     def add(self, value: float) -> None:
         self._weight = self._weight * tuning.DECAY + 1

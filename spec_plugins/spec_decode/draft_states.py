@@ -1,4 +1,4 @@
-"""The lifetime of one drafter's states: which state serves which request, and when each hears `on_finish`."""
+"""The lifetime of one drafter's states: which state serves which request, and when it gets `on_finish`."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,29 +16,33 @@ class DraftStates:
     """
 
     def __init__(self, name: str, first: DraftState, start: Callable[[], object]) -> None:
-        self._name, self._start = name, start
+        self._name = name
+        self._start = start
         self._unused: DraftState | None = first
         self._shared: DraftState | None = None  # the batch state that new requests join
-        self._shared_slots: set[int] = set()  # those that it has ever served
+        self._shared_slots: set[int] = set()  # every slot that the shared state has served
         self._serving: dict[Request, DraftState] = {}
 
     def assign(self, request: Request) -> DraftState:
         state = self._shared
         if state is None or (request.slot in self._shared_slots and type(state).on_prefill is DraftState.on_prefill):
             state = self._new_state()
-            self._shared, self._shared_slots = state if state.supports_batches else None, set()
+            self._shared = state if state.supports_batches else None
+            self._shared_slots = set()
         self._shared_slots.add(request.slot)
         self._serving[request] = request.draft_states[self._name] = state
         return state
 
     def release(self, request: Request) -> None:
-        if (state := self._serving.pop(request, None)) is None:
+        state = self._serving.pop(request, None)
+        if state is None:
             return
         del request.draft_states[self._name]
-        if any(each is state for each in self._serving.values()):
+        if any(in_use is state for in_use in self._serving.values()):
             state.on_leave(request.slot)
         else:
-            self._shared = None if state is self._shared else self._shared
+            if state is self._shared:
+                self._shared = None
             state.on_finish()
 
     def close(self) -> None:
@@ -50,7 +54,8 @@ class DraftStates:
                 stack.callback(self.release, request)
 
     def _new_state(self) -> DraftState:
-        state, self._unused = self._start() if self._unused is None else self._unused, None
+        state = self._start() if self._unused is None else self._unused
+        self._unused = None
         if not isinstance(state, DraftState):
             raise PluginError(f"The drafter {self._name!r} must return a DraftState for every row.")
         return state

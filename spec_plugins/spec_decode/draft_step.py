@@ -17,7 +17,7 @@ from spec_plugins.spec_decode.tree import path_probability
 
 @dataclass(frozen=True)
 class DraftContext:
-    """What the steps of one round share."""
+    """The settings that all `DraftStep`s of one round share."""
 
     policy: DraftPolicy
     vocabulary: Vocabulary
@@ -39,14 +39,19 @@ class DraftStep:
         leads: bool = False,
         reader: DrafterSlot | None = None,
     ) -> None:
-        self._context, self._paths, self._max_depths, self._reader = context, paths, max_depths, reader
-        self.drafter, self.vocabulary, self.on_device = drafter, context.vocabulary, context.on_device
-        self.leads = leads and exactness.may_lead(paths)  # only then does it draw at random
+        self._context = context
+        self._paths = paths
+        self._max_depths = max_depths
+        self._reader = reader
+        self.drafter = drafter
+        self.vocabulary = context.vocabulary
+        self.on_device = context.on_device
+        self.leads = leads and exactness.may_lead(paths)  # only a leading drafter draws at random
         self.keeps_greedy_draws = context.policy.verifies_every_draw or context.grouped
         self.num_alternatives = context.policy.num_alternatives if context.allow_branches else 0
-        self.cost = 0.0  # in target steps, with its helpers'
-        self.device_sampler: BatchSampler | None = None  # one whose draws are not in the trees yet
-        self._decisions: dict[int, bool] = {}  # of `wants_more`, by the number of draws; each holds for all requests
+        self.cost = 0.0  # in target steps, including the cost of the drafter's helpers
+        self.device_sampler: BatchSampler | None = None  # set while its draws are not in the trees yet
+        self._decisions: dict[int, bool] = {}  # the answer of `wants_more` for all requests, by the number of draws
         self._samplers = {
             request: DraftSampler(self, request, path, min(context.max_draft_len, max_depths[request] - path[-1].depth))
             for request, path in paths.items()
@@ -59,8 +64,7 @@ class DraftStep:
         proposals = self._ask(asked)
         self.finish_device_draws()
         for request, proposal in proposals.items():
-            sampler, max_tokens = self._samplers[request], asked[request].max_tokens
-            add_proposal(proposal, drafter.proposal_estimator, sampler, max_tokens)
+            add_proposal(proposal, drafter.proposal_estimator, self._samplers[request], asked[request].max_tokens)
         self._count_costs()
         self._samplers = {}  # breaks the cycle through this step, which would hold every `draft_probs`
         return any(drafter.has_proposed(child) for path in self._paths.values() for child in path[-1].children)
@@ -68,32 +72,38 @@ class DraftStep:
     def wants_more(self, sampler: DraftSampler) -> bool:
         num_drawn = len(sampler.drawn)
         if not num_drawn and not (self.drafter.is_free and sampler.must_verify):
-            return True  # the policy chose this drafter for it, or it is free and may be dropped
+            return True  # the policy chose the drafter for this first draw, or the draw is free and may be dropped
         if self._reader is not None:
             return lookahead.is_profitable(self._reader, path_probability(sampler.path[-num_drawn - 1 :]), self.drafter)
         if num_drawn not in self._decisions:
-            paths = {request: each.path for request, each in self._samplers.items()}
-            arguments = num_drawn, max(self._max_depths.values()), sampler.pending_guess is not None
-            self._decisions[num_drawn] = self._context.policy.wants_more(self.drafter, paths, *arguments)
+            paths = {request: peer.path for request, peer in self._samplers.items()}
+            max_depth = max(self._max_depths.values())
+            prepaid = sampler.pending_guess is not None
+            self._decisions[num_drawn] = self._context.policy.wants_more(
+                self.drafter, paths, num_drawn, max_depth, prepaid
+            )
         return self._decisions[num_drawn]
 
     def num_device_draws(self) -> int:
-        """Return how many more tokens to draw, where none can be seen before the last."""
-        paths = {request: each.path for request, each in self._samplers.items()}
-        num_drawn = max(len(each.drawn) for each in self._samplers.values())
-        limit = max(each.max_tokens for each in self._samplers.values())
+        """Return how many more tokens to draw on the device, where the host sees none until the last is drawn."""
+        paths = {request: sampler.path for request, sampler in self._samplers.items()}
+        num_drawn = max(len(sampler.drawn) for sampler in self._samplers.values())
+        limit = max(sampler.max_tokens for sampler in self._samplers.values())
         return self._context.policy.num_draws(self.drafter, paths, num_drawn, limit)
 
     def finish_device_draws(self) -> None:
-        """Put them in the trees, whether or not the drafter asks for that: a draw is binding."""
+        """Put pending device draws in the trees, even if the drafter never calls `finish`: a draw is binding."""
         if self.device_sampler is not None:
             self.device_sampler.finish()
 
     def guess(self, sampler: DraftSampler) -> list[int]:
-        drafter, request, tip = self.drafter, sampler.request, sampler.path[-1]
+        drafter = self.drafter
         if not drafter.helpers:
             return []
-        max_tokens, helper = min(MAX_GUESS, sampler.max_tokens - len(sampler.drawn) - 1), drafter.costly_helper
+        request = sampler.request
+        tip = sampler.path[-1]
+        max_tokens = min(MAX_GUESS, sampler.max_tokens - len(sampler.drawn) - 1)
+        helper = drafter.costly_helper
         if helper is not None and max_tokens > 0 and lookahead.is_profitable(drafter, 1.0, helper):
             max_depths = {request: tip.depth + max_tokens}
             step = DraftStep(self._context, helper, {request: sampler.path}, max_depths, reader=drafter)
@@ -105,7 +115,8 @@ class DraftStep:
 
     def after_draw(self, sampler: DraftSampler) -> None:
         """Have the free helpers propose what follows the draw, unless they have already."""
-        request, tip = sampler.request, sampler.path[-1]
+        request = sampler.request
+        tip = sampler.path[-1]
         if tip.depth >= self._max_depths[request] or tip.token in request.params.stop_tokens:
             return
         for helper in self.drafter.helpers:
@@ -113,7 +124,8 @@ class DraftStep:
                 DraftStep(self._context, helper, {request: sampler.path}, self._max_depths, reader=self.drafter).run()
 
     def _draft_request(self, sampler: DraftSampler) -> DraftRequest:
-        request, ahead = sampler.request, [node.token for node in sampler.path[1:]]
+        request = sampler.request
+        ahead = [node.token for node in sampler.path[1:]]
         is_tree = self._context.allow_branches and self.drafter.declared.supports_trees
         return DraftRequest(
             tokens=request.drafter_ids + ahead if ahead else request.drafter_ids,
@@ -127,17 +139,20 @@ class DraftStep:
         )
 
     def _ask(self, asked: Mapping[Request, DraftRequest]) -> dict[Request, Any]:
-        """A drafter whose model cannot read a block passes from then on. What it has drawn is still verified."""
+        """Once a drafter's forward pass has failed, it proposes nothing more. What it has drawn is still verified."""
         drafter = self.drafter
         drafter.was_asked = True
+        if drafter.failure is not None:
+            return {}
         by_state: dict[int, list[Request]] = {}
-        for request in asked if drafter.failure is None else ():
+        for request in asked:
             by_state.setdefault(id(request.draft_states[drafter.name]), []).append(request)
         proposals: dict[Request, Any] = {}
         try:
             for requests in by_state.values():
-                found = self._propose(requests[0].draft_states[drafter.name], [asked[each] for each in requests])
-                proposals.update(zip(requests, found, strict=True))
+                state = requests[0].draft_states[drafter.name]
+                drafts = self._propose(state, [asked[request] for request in requests])
+                proposals.update(zip(requests, drafts, strict=True))
         except ForwardError as error:
             drafter.failure = str(error)
         return proposals
@@ -151,8 +166,11 @@ class DraftStep:
         return proposals
 
     def _count_costs(self) -> None:
-        drafter, declared, samplers = self.drafter, self.drafter.declared, self._samplers.values()
-        steps, tokens = max(each.num_steps for each in samplers), max(len(each.drawn) for each in samplers)
+        drafter = self.drafter
+        declared = drafter.declared
+        samplers = self._samplers.values()
+        steps = max(sampler.num_steps for sampler in samplers)
+        tokens = max(len(sampler.drawn) for sampler in samplers)
         if tokens or not drafter.is_free:
             drafter.idle_rounds = 0
         if drafter.is_free:

@@ -11,13 +11,14 @@ from spec_plugins.spec_decode.acceptance import AcceptanceEstimator, MovingAvera
 from spec_plugins.spec_decode.draft_states import DraftStates
 from spec_plugins.spec_decode.tree import Node
 
-MAX_GUESS = 15  # tokens that one step may read beside its own
+MAX_GUESS = 15  # guessed tokens that a drafter's forward pass may read in addition to its own
 
 
 class DrafterSlot:
     def __init__(self, name: str, first_state: DraftState, start: Callable[[], object]) -> None:
-        """`start` makes a further state."""
-        self.name, self.states = name, DraftStates(name, first_state, start)
+        """`start` makes another state of the same drafter."""
+        self.name = name
+        self.states = DraftStates(name, first_state, start)
         self.declared = declared = first_state  # for the flags and costs, which all of a drafter's states share
         layers = declared.target_layers
         if not isinstance(layers, Iterable) or not all(isinstance(layer, Integral) for layer in layers):
@@ -29,11 +30,12 @@ class DrafterSlot:
         self.failure: str | None = None  # why it has stopped drafting
         self.idle_rounds = 0
 
-        expected, default = min(max(declared.expected_acceptance, 0.01), 0.99), DraftState.expected_acceptance
+        expected = min(max(declared.expected_acceptance, 0.01), 0.99)
+        default = DraftState.expected_acceptance
         bias = log_odds(expected, 1 - expected) - log_odds(default, 1 - default)
         self.proposal_estimator = AcceptanceEstimator(name, expected, bias)  # for ids that it did not draw
         self.draw_estimator = AcceptanceEstimator(name, expected, bias)
-        # A drafter close to the target is right even where it is unsure, so the runners-up to its draws are not.
+        # A drafter close to the target is right even where it is unsure, so its runners-up are seldom accepted.
         self.alternative_estimator = AcceptanceEstimator(name, expected, -max(bias, 0))
         self.acceptance = MovingAverage(expected, tuning.ACCEPTANCE_PRIOR_WEIGHT)  # of its first choices
         self.step_cost = MovingAverage(declared.cost, tuning.COST_PRIOR_WEIGHT)  # with all that its helpers spend
@@ -45,16 +47,17 @@ class DrafterSlot:
 
     @property
     def costly_helper(self) -> "DrafterSlot | None":
-        return next((each for each in reversed(self.helpers) if not each.is_free), None)
+        return next((helper for helper in reversed(self.helpers) if not helper.is_free), None)
 
     @property
     def token_cost(self) -> float:
-        """The cost of a drafted token: as of late, or as a helper's present acceptance would have it."""
-        if (helper := self.costly_helper) is None:
+        """The cost of a drafted token: the recent average, or with a costly helper an estimate from its acceptance."""
+        helper = self.costly_helper
+        if helper is None:
             return self.step_cost.value / self.tokens_per_step.value
-        each = helper.token_cost + self.declared.guess_cost
+        per_guessed_token = helper.token_cost + self.declared.guess_cost
         yields = accumulate(helper.acceptance.value**count for count in range(MAX_GUESS))
-        return min((self.declared.cost + count * each) / tokens for count, tokens in enumerate(yields))
+        return min((self.declared.cost + count * per_guessed_token) / tokens for count, tokens in enumerate(yields))
 
     def has_proposed(self, node: Node) -> bool:
         return any(estimator.drafter == self.name for estimator in node.evidence)
@@ -62,5 +65,6 @@ class DrafterSlot:
     def update_acceptance(self, node: Node, token: int) -> None:
         """Note that `token` was emitted after `node`."""
         first_choices = {self.draw_estimator, self.proposal_estimator}
-        if firsts := [child for child in node.children if not first_choices.isdisjoint(child.evidence)]:
+        firsts = [child for child in node.children if not first_choices.isdisjoint(child.evidence)]
+        if firsts:
             self.acceptance.add(any(child.token == token for child in firsts))

@@ -18,19 +18,19 @@ def may_lead(paths: Paths) -> bool:
 
 
 def draws_at_random(request: Request) -> bool:
-    """Return whether a leading drafter does. With shared noise, a draw is an argmax and has no `draft_probs`."""
+    """Return whether a leading drafter samples. With shared noise, a draw is an argmax and has no `draft_probs`."""
     return request.params.do_sample and request.noise is None
 
 
 def schedule(trees: Mapping[Request, Tree], rankings: Sequence[Ranking], policy: DraftPolicy, grouped: bool) -> None:
     """Apply rule 2: schedule each tree's draws, and as many of its other nodes as the policy wants."""
-    num_draws = max(each.num_must_verify for each in rankings)
-    probabilities = {request: each.probabilities for request, each in zip(trees, rankings, strict=True)}
+    num_draws = max(ranking.num_must_verify for ranking in rankings)
+    probabilities = {request: ranking.probabilities for request, ranking in zip(trees, rankings, strict=True)}
     draft_len = max(num_draws, policy.draft_len(probabilities, at_least=num_draws))
     if grouped:
         # The round ends with the shortest draft. But another request's draw at the next depth may be why that draft is
         # so short, so those draws are verified too.
-        shortest = min(len(each.nodes) for each in rankings)
+        shortest = min(len(ranking.nodes) for ranking in rankings)
         samples = any(request.params.do_sample for request in trees)
         draft_len = shortest + 1 if num_draws > shortest and samples else min(draft_len, shortest)
     for tree, ranking in zip(trees.values(), rankings, strict=True):

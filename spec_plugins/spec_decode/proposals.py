@@ -14,7 +14,7 @@ from spec_plugins.spec_decode.sampler import DraftSampler
 def add_proposal(proposal: Any, estimator: AcceptanceEstimator, sampler: DraftSampler, max_tokens: int) -> None:
     """Add up to `max_tokens` of `proposal`. Its first tokens must be the `sampler`'s draws, which are in the tree."""
     tokens, confidence, parents = _read(proposal, estimator.drafter, max_tokens)
-    drawn, stop_tokens = sampler.drawn, sampler.request.params.stop_tokens
+    drawn = sampler.drawn
     if tokens[: len(drawn)] != [node.token for node in drawn]:
         return
     claimed: dict[int, float] = defaultdict(float)  # the sum of the children's confidences, by parent
@@ -25,8 +25,9 @@ def add_proposal(proposal: Any, estimator: AcceptanceEstimator, sampler: DraftSa
     for index in range(len(drawn), len(tokens)):
         if parents[index] not in nodes or not sampler.vocabulary.allows(tokens[index]):
             continue
-        above, stated = nodes[parents[index]], confidence[index]
-        if above.depth < max_depth and not (above.depth and above.token in stop_tokens):
+        above = nodes[parents[index]]
+        stated = confidence[index]
+        if above.depth < max_depth and not (above.depth and above.token in sampler.request.params.stop_tokens):
             evidence = estimator.default_evidence if stated is None else log_odds(stated, 1 - claimed[parents[index]])
             nodes[index] = above.add_candidate(tokens[index], estimator, evidence)
 

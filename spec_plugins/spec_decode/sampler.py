@@ -44,12 +44,15 @@ class DraftSampler:
     """Implements `Sampler`. Its other public members are for the core alone."""
 
     def __init__(self, step: "DraftStep", request: Request, path: Sequence[Node], max_tokens: int) -> None:
-        self.request, self.max_tokens, self.vocabulary = request, max_tokens, step.vocabulary
+        self.request = request
+        self.max_tokens = max_tokens
+        self.vocabulary = step.vocabulary
         self.path = list(path)  # from the tree's root to the last draw
         self.drawn: list[Node] = []
         self.pending_guess: list[int] | None = None  # the rest of a guess, while the draws have matched it
         self.num_steps = 0  # the drafter's forward passes: one for each guess, and for each draw that had none
-        self.step, self._drafter = step, step.drafter
+        self.step = step
+        self._drafter = step.drafter
         self.is_random = step.leads and exactness.draws_at_random(request)
         self.must_verify = self.is_random or (step.leads and step.keeps_greedy_draws)
 
@@ -75,17 +78,16 @@ class DraftSampler:
         return list(self.pending_guess)
 
     def draw(self, logits: Tensor) -> int:
-        self.step.finish_device_draws()  # or a drafter could choose their place after seeing them
+        self.step.finish_device_draws()  # or a drafter could choose where they go in the draft after seeing them
         logits = self.vocabulary.sanitize(logits.reshape(-1), self.request.pipeline.device)
         probs = self.request.pipeline.process_draft(self.new_tokens, logits).softmax(-1)
         if self.request.noise:
             probs = shifted_by_noise(probs, self.noise())
         top = probs.topk(min(1 + self.step.num_alternatives, len(probs)))
         drawn = draw_from(probs, self.request) if self.is_random else top.indices[:1]
-        (token,), (prob,), *likeliest = (
-            each.tolist() for each in download(drawn, probs[drawn], top.indices, top.values)
-        )
-        token = self.add_draw(probs, token, prob, *likeliest)
+        on_host = download(drawn, probs[drawn], top.indices, top.values)
+        (token,), (prob,), top_tokens, top_probs = (tensor.tolist() for tensor in on_host)
+        token = self.add_draw(probs, token, prob, top_tokens, top_probs)
         self.step.after_draw(self)
         return token
 
@@ -98,14 +100,14 @@ class DraftSampler:
         return tokens
 
     def noise(self, ahead: int = 0) -> Tensor:
-        """Return the verifier's noise [vocab] for the next draw, or for one so far `ahead` of it."""
+        """Return the verifier's noise [vocab] for the next draw, or for the draw `ahead` positions after it."""
         request = self.request
         assert request.noise is not None
         index = len(request.output_ids) + self.path[-1].depth + ahead
         return request.noise.expected(index, self.vocabulary.size)[request.row]
 
     def add_draw(self, probs: Tensor, token: int, prob: float, top_tokens: list[int], top_probs: list[float]) -> int:
-        """Add a `token` that came from `probs` [vocab], with the likeliest others. Return the token that was added."""
+        """Add a `token` that came from `probs` [vocab], with its runners-up. Return the token that was added."""
         if not top_probs[0] > 0:  # nothing is allowed, so any fixed token will do
             node = self.path[-1].add_candidate(0, self._drafter.draw_estimator, log_odds(0, 1))
         else:
@@ -115,13 +117,14 @@ class DraftSampler:
         return node.token
 
     def _add_with_alternatives(self, token: int, prob: float, top_tokens: list[int], top_probs: list[float]) -> Node:
-        tip, top = self.path[-1], zip(top_tokens, top_probs, strict=True)
-        alternatives = [(other, p) for other, p in top if other != token and p > 0]
+        tip = self.path[-1]
+        top = zip(top_tokens, top_probs, strict=True)
+        alternatives = [(candidate, p) for candidate, p in top if candidate != token and p > 0]
         del alternatives[self.step.num_alternatives :]
         rest = (1 + tuning.TAIL_SHARE) * (1 - prob) - sum(p for _, p in alternatives)
         node = tip.add_candidate(token, self._drafter.draw_estimator, log_odds(prob, rest))
-        for other, p in alternatives:
-            tip.add_candidate(other, self._drafter.alternative_estimator, log_odds(p, rest))
+        for alternative, p in alternatives:
+            tip.add_candidate(alternative, self._drafter.alternative_estimator, log_odds(p, rest))
         return node
 
     def _advance(self, node: Node) -> None:
@@ -130,7 +133,8 @@ class DraftSampler:
         self.path.append(node)
         self.drawn.append(node)
         guess = self.pending_guess
-        self.num_steps += guess is None
+        if guess is None:
+            self.num_steps += 1
         self.pending_guess = guess[1:] if guess and guess[0] == node.token else None
 
 
@@ -141,6 +145,6 @@ def shifted_by_noise(probs: Tensor, noise: Tensor) -> Tensor:
 
 
 def draw_from(probs: Tensor, request: Request) -> Tensor:
-    """Draw a token [..., 1] from each row of `probs`. One that allows nothing holds NaN, and its draw goes unused."""
+    """Draw a token [..., 1] from each row of `probs`. A row that allows nothing is NaN; its draw goes unused."""
     with CAPTURING, request.generator:
         return torch.multinomial(probs.nan_to_num(nan=1), 1)

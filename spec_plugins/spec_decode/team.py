@@ -19,15 +19,17 @@ def start_team(config: AssistantConfig, call: Call, find: Callable[[AssistantCon
     team: list[DrafterSlot] = []
     waiting = [config]
     with ExitStack() as on_error:
-        for _ in range(2 * MAX_MEMBERS):  # a team may hold itself
+        for _ in range(2 * MAX_MEMBERS):  # bounded, because a team may contain itself
             config = waiting.pop(0)
-            drafter, name = find(config), name_of(config.drafter)
+            drafter = find(config)
+            name = name_of(config.drafter)
             started = drafter.start(call)
             if isinstance(started, Team):
                 waiting[:0] = map(_member_config, started.drafters)
             elif isinstance(started, DraftState):
-                namesakes = sum(each.name.partition(" #")[0] == name for each in team)
-                name = f"{name} #{namesakes + 1}" if namesakes else name
+                namesakes = sum(member.name.partition(" #")[0] == name for member in team)
+                if namesakes:
+                    name = f"{name} #{namesakes + 1}"
                 team.append(DrafterSlot(name, started, partial(drafter.start, call)))
                 on_error.callback(team[-1].states.close)
                 if set(team[-1].layers) - {-1} and ModelTraits(call.target).has_residual_streams:

@@ -17,7 +17,8 @@ class Node:
 
     def __init__(self, token: int, parent: "Node | None" = None) -> None:
         self.draft: tuple[int, ...] = () if parent is None else (*parent.draft, token)  # the tokens after the root
-        self.token, self.depth = token, len(self.draft)
+        self.token = token
+        self.depth = len(self.draft)
         self.children: list[Node] = []
         self.must_verify: Node | None = None  # the child that was drawn, which no policy may drop
         self.draft_probs: Tensor | None = None  # [vocab], if this token was drawn at random
@@ -28,26 +29,30 @@ class Node:
 
     @property
     def tested_child(self) -> "Node | None":
-        """The child that the verifier rules on. Another is followed only if it holds the token that is emitted."""
+        """The child that the verifier rules on. A sibling is followed only if it holds the emitted token."""
         if self.must_verify is not None and self.must_verify.index is not None:
             return self.must_verify
         return max((child for child in self.children if child.index), key=lambda child: child.odds, default=None)
 
     def add_candidate(self, token: int, estimator: AcceptanceEstimator, evidence: float) -> "Node":
         """Return the child for `token`, which is added unless another drafter has proposed it already."""
-        if (child := next((each for each in self.children if each.token == token), None)) is None:
-            self.children.append(child := Node(token, self))
+        child = next((child for child in self.children if child.token == token), None)
+        if child is None:
+            child = Node(token, self)
+            self.children.append(child)
         child.evidence[estimator] = evidence
         # Drafters see much the same context, so their agreement adds nothing to the surest one's odds.
-        odds = max(each.odds(value) for each, value in child.evidence.items())
-        self.total_odds, child.odds = self.total_odds + odds - child.odds, odds
+        odds = max(proposer.odds(value) for proposer, value in child.evidence.items())
+        self.total_odds = self.total_odds + odds - child.odds
+        child.odds = odds
         return child
 
     def likeliest_chain(self) -> Iterator[tuple["Node", float]]:
         """Yield the nodes of the best chain below this one, each with its probability given its parent."""
         node = self
         while node.children:
-            parent, node = node, max(node.children, key=lambda child: child.odds)
+            parent = node
+            node = max(parent.children, key=lambda child: child.odds)
             yield node, node.odds / parent.total_odds
 
     def update_estimators(self, token: int, batch_size: int = 1) -> None:
@@ -66,8 +71,8 @@ class Node:
 
 class Ranking(NamedTuple):
     nodes: list[Node]  # in the order to schedule them, so each comes after its parent
-    probabilities: list[float]  # that each is accepted
-    num_must_verify: int  # these come first
+    probabilities: list[float]  # that each node is accepted
+    num_must_verify: int  # the nodes that must be verified come first
 
 
 def path_probability(path: Sequence[Node]) -> float:
@@ -82,11 +87,12 @@ class Tree:
         """A given `chain` is scheduled at once."""
         self.root = Node(last_token)
         self.root.index = 0
-        self.nodes = [self.root]  # the scheduled ones, which the target reads
+        self.nodes = [self.root]  # the scheduled nodes, which the target reads
         self.current: Node | None = self.root  # None once the output has left the scheduled nodes
         self.emitted: list[tuple[Node, int]] = []  # each node on the accepted path, and the token emitted after it
         for token in chain:
-            self.nodes[-1].children.append(node := Node(token, self.nodes[-1]))
+            node = Node(token, self.nodes[-1])
+            self.nodes[-1].children.append(node)
             self.schedule([node])
 
     @property
@@ -113,16 +119,21 @@ class Tree:
 
     @property
     def path(self) -> list[int]:
-        """The indices of the nodes after which a token was emitted. Their keys and values stay in the cache."""
+        """The indices of the nodes after which a token was emitted. Their keys and values stay in the KV cache."""
         return [node.index or 0 for node, _ in self.emitted]
 
     @property
     def accepted(self) -> list[Node]:
-        return [node for node, _ in self.emitted[1:]] + ([self.current] if self.current and self.emitted else [])
+        nodes = [node for node, _ in self.emitted[1:]]
+        if self.current and self.emitted:
+            nodes.append(self.current)
+        return nodes
 
     def rank(self, allow_branches: bool, max_nodes: int, max_depth: int) -> Ranking:
         """Rank the nodes that must be verified, then the others by probability."""
-        nodes, probabilities, order = [self.root], [1.0], count()
+        nodes = [self.root]
+        probabilities = [1.0]
+        order = count()
         while (drawn := nodes[-1].must_verify) is not None and len(nodes) <= min(max_depth, max_nodes):
             probabilities.append(probabilities[-1] * drawn.odds / nodes[-1].total_odds)
             nodes.append(drawn)
@@ -131,13 +142,17 @@ class Tree:
         expanded = 0 if allow_branches else num_must_verify  # the nodes whose children are on the heap
         while len(nodes) <= max_nodes:
             for parent, probability in zip(nodes[expanded:], probabilities[expanded:], strict=True):
-                for child in parent.children if parent.depth < max_depth else ():
+                if parent.depth >= max_depth:
+                    continue
+                for child in parent.children:
                     if child is not parent.must_verify:
                         heapq.heappush(heap, (-probability * child.odds / parent.total_odds, next(order), child))
             if not heap:
                 break
             negated, _, node = heapq.heappop(heap)
-            expanded, heap = len(nodes), heap if allow_branches else []
+            expanded = len(nodes)
+            if not allow_branches:
+                heap = []
             nodes.append(node)
             probabilities.append(-negated)
         return Ranking(nodes[1:], probabilities[1:], num_must_verify)
@@ -158,4 +173,8 @@ class Tree:
         self.emitted.append((node, token))
         scheduled = [child for child in node.children if child.index]
         self.current = next((child for child in scheduled if child.token == token), None)
-        return "accepted" if self.current else "recovered" if scheduled else "bonus" if node.depth else "plain"
+        if self.current:
+            return "accepted"
+        if scheduled:
+            return "recovered"
+        return "bonus" if node.depth else "plain"

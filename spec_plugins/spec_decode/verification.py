@@ -34,11 +34,12 @@ def strategy_for(
     sequential = Sequential(trees, output, process)
     if plan.allows(Feature.DEVICE_VERIFY):
         batched = Batched(trees, output, sequential, downloads)
-        for group in by_settings([each for each in trees if each.pipeline.is_stateless]):
+        for group in by_settings([request for request in trees if request.pipeline.is_stateless]):
             has_all_rows = len(group) == len(trees) and not plan.allows(Feature.LEAVE)
             batched.queue(group, with_branches=True, num_slots=rows if has_all_rows else 0)
         return batched
-    if plan.allows(Feature.BLOCK_VERIFY) and (whole := list(filter(_is_whole, trees))):
+    whole = list(filter(_is_whole, trees)) if plan.allows(Feature.BLOCK_VERIFY) else []
+    if whole:
         batched = Batched(trees, output, sequential, downloads)
         for request in whole:
             batched.queue([request], with_branches=False)
@@ -49,11 +50,15 @@ def strategy_for(
 def emit(strategy: VerifyStrategy, group: Sequence[Request], trees: Trees, output: ForwardOutput) -> None:
     """Append one token to each request of `group`, and follow it in the request's tree."""
     for request, (token, scores, logits) in zip(group, strategy.choose(group), strict=True):
-        if (token := token if request.forced_token is None else request.forced_token) < 0:
+        if request.forced_token is not None:
+            token = request.forced_token
+        if token < 0:
             raise RuntimeError("There is no token to sample: the target's scores hold NaN or inf, or forbid them all.")
-        tree, states = trees[request], []
+        tree = trees[request]
+        states = []
         if request.params.output_hidden_states:
-            position, layers = _position(output, request, _current(tree)), sorted(output.hidden_states)
+            position = _position(output, request, _current(tree))
+            layers = sorted(output.hidden_states)
             states = [output.hidden_states[layer][..., position, :] for layer in layers if layer >= 0]
         request.append(token, tree.follow(token), TokenOutput(scores, logits, states))
 
@@ -62,11 +67,14 @@ class Sequential:
     """Processes a position only when all before it were accepted, so a processor never sees a rejected token."""
 
     def __init__(self, trees: Trees, output: ForwardOutput, process: ProcessLogits) -> None:
-        self._trees, self._output, self._process = trees, output, process
+        self._trees = trees
+        self._output = output
+        self._process = process
 
     def choose(self, group: Sequence[Request]) -> list[Choice]:
         nodes = [_current(self._trees[request]) for request in group]
-        rows = [self._output.logits[_position(self._output, *each)] for each in zip(group, nodes, strict=True)]
+        positions = [_position(self._output, request, node) for request, node in zip(group, nodes, strict=True)]
+        rows = [self._output.logits[position] for position in positions]
         logits = torch.stack(rows).to(group[0].pipeline.device, torch.float32)
         scores = self._process(group, logits)
         with CAPTURING:
@@ -74,7 +82,7 @@ class Sequential:
 
 
 class _Ruling(NamedTuple):
-    """What `choose_block` made of some chains. Each field is flattened over their positions."""
+    """The result of one `choose_block` call on several chains. Each field is flattened over their positions."""
 
     tokens: Callable[[], Tensor]  # on the host; -1 where nothing can be sampled
     scores: Tensor  # [positions, vocab]
@@ -90,50 +98,58 @@ class Batched:
     """
 
     def __init__(self, trees: Trees, output: ForwardOutput, fallback: VerifyStrategy, downloads: Downloads) -> None:
-        self._trees, self._output, self._fallback, self._downloads = trees, output, fallback, downloads
-        self._rulings: dict[Node, tuple[_Ruling, int]] = {}  # each with the node's index in it
-        self._errors: dict[Request, Exception] = {}  # raised in the request's own turn, so that it ends no other
+        self._trees = trees
+        self._output = output
+        self._fallback = fallback
+        self._downloads = downloads
+        self._rulings: dict[Node, tuple[_Ruling, int]] = {}  # each node's ruling, and its index in that ruling
+        self._errors: dict[Request, Exception] = {}  # raised later by `choose`, so that no other request fails
 
     def queue(self, group: Sequence[Request], with_branches: bool, num_slots: int = 0) -> None:
         """`group` shares its settings. With `num_slots`, the verifier gets a row for each slot, idle ones too."""
         chains: list[Chain] = [(request, self._trees[request].tested_chain) for request in group]
-        branches: list[Chain] = [
-            (request, [node])
-            for request, chain in (chains if with_branches else ())
-            for node in self._trees[request].nodes
-            if node not in chain
-        ]
+        branches: list[Chain] = []
+        if with_branches:
+            for request, chain in chains:
+                branches += [(request, [node]) for node in self._trees[request].nodes if node not in chain]
         if num_slots:
-            by_slot, idle = {chain[0].slot: chain for chain in chains}, (group[0], [Tree(0).root])
+            by_slot = {chain[0].slot: chain for chain in chains}
+            idle = (group[0], [Tree(0).root])
             chains = [by_slot.get(slot, idle) for slot in range(num_slots)]
         try:
-            pipeline = BatchPipeline([each.pipeline for each in group], [each.output_ids for each in group])
+            pipeline = BatchPipeline([request.pipeline for request in group], [request.output_ids for request in group])
             for part in filter(None, (chains, branches)):
                 self._rule_on(part, pipeline, {request: index for index, request in enumerate(group)})
         except Exception as error:
             self._errors |= dict.fromkeys(group, error)
 
     def choose(self, group: Sequence[Request]) -> list[Choice]:
-        if error := next(filter(None, map(self._errors.get, group)), None):
-            raise error
-        found = [self._rulings.get(_current(self._trees[request])) for request in group]
-        if None in found:
+        for request in group:
+            if error := self._errors.get(request):
+                raise error
+        queued = [self._rulings.get(_current(self._trees[request])) for request in group]
+        if None in queued:
             return self._fallback.choose(group)
-        rulings = filter(None, found)
-        return [(int(each.tokens()[index]), each.scores[index], each.logits[index]) for each, index in rulings]
+        rulings = filter(None, queued)
+        return [(int(ruling.tokens()[index]), ruling.scores[index], ruling.logits[index]) for ruling, index in rulings]
 
     def _rule_on(self, chains: Sequence[Chain], pipeline: BatchPipeline, owners: Mapping[Request, int]) -> None:
-        first, width = chains[0][0], max(len(chain) for _, chain in chains)
-        device, sampling, shape = first.pipeline.device, first.params.do_sample, (len(chains), width, -1)
+        first = chains[0][0]
+        width = max(len(chain) for _, chain in chains)
+        device = first.pipeline.device
+        sampling = first.params.do_sample
+        shape = (len(chains), width, -1)
         nodes = [(request, chain[min(index, len(chain) - 1)]) for request, chain in chains for index in range(width)]
-        positions = upload([_position(self._output, *each) for each in nodes], self._output.logits.device)
-        logits = self._output.logits[positions].to(device, torch.float32)
+        positions = [_position(self._output, request, node) for request, node in nodes]
+        logits = self._output.logits[upload(positions, self._output.logits.device)].to(device, torch.float32)
         try:
-            scores = pipeline.process([owners[each] for each, _ in nodes], [node.draft for _, node in nodes], logits)
+            scores = pipeline.process(
+                [owners[request] for request, _ in nodes], [node.draft for _, node in nodes], logits
+            )
         except Exception:
             if first.verifier.needs_whole_draft:  # its rule must not depend on the draft
                 raise
-            return  # the text may be one that only a draft has. `fallback` meets the error if it matters.
+            return  # a draft token may be the cause. If the output gets that far, `fallback` raises the error.
         # Past a rejected token, the processors may allow nothing. Sampling from that would stop the device.
         broken = scores.softmax(-1).isnan().any(-1, keepdim=True) if sampling else None
         block = Block(
@@ -141,11 +157,12 @@ class Batched:
             sampling=sampling,
             draft_tokens=pad_tokens([[node.token for node in chain[1:]] for _, chain in chains], width, -1, device),
             drawn_from=[[node.draft_probs for node in chain[1:]] for _, chain in chains],
-            noise=torch.stack([_noise(*each, scores.shape[-1]) for each in nodes]).view(shape) if first.noise else None,
+            noise=torch.stack([_noise(*pair, scores.shape[-1]) for pair in nodes]).view(shape) if first.noise else None,
         )
         with CAPTURING, first.generator if first.draws_from_own_generator else nullcontext():
             chosen = first.verifier.choose_block(block).flatten()
-        chosen = chosen if broken is None else chosen.masked_fill(broken[:, 0], -1)
+        if broken is not None:
+            chosen = chosen.masked_fill(broken[:, 0], -1)
         ruling = _Ruling(self._downloads.add(chosen), scores, logits)
         for row, (_, chain) in enumerate(chains):
             self._rulings |= {node: (ruling, row * width + index) for index, node in enumerate(chain)}

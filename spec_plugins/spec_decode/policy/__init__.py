@@ -15,9 +15,9 @@ Paths = Mapping[Request, Sequence[Node]]  # from the root of each request's tree
 
 
 class DraftPolicy(ABC):
-    """By default it takes all that the drafters offer, up to the limit that `begin_round` returns."""
+    """By default a policy takes all that the drafters offer, up to the limit that `begin_round` returns."""
 
-    drafters: Sequence[DrafterSlot]  # those of the team that it uses
+    drafters: Sequence[DrafterSlot]  # the members of the team that the policy uses
     num_alternatives = 0  # runners-up that go into the tree beside each draw
     verifies_every_draw = True  # greedy draws too, which exactness would let it drop
 
@@ -42,7 +42,7 @@ class DraftPolicy(ABC):
         return max(map(len, probabilities.values()))
 
     def update(self, num_emitted: Mapping[Request, int], draft_len: int, drafting_cost: float) -> None:  # noqa: B027
-        """Hear how a round went."""
+        """Learn from a finished round."""
 
 
 @dataclass

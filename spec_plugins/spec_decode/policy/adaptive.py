@@ -1,6 +1,6 @@
 """The policy of `draft_tokens="auto"`: the most expected tokens per unit of time.
 
-Time is counted in plain steps of the target, and is worth the tokens that it has yielded of late, the `throughput`. So
+Time is counted in plain decode steps of the target. The `throughput` is the recent number of tokens per such step. So
 a choice is profitable if its expected tokens exceed its cost times the throughput. Choices depend on the tokens so far
 and on costs that are known beforehand, never on the clock.
 """
@@ -26,36 +26,44 @@ class AdaptivePolicy(DraftPolicy):
     def __init__(
         self, team: Sequence[DrafterSlot], costs: RoundCosts, vocab_size: int, max_new_tokens: int, ends_together: bool
     ) -> None:
-        """If the requests' results are returned together, `ends_together`, the slowest requests count most."""
-        self._costs, self._vocab_size, self._ends_together = costs, vocab_size, ends_together
+        """With `ends_together`, the requests' results are returned together, so the slowest requests count most."""
+        self._costs = costs
+        self._vocab_size = vocab_size
+        self._ends_together = ends_together
         self._is_alone = len(team) == 1
         self._max_new_tokens = self._tokens_left = max_new_tokens
         self.drafters = list(filter(self._is_worth_starting, team))
         self.num_alternatives = tuning.NUM_ALTERNATIVES
-        priors = max([1.0, *map(self._prior_throughput, self.drafters)]), 1.0, 1.0
-        self._tokens, self._time, self._draft_len = (MovingAverage(each, tuning.COST_PRIOR_WEIGHT) for each in priors)
+        prior_throughput = max([1.0, *map(self._prior_throughput, self.drafters)])
+        self._tokens = MovingAverage(prior_throughput, tuning.COST_PRIOR_WEIGHT)
+        self._time = MovingAverage(1.0, tuning.COST_PRIOR_WEIGHT)
+        self._draft_len = MovingAverage(1.0, tuning.COST_PRIOR_WEIGHT)
         self._retry_after = dict.fromkeys(team, 0)  # idle rounds after which an unprofitable drafter is tried
         self._weights: dict[Request, float] = {}  # of this round's requests; they sum to 1
         self._grouped = False
-        self._surplus = 1.0  # tokens that asking the drafters has gained of late, less its cost
-        self._cooldown, self._next_cooldown = 0, 2  # rounds in which none is asked
+        self._surplus = 1.0  # tokens that asking the drafters has gained recently, less its cost
+        self._cooldown = 0  # rounds left in which no drafter is asked
+        self._next_cooldown = 2
 
     def begin_round(self, requests: Sequence[Request], batch_size: int, grouped: bool) -> int:
         """Return 0 during a cooldown, which follows rounds in which asking the drafters cost more than it gained."""
         shortest = min(requests, key=lambda request: len(request.output_ids))
         self._costs.resize(batch_size, shortest.inputs.ids.shape[1], len(shortest.output_ids))
         lag = tuning.BATCH_LAG / len(requests) if self._ends_together else math.inf
-        weights = [math.exp((len(shortest.output_ids) - len(each.output_ids)) / lag) for each in requests]
+        weights = [math.exp((len(shortest.output_ids) - len(request.output_ids)) / lag) for request in requests]
         self._weights = dict(zip(requests, (weight / sum(weights) for weight in weights), strict=True))
-        self._grouped, self._tokens_left = grouped, self._max_new_tokens - len(shortest.output_ids)
+        self._grouped = grouped
+        self._tokens_left = self._max_new_tokens - len(shortest.output_ids)
         self._cooldown -= 1
         return 0 if self._cooldown >= 0 else min(MAX_DRAFT_LEN, max_query_len(batch_size, self._vocab_size) - 1)
 
     def choose_drafters(self, costly: Sequence[DrafterSlot], roots: Paths, max_depth: int) -> Sequence[DrafterSlot]:
-        """Return the profitable ones, the best first. If there is none, each is still tried at growing intervals."""
-        costly = [each for each in costly if each.was_asked or self._is_worth_starting(each)]
-        profit = {each: max(self._profits(each, roots, 0, max_depth, False), default=0) for each in costly}
-        if profitable := sorted((each for each in costly if profit[each] > 0), key=profit.__getitem__, reverse=True):
+        """Return the profitable drafters, best first. If there is none, each is still tried at growing intervals."""
+        costly = [drafter for drafter in costly if drafter.was_asked or self._is_worth_starting(drafter)]
+        profit = {drafter: max(self._profits(drafter, roots, 0, max_depth, False), default=0) for drafter in costly}
+        profitable = [drafter for drafter in costly if profit[drafter] > 0]
+        if profitable:
+            profitable.sort(key=profit.__getitem__, reverse=True)
             self._retry_after[profitable[0]] = 0
             return profitable
         for drafter in costly:
@@ -77,9 +85,12 @@ class AdaptivePolicy(DraftPolicy):
         return max(int(not num_drawn), profits.index(max(profits)))
 
     def draft_len(self, probabilities: Mapping[Request, Sequence[float]], at_least: int) -> int:
-        longest, throughput = max(map(len, probabilities.values())), self._throughput
+        longest = max(map(len, probabilities.values()))
+        throughput = self._throughput
         gains = (
-            self._batch_gain({key: each[index] if index < len(each) else 0.0 for key, each in probabilities.items()})
+            self._batch_gain(
+                {request: ranked[index] if index < len(ranked) else 0.0 for request, ranked in probabilities.items()}
+            )
             for index in range(longest)
         )
         profits = [
@@ -88,7 +99,8 @@ class AdaptivePolicy(DraftPolicy):
         return max(range(at_least, longest + 1), key=profits.__getitem__)
 
     def update(self, num_emitted: Mapping[Request, int], draft_len: int, drafting_cost: float) -> None:
-        tokens, asked = sum(self._weights[each] * count for each, count in num_emitted.items()), self._cooldown < 0
+        tokens = sum(self._weights[request] * count for request, count in num_emitted.items())
+        asked = self._cooldown < 0
         cost = self._costs(1 + draft_len) + drafting_cost + asked * self._costs.asking * len(self.drafters)
         self._tokens.add(tokens)
         self._time.add(cost)
@@ -109,14 +121,19 @@ class AdaptivePolicy(DraftPolicy):
         self, drafter: DrafterSlot, paths: Paths, num_drawn: int, max_depth: int, prepaid: bool
     ) -> Iterator[float]:
         """Yield the profit, in tokens, of one more draw, then of two, and so on."""
-        throughput, declared = self._throughput, drafter.declared
+        throughput = self._throughput
+        declared = drafter.declared
         is_trusted = self._is_alone and not self._costs.is_timed_whole  # the user's choice outweighs an estimate
         token_cost = min(drafter.token_cost, tuning.MAX_LONE_COST) if is_trusted else drafter.token_cost
-        forecasts = {key: _forecast(path[: num_drawn + 1], drafter) for key, path in paths.items() if path[num_drawn:]}
-        profit, cost = 0.0, (0.0 if prepaid else token_cost) + (0.0 if num_drawn else declared.round_cost)
+        forecasts = {
+            request: _forecast(path[: num_drawn + 1], drafter) for request, path in paths.items() if path[num_drawn:]
+        }
+        profit = 0.0
+        cost = (0.0 if prepaid else token_cost) + (0.0 if num_drawn else declared.round_cost)
         for depth in range(num_drawn + 1, max_depth + 1):
-            at_depth = {key: next(forecast) for key, forecast in forecasts.items()}
-            with_draws, without = (self._batch_gain({key: each[i] for key, each in at_depth.items()}) for i in (0, 1))
+            at_depth = {request: next(forecast) for request, forecast in forecasts.items()}
+            with_draws = self._batch_gain({request: chances[0] for request, chances in at_depth.items()})
+            without = self._batch_gain({request: chances[1] for request, chances in at_depth.items()})
             verify_cost = throughput * self._costs.slope(max(depth, round(self._draft_len.value)))
             if with_draws <= verify_cost:
                 return
@@ -140,10 +157,10 @@ class AdaptivePolicy(DraftPolicy):
         """Return the throughput of `drafter` alone at its best fixed length, by default at its recent acceptance."""
         if drafter.is_free:
             return 1.0
-        declared, acceptance = drafter.declared, acceptance or drafter.acceptance.value
+        acceptance = acceptance or drafter.acceptance.value
         gains = accumulate(acceptance**size for size in range(MAX_DRAFT_LEN))
         times = (
-            self._costs(1 + size) + size * declared.cost + (size > 0) * declared.round_cost
+            self._costs(1 + size) + size * drafter.declared.cost + (size > 0) * drafter.declared.round_cost
             for size in range(MAX_DRAFT_LEN)
         )
         return max(gain / time for gain, time in zip(gains, times, strict=True))
@@ -161,7 +178,7 @@ def _forecast(path: Sequence[Node], drafter: DrafterSlot) -> Iterator[tuple[floa
     the tree's node at that depth, given its parent.
     """
     with_draws = without = path_probability(path)
-    for probability in chain((each for _, each in path[-1].likeliest_chain()), repeat(0.0)):
+    for probability in chain((given_parent for _, given_parent in path[-1].likeliest_chain()), repeat(0.0)):
         with_draws *= 1 - (1 - probability) * (1 - drafter.acceptance.value)
         without *= probability
         yield with_draws, without, probability

@@ -7,9 +7,11 @@ from spec_plugins.spec_decode.tree import Node
 
 def is_profitable(reader: DrafterSlot, probability: float, helper: DrafterSlot | None = None) -> bool:
     """Return whether a guess that holds with `probability`, or `helper`'s token after it, saves `reader` time."""
-    saved, cost = tuning.GUESS_WORTH * probability * reader.declared.cost, reader.declared.guess_cost
+    saved = tuning.GUESS_WORTH * probability * reader.declared.cost
+    cost = reader.declared.guess_cost
     if helper is not None:
-        saved, cost = saved * helper.acceptance.value, cost + helper.token_cost
+        saved *= helper.acceptance.value
+        cost += helper.token_cost
     return saved > cost
 
 

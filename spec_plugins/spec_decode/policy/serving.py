@@ -1,7 +1,7 @@
 """The adaptive policy for a batch that requests join and leave. Under load it leaves the costly drafters idle.
 
-A draft model must read every prompt and every new token, whether or not it drafts from them. So where drafts gain
-little they lose, and even trying them now and then costs all of that reading.
+A draft model must prefill every prompt and read every new token, whether or not it drafts from them. So drafts that
+gain little lower the throughput, and even an occasional trial of the drafter pays for all of those tokens.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,26 +22,29 @@ class ServingPolicy(AdaptivePolicy):
     ) -> None:
         """`load` gives the size that the batch is about to have."""
         super().__init__(team, costs, vocab_size, horizon, ends_together=False)
-        self._load, self._num_read = load, {each: WeakKeyDictionary[Request, int]() for each in team}
+        self._load = load
+        self._num_read = {drafter: WeakKeyDictionary[Request, int]() for drafter in team}
 
     def begin_round(self, requests: Sequence[Request], batch_size: int, grouped: bool) -> int:
         return super().begin_round(requests, max(batch_size, self._load()), grouped)
 
     def choose_drafters(self, costly: Sequence[DrafterSlot], roots: Paths, max_depth: int) -> Sequence[DrafterSlot]:
-        costly = [each for each in costly if self._load() == 1 or self._repays_reading(each, list(roots))]
+        costly = [drafter for drafter in costly if self._load() == 1 or self._repays_reading(drafter, list(roots))]
         chosen = super().choose_drafters(costly, roots, max_depth)
-        for drafter in chosen[:1]:
-            self._num_read[drafter].update({request: len(request.drafter_ids) for request in roots})
+        if chosen:
+            self._num_read[chosen[0]].update({request: len(request.drafter_ids) for request in roots})
         return chosen
 
     def _repays_reading(self, drafter: DrafterSlot, requests: Sequence[Request]) -> bool:
-        # An idle drafter learns nothing of its acceptance, so a low one must not keep it idle for good.
+        # An idle drafter learns nothing of its acceptance, so a low estimate must not keep it idle for good.
         throughput = self._prior_throughput(
             drafter, max(drafter.acceptance.value, drafter.declared.expected_acceptance)
         )
         tokens_left = mean(
-            min(each.params.max_new_tokens - len(each.output_ids), tuning.LIKELY_LENGTH) for each in requests
+            min(request.params.max_new_tokens - len(request.output_ids), tuning.LIKELY_LENGTH) for request in requests
         )
-        unread = sum(len(each.drafter_ids) - self._num_read[drafter].get(each, each.num_cached) for each in requests)
+        unread = sum(
+            len(request.drafter_ids) - self._num_read[drafter].get(request, request.num_cached) for request in requests
+        )
         saved = tokens_left * (1 - 1 / throughput)
         return throughput >= tuning.MIN_GAIN_UNDER_LOAD and saved >= unread * drafter.declared.guess_cost
