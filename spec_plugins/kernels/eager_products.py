@@ -1,4 +1,4 @@
-"""An eager pass's products. Each of the model's weights is bound to its kernel and its buffers once."""
+"""An eager pass's matrix products. Each of the model's weights is bound to its kernel and its buffers once."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,7 +14,7 @@ from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.kernels.program import Count, Replay
 
 MIN_ELEMENTS = 1 << 18  # of a weight that is worth oneDNN's set-up, and that is too large to copy for each product
-_ROW_LIMITS = 4, 32  # a weight is bound for each; with more rows, a product's own time hides that of Python
+_ROW_LIMITS = 4, 32  # a weight is bound once per limit; with more rows, the product's time hides Python's
 
 
 class _Bound(NamedTuple):
@@ -24,7 +24,7 @@ class _Bound(NamedTuple):
 
 
 class _Views(NamedTuple):
-    """Of the float32 buffers, in the shapes of one product's input and output."""
+    """Views of the float32 buffers, in the shapes of one product's input and output."""
 
     x: Tensor
     y: Tensor
@@ -48,7 +48,8 @@ class EagerProducts:
         if views is None or bound is None or bound.address != weight.data_ptr():
             matrix = weight.T if is_transposed else weight
             check_linear(x, matrix, bias)
-            if (kernel := _kernel(matrix)) is None:
+            kernel = _kernel(matrix)
+            if kernel is None:
                 return _padded_linear(x, matrix, bias)
             if id(weight) not in self._own or not 0 < x.numel() <= _ROW_LIMITS[-1] * kernel.K:
                 return kernel.linear(x, bias)

@@ -47,7 +47,8 @@ def cpu() -> Cpu | None:
     try:
         from llvmlite import binding
 
-        triple, name = binding.get_process_triple(), binding.get_host_cpu_name()
+        triple = binding.get_process_triple()
+        name = binding.get_host_cpu_name()
         if sys.platform == "darwin" and platform.machine() == "arm64":  # LLVM lists few features there
             return Cpu(triple, name, "+dotprod", 4, "sdot")
         has = binding.get_host_cpu_features()
@@ -78,7 +79,8 @@ def optimized(source: str, machine: Cpu, jit: bool) -> tuple[Any, Any]:
         cpu=machine.name, features=machine.features, opt=3, jit=jit, codemodel="jitdefault" if jit else "small"
     )
     module = binding.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(target.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(target.target_data)
     module.verify()
     tuning = binding.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
@@ -107,7 +109,8 @@ def compiled(generator: str, *arguments: Hashable) -> dict[str, int]:
     """Return the addresses of the operators that a module of `codegen` builds. Only where there is a `cpu()`."""
     machine = cpu()
     assert machine is not None
-    if (key := (machine, generator, arguments)) not in _modules:
+    key = machine, generator, arguments
+    if key not in _modules:
         with _compiling:
             if key not in _modules:
                 source = import_module(f"{__package__}.codegen.{generator}").build(machine, *arguments)

@@ -36,14 +36,19 @@ class Operand:
         if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu:
             raise LayoutError("A native operator needs a plain tensor on the CPU.")
         try:
-            dense = tensor.layout is torch.strided and (nbytes := self._reach(tensor)) >= 0 and not tensor.is_neg()
-            self.storage, self.address, self.shape = tensor.untyped_storage(), tensor.data_ptr(), tuple(tensor.shape)
+            nbytes = self._reach(tensor) if tensor.layout is torch.strided else -1
+            dense = nbytes >= 0 and not tensor.is_neg()
+            self.storage = tensor.untyped_storage()
+            self.address = tensor.data_ptr()
+            self.shape = tuple(tensor.shape)
         except RuntimeError:  # sparse, nested and functorch tensors have no memory of this kind
             dense = False
         if not dense:
             raise LayoutError("A native operator needs a dense, contiguous tensor.")
         self.dtype = tensor.dtype
-        self.extent = start, size = self.storage.data_ptr(), self.storage.nbytes()
+        start = self.storage.data_ptr()
+        size = self.storage.nbytes()
+        self.extent = start, size
         if not start or self.address + nbytes > start + size:  # FSDP shrinks a storage and keeps the shape
             raise LayoutError("A native operator needs a tensor that has its memory.")
 
@@ -67,8 +72,11 @@ class Operand:
         require(min(start, *shape) >= 0 and start + math.prod(shape) <= math.prod(self.shape), "a larger buffer")
         require(type(self) is Operand, "a contiguous buffer")
         part = object.__new__(Operand)
-        part.storage, part.extent, part.dtype = self.storage, self.extent, self.dtype
-        part.address, part.shape = self.address + start * self.dtype.itemsize, shape
+        part.storage = self.storage
+        part.extent = self.extent
+        part.dtype = self.dtype
+        part.address = self.address + start * self.dtype.itemsize
+        part.shape = shape
         return part
 
     def check_unmoved(self) -> None:
@@ -82,8 +90,9 @@ class Strided(Operand):
     __slots__ = ("_layout", "_nbytes", "strides")
 
     def address_of(self, twin: Tensor) -> int:
-        """Return that of another tensor with this one's layout, at less cost than an operand of its own has."""
-        storage, address = twin.untyped_storage(), twin.data_ptr()
+        """Return the address of `twin`, a tensor with this operand's layout. That is cheaper than a new operand."""
+        storage = twin.untyped_storage()
+        address = twin.data_ptr()
         require(_layout_of(twin) == self._layout, "a tensor of the same layout")
         require(0 < storage.data_ptr() <= address + self._nbytes <= storage.data_ptr() + storage.nbytes(), "its memory")
         return address

@@ -37,12 +37,13 @@ Call = tuple[int | Operand | Count, ...]  # an operator's address, and its field
 
 
 class Program:
-    """Operators that run in order. All of one's work is done before any of the next one's starts."""
+    """Operators that run in order. Each is finished on all threads before the next one starts."""
 
     def __init__(self, calls: Iterable[Call], scratch_bytes: int = 0) -> None:
         """Each thread gets `scratch_bytes` of its own, and at least what a product needs."""
-        self._words, self._scratch_bytes = array("q"), scratch_bytes
-        self._held: dict[tuple[int, int], Operand] = {}  # one for each storage, which it keeps alive
+        self._words = array("q")
+        self._scratch_bytes = scratch_bytes
+        self._held: dict[tuple[int, int], Operand] = {}  # one operand for each storage, to keep that storage alive
         self._counts: list[tuple[int, Count]] = []  # by index in `_words`
         self._indices: dict[int, int] = {}  # in `_words`, by each operand's id
         for call in calls:
@@ -72,7 +73,7 @@ class Program:
 class Replay(Program):
     """A program that one thread runs again and again within an eager pass, with the least Python.
 
-    A product flushes the CPU's caches, so each line after one costs several times its usual time. The caller vouches
+    A product flushes the CPU's caches, so the Python after it runs several times slower than usual. The caller vouches
     that no operand's memory has moved.
     """
 

@@ -38,17 +38,18 @@ def routed(traits: ModelTraits, kernels: Kernels) -> Callable[[], AbstractContex
 
 def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
     """Return up to how many rows a CPU pass costs about as much as one."""
-    single, cpu = traits.model.dtype == torch.float32, native.cpu()
-    if cpu and (layer := next((each for each in traits.modules if isinstance(each, NativeLinear)), None)):
+    single = traits.model.dtype == torch.float32
+    cpu = native.cpu()
+    layer = next((module for module in traits.modules if isinstance(module, NativeLinear)), None) if cpu else None
+    if cpu and layer:
         gain = (2.5 if cpu.dot != "maddubs" else 1.3) if isinstance(layer, IntegerLinear) else 1
         return gain * _NATIVE_FLAT_ROWS[cpu.lanes] / (3 if layer.bits == 8 else 7)
     if traits.has_llm_int8:
         return 8
-    linears = (
-        each.weight for each in traits.modules if isinstance(each, nn.Linear) and each.weight.is_floating_point()
-    )
-    routed_weights = sum(each.numel() for each in linears if each.numel() >= MIN_ELEMENTS)
-    if kernels != "off" and 2 * routed_weights > sum(each.numel() for each in traits.parameters):
+    weights = (module.weight for module in traits.modules if isinstance(module, nn.Linear))
+    sizes = (weight.numel() for weight in weights if weight.is_floating_point())
+    routed_weights = sum(size for size in sizes if size >= MIN_ELEMENTS)
+    if kernels != "off" and 2 * routed_weights > sum(parameter.numel() for parameter in traits.parameters):
         if kernels == "auto" and cpu:
             return _NATIVE_FLAT_ROWS[cpu.lanes] / (1 if single else 2.2)
         if single and _onednn_agrees():
@@ -57,7 +58,7 @@ def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
 
 
 class _NativeRouter(FunctionMode):
-    """Serves one pass. Every operator of it comes through here, and most must leave at once."""
+    """Routes one pass. Every operator comes through here, so the path for those that are not replaced must be fast."""
 
     def __init__(self, bound: EagerProducts) -> None:
         self._has_grouped_keys = False  # from a `repeat_kv` that was skipped, until the attention that follows it
@@ -98,12 +99,12 @@ class _OneDnnRouter(FunctionMode):
 
 
 def _is_plain_inference(*arguments: Any) -> bool:
-    for each in arguments:
-        if isinstance(each, Tensor) and not (
-            type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.layout is torch.strided and not each.is_nested
+    for arg in arguments:
+        if isinstance(arg, Tensor) and not (
+            type(arg) in (Tensor, nn.Parameter) and arg.is_cpu and arg.layout is torch.strided and not arg.is_nested
         ):
             return False
-    is_traced = torch.compiler.is_compiling() or compat.has_dispatch_mode()  # it would not see native code
+    is_traced = torch.compiler.is_compiling() or compat.has_dispatch_mode()  # a trace would not see native code
     return not (is_traced or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
 
 
@@ -130,7 +131,8 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 
 def _silu(x: Tensor, inplace: bool = False) -> Tensor:
-    y = (wide := _widened(x)) / wide.neg().exp_().add_(1)
+    wide = _widened(x)
+    y = wide / wide.neg().exp_().add_(1)
     return x.copy_(y) if inplace else y.to(x.dtype)
 
 
@@ -172,7 +174,8 @@ def _onednn_agrees() -> bool:
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
     weight = torch.arange(64 * 64, dtype=torch.float32, device="cpu").sin().view(64, 64)
-    x, bias = weight[:4].cos(), weight[0]
+    x = weight[:4].cos()
+    bias = weight[0]
     try:
         return torch.allclose(onednn_linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-4)
     except (AttributeError, RuntimeError, TypeError):

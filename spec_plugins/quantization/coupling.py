@@ -1,4 +1,4 @@
-"""Find the quantized layers that a block would get other numbers from. There are too many quantizers to list.
+"""Find the quantized layers whose output changes when a pass holds several tokens. Quantizers are too many to list.
 
 Where activations are scaled per tensor, a rejected token moves the logits before it. So each layer is tried: a row must
 give the same output beside a small and a large one. Where they are rounded at all, a difference in the last place, such
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from spec_plugins.hf.traits import ModelTraits
 
-_KNOWN = ("bitsandbytes.", "spec_plugins.", "torch.distributed.")  # they couple nothing, or are dealt with
-_NUDGES = (1 / 32, -1 / 64)  # bfloat16 holds them, and 8 bits do not
-_MIN_OUTPUTS = 32  # fewer might all hide a nudge in their own rounding
+# The layers of these packages keep the rows of a pass apart, or are handled elsewhere.
+_KNOWN = ("bitsandbytes.", "spec_plugins.", "torch.distributed.")
+_NUDGES = (1 / 32, -1 / 64)  # relative changes that bfloat16 can hold, and 8 bits cannot
+_MIN_OUTPUTS = 32  # fewer outputs might all hide a nudge in their own rounding
 
 
 class _Tried(NamedTuple):
-    weight: int  # the id of the one that the layer had
+    weight: int  # the id of the layer's weight when it was tried
     rounds: bool
 
 
@@ -28,14 +29,18 @@ _passed: WeakKeyDictionary[nn.Module, _Tried] = WeakKeyDictionary()
 
 def unsupported_reason(traits: ModelTraits) -> str | None:
     """Return why a quantized model cannot score a block."""
-    method, layers = _foreign_method(traits.model), suspects(traits)
-    if method and (not layers or any(name.endswith("experts") for each in traits.modules for name in each._modules)):
+    method = _foreign_method(traits.model)
+    layers = suspects(traits)
+    if method and (
+        not layers or any(name.endswith("experts") for module in traits.modules for name in module._modules)
+    ):
         return f"a target quantized with {getattr(method, 'value', method)} whose layers cannot all be tried"
     for name, layer in layers.items():
         weight = id(layer._parameters.get("weight"))
         if layer not in _passed or _passed[layer].weight != weight:
             try:
-                causal, rounds = _is_causal(layer, traits), _rounds_activations(layer, traits)
+                causal = _is_causal(layer, traits)
+                rounds = _rounds_activations(layer, traits)
             except (RuntimeError, TypeError, ValueError) as error:
                 return (
                     f"the layer {name}, which could not be tried for activations that are scaled per tensor ({error})"
@@ -54,8 +59,8 @@ def rounding_layer(traits: ModelTraits) -> str | None:
 def suspects(traits: ModelTraits) -> dict[str, nn.Module]:
     """Return the linear layers of quantizers that this package does not know, by name."""
     foreign = _foreign_method(traits.model) is not None
-    found = {module for module in traits.modules if _is_suspect(module, foreign)}
-    return {name: module for name, module in traits.model.named_modules() if module in found} if found else {}
+    modules = {module for module in traits.modules if _is_suspect(module, foreign)}
+    return {name: module for name, module in traits.model.named_modules() if module in modules} if modules else {}
 
 
 def _foreign_method(model: Any) -> Any:
@@ -70,7 +75,7 @@ def _is_suspect(module: nn.Module, foreign: bool) -> bool:
     if "base_layer" in module._modules or any("in_features" in vars(child) for child in module.children()):
         return False
     weight = module._parameters.get("weight")
-    if any(type(each).__module__.startswith(_KNOWN) for each in (module, weight)):
+    if any(type(part).__module__.startswith(_KNOWN) for part in (module, weight)):
         return False
     if weight is None or type(weight) not in (nn.Parameter, Tensor):
         return True
@@ -88,10 +93,11 @@ def _is_causal(layer: Any, traits: ModelTraits) -> bool:
 def _rounds_activations(layer: Any, traits: ModelTraits) -> bool:
     """Nudge the small values of a row whose large ones set the scales. A layer that rounds does not notice."""
     columns = _columns(layer, traits)
-    large, small = 8.0 * (columns % 16 == 0), 0.125 * (columns % 16 > 0)
+    large = 8.0 * (columns % 16 == 0)
+    small = 0.125 * (columns % 16 > 0)
     rows = [0 * large, large + small, *(large + small * (1 + nudge) for nudge in _NUDGES)]
     bias, base, *nudged = layer.forward(torch.stack(rows).to(traits.model.dtype)[None])[0].float()
-    return len(base) >= _MIN_OUTPUTS and any((each - base).norm() < 1e-5 * (base - bias).norm() for each in nudged)
+    return len(base) >= _MIN_OUTPUTS and any((output - base).norm() < 1e-5 * (base - bias).norm() for output in nudged)
 
 
 def _columns(layer: Any, traits: ModelTraits) -> Tensor:

@@ -1,7 +1,7 @@
-"""Keep a large model's quantized layers on disk, where the next process maps them sooner than it could round them.
+"""Keep a large model's quantized layers on disk, since mapping them is faster than quantizing them again.
 
 A file is named after all that decides its contents, so reading it gives the bits that rounding would. It is a cache:
-one that is missing or damaged is made again, and one that cannot be written is done without. It holds the user's
+a missing or damaged file is made again, and a failure to write one is ignored. The file holds the user's
 weights, so it is written only when asked for, and only its owner can read it.
 """
 
@@ -26,11 +26,11 @@ from spec_plugins.hf.fingerprints import checksum
 from spec_plugins.kernels import native
 from spec_plugins.utils import files
 
-MIN_BYTES = 1 << 30  # of float weights; fewer are rounded in under a second
+MIN_BYTES = 1 << 30  # of float weights; a smaller model is quantized in under a second
 
 _KEPT_VARIABLE = "SPEC_PLUGINS_DISK_COPIES"
 _KEPT = 2  # files, for a caller who asks and sets no number
-_SPARE_DISK = 4  # times a file's size, that must be free
+_SPARE_DISK = 4  # a file is written only if this many times its size is free
 
 Rounded = Mapping[str, Tensor]  # one layer's buffers, by name
 
@@ -47,22 +47,25 @@ class DiskCopy:
             compat.attention_backend(model),
         )
         subject = makers, settings, sorted(config.items()), checksum(chain(model.parameters(), model.buffers()))
-        self._path = (
-            files.cache_folder() / f"copy-{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.safetensors"
-        )
+        digest = hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
+        self._path = files.cache_folder() / f"copy-{digest}.safetensors"
         self._names = {module: name for name, module in model.named_modules()}
 
     @classmethod
     def of(cls, model: Any, num_files: int, *settings: object) -> "DiskCopy | None":
         """Return None for a model that is small, or is more than plain float weights on the CPU."""
         weights = list(model.parameters())
-        is_plain = all(type(each) is nn.Parameter and each.is_cpu and each.is_floating_point() for each in weights)
-        is_plain &= not any(hasattr(each, "base_layer") or hasattr(each, "quantized_bits") for each in model.modules())
-        is_large = is_plain and sum(each.nbytes for each in weights) >= MIN_BYTES
+        is_plain = all(
+            type(weight) is nn.Parameter and weight.is_cpu and weight.is_floating_point() for weight in weights
+        )
+        is_plain &= not any(
+            hasattr(module, "base_layer") or hasattr(module, "quantized_bits") for module in model.modules()
+        )
+        is_large = is_plain and sum(weight.nbytes for weight in weights) >= MIN_BYTES
         return cls(model, num_files, settings) if is_large else None
 
     def read(self) -> dict[nn.Module, Rounded]:
-        """Return the saved layers by the model's own, or none."""
+        """Return the saved buffers by the model's module. The result is empty if the file is missing or damaged."""
         try:
             with safe_open(self._path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
@@ -86,7 +89,8 @@ class DiskCopy:
             for name, buffer in layer.named_buffers()
             if name != "bias"
         }
-        folder, size = self._path.parent, sum(each.nbytes for each in tensors.values())
+        folder = self._path.parent
+        size = sum(tensor.nbytes for tensor in tensors.values())
         with suppress(OSError, SafetensorError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             if shutil.disk_usage(folder).free < _SPARE_DISK * size:
@@ -105,7 +109,7 @@ class DiskCopy:
 
 
 def _crc(tensors: Mapping[str, Tensor]) -> str:
-    """Cover all that a file says: each tensor's name, shape, dtype and bytes."""
+    """Return a checksum of all that a file holds: each tensor's name, shape, dtype and bytes."""
     crc = 0
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(repr((name, tensor.shape, tensor.dtype)).encode(), crc)
@@ -114,10 +118,11 @@ def _crc(tensors: Mapping[str, Tensor]) -> str:
 
 
 def files_to_keep(is_asked_for: bool | None) -> int:
-    """With None, the environment decides."""
+    """Return how many copies to keep on disk. With None, the environment variable decides."""
     if is_asked_for is False:
         return 0
-    if not (value := os.environ.get(_KEPT_VARIABLE) or str(_KEPT if is_asked_for else 0)).isdecimal():
+    value = os.environ.get(_KEPT_VARIABLE) or str(_KEPT if is_asked_for else 0)
+    if not value.isdecimal():
         warnings.warn(f"Keeping no copy on disk: {_KEPT_VARIABLE} is {value!r}, and no whole number.", stacklevel=1)
         return 0
     return int(value)

@@ -19,14 +19,14 @@ from spec_plugins.kernels.routing import routed
 _TOKENS = 32
 _FLOOR = 0.3  # of the mean size: so few tokens say little of the small inputs
 _SAVED = {8: 3e-3, 4: 2e-2}  # by bits: a rounding error above that of 16-bit storage, and below any first rounding's
-_POWERS = {8: (0.5, 0.15), 4: (0.0, 0.35)}  # by bits: of a column's size, and of its input's
+_POWERS = {8: (0.5, 0.15), 4: (0.0, 0.35)}  # by bits: the exponents of a column's size, and of its input's size
 
 
 @torch.no_grad()
 def input_sizes(twin: Any, layers: Mapping[nn.Module, nn.Module]) -> dict[nn.Module, Tensor]:
     """Run `twin`, a throwaway copy of a model, and return the root mean square of each input of its `layers`.
 
-    `layers` maps the model's own to the twin's. The result is empty for a model that needs more than token ids.
+    `layers` maps the model's layers to the twin's. The result is empty for a model that needs more than token ids.
     """
     sizes: dict[nn.Module, Tensor] = {}
     for original, layer in layers.items():
@@ -35,7 +35,8 @@ def input_sizes(twin: Any, layers: Mapping[nn.Module, nn.Module]) -> dict[nn.Mod
             sizes[key] = arguments[0].flatten(0, -2).float().square().mean(0).sqrt()
 
         layer.register_forward_pre_hook(note)
-    traits, generator = ModelTraits(twin), torch.Generator().manual_seed(0)
+    traits = ModelTraits(twin)
+    generator = torch.Generator().manual_seed(0)
     # Ids come in order of frequency in most vocabularies, after the special tokens and the bytes.
     ids = torch.randint(
         traits.config.vocab_size // 128,
@@ -46,7 +47,7 @@ def input_sizes(twin: Any, layers: Mapping[nn.Module, nn.Module]) -> dict[nn.Mod
     )
     with suppress(Exception), torch.autocast("cpu", enabled=False), routed(traits, "auto")():
         twin(input_ids=ids, use_cache=False)
-        return {key: each for key, each in sizes.items() if each.isfinite().all() and each.any()}
+        return {layer: size for layer, size in sizes.items() if size.isfinite().all() and size.any()}
     return {}
 
 

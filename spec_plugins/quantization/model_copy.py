@@ -20,7 +20,7 @@ from spec_plugins.quantization.disk_copy import DiskCopy, Rounded, files_to_keep
 Model = TypeVar("Model", bound=nn.Module)
 
 _STRUCTURE = ("_parameters", "_buffers", "_non_persistent_buffers_set")
-# Without the last, transformers hooks a copy anew when it is asked for hidden states.
+# A copy drops these. Without the last one, transformers installs its hooks anew when asked for hidden states.
 _ABOUT_HOOKS = ("_compiled_call_impl", "_hf_hook", "_old_forward", "hf_device_map", "_output_capturing_hooks_installed")
 _HOOK_TABLES = [name for name in vars(nn.Module()) if "forward" in name or "backward" in name]
 _INSTEAD = "Draft with 'ngram' or a smaller model instead."
@@ -110,7 +110,9 @@ def _quantized_layers(
     """An encoder's layers, peft's adapters, and layers whose input width is no multiple of 32 are left out."""
     if backend not in get_args(quantized.Backend):
         raise unknown("back end", backend, get_args(quantized.Backend))
-    bits, dtype, traits = _cheaper_bits(model, bits), model.dtype, ModelTraits(model)
+    bits = _cheaper_bits(model, bits)
+    dtype = model.dtype
+    traits = ModelTraits(model)
     if traits.is_sharded or len(traits.devices) > 1:
         raise UnsupportedError(f"Cannot quantize a {type(model).__name__} that runs on several devices or processes.")
     build = quantized.builder(backend, bits, traits.input_device)
@@ -149,7 +151,8 @@ def _quantized_layer(
     module: Any, build: quantized.Builder, bits: int, dtype: torch.dtype, input_sizes: torch.Tensor | None
 ) -> nn.Module | None:
     with weights.at_hand(module):
-        if (weight := weights.float_weight(module, dtype)) is None or not quantized.supports(build, weight):
+        weight = weights.float_weight(module, dtype)
+        if weight is None or not quantized.supports(build, weight):
             return None
         if input_sizes is None or equalization.is_rounded_already(weight, bits):
             return build(weight, module.bias, bits)
@@ -157,7 +160,8 @@ def _quantized_layer(
 
 
 def _saved_layer(module: Any, bits: int, dtype: torch.dtype, buffers: Rounded) -> nn.Module:
-    weight, rounded = weights.float_weight(module, dtype), (buffers["codes"], buffers["scales"])
+    weight = weights.float_weight(module, dtype)
+    rounded = buffers["codes"], buffers["scales"]
     assert weight is not None
     if "input_scales" in buffers:
         return quantized.IntegerLinear(weight, module.bias, bits, buffers["input_scales"], rounded)
@@ -165,7 +169,7 @@ def _saved_layer(module: Any, bits: int, dtype: torch.dtype, buffers: Rounded) -
 
 
 def _without_adapters(model: Any, wrappers: list[Any], twins: dict[nn.Module, nn.Module]) -> Any:
-    """Return a copy that shares the model's tensors. `twins` gains its modules, by the model's own."""
+    """Return a copy that shares the model's tensors. `twins` gains the copy's modules, keyed by the model's."""
     for wrapper in wrappers:
         twins[wrapper] = _rebuild(wrapper.base_layer, twins, None)
     return _rebuild(model, twins, None).eval()
@@ -174,7 +178,8 @@ def _without_adapters(model: Any, wrappers: list[Any], twins: dict[nn.Module, nn
 def _cheaper_bits(model: Any, bits: int | None) -> int:
     if bits not in (None, 8, 4):
         raise ConfigError(f"bits must be 8 or 4, not {bits!r}.")
-    name, held = type(model).__name__, weights.quantized_bits(model)
+    name = type(model).__name__
+    held = weights.quantized_bits(model)
     if held is None and getattr(model, "is_quantized", False):
         raise _from_another_quantizer(model)
     if held == 4:
@@ -189,7 +194,7 @@ def _from_another_quantizer(model: Any) -> UnsupportedError:
 
 
 def _rebuild(module: nn.Module, done: dict[nn.Module, nn.Module], dtype: torch.dtype | None) -> nn.Module:
-    """The same tree of modules with those in `done` swapped in, and nothing that would call back into the original."""
+    """Copy a tree of modules, with those in `done` swapped in. Nothing in the copy calls back into the original."""
     if module in done:
         return done[module]
     done[module] = twin = object.__new__(type(module))

@@ -22,7 +22,7 @@ class SeparateOutliers(FunctionMode):
     def __init__(self, prompts: Tensor | None = None) -> None:
         super().__init__()
         self._ops = torch.ops.bitsandbytes
-        self._outliers: Outliers | None = None  # from a layer's first operator, for its second
+        self._outliers: Outliers | None = None  # passed from a layer's `_quantize` to its `_multiply`
         self._groups: Sequence[Tensor] = ()
         if prompts is not None:
             rows = torch.arange(prompts.numel(), device=prompts.device).view_as(prompts)
@@ -38,11 +38,13 @@ class SeparateOutliers(FunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _quantize(self, x: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
-        quantize, self._outliers = self._ops.int8_vectorwise_quant.default, None
+        quantize = self._ops.int8_vectorwise_quant.default
+        self._outliers = None
         if not threshold or len(x) == 1 or (self._groups and sum(map(len, self._groups)) != len(x)):
             return quantize(x, threshold)
         if self._groups:
-            codes, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+            codes = x.new_empty(x.shape, dtype=torch.int8)
+            scales = x.new_empty(len(x), dtype=torch.float32)
             self._outliers = []
             for rows in (group.to(x.device) for group in self._groups):
                 codes[rows], scales[rows], columns = quantize(x[rows], threshold)
@@ -57,7 +59,8 @@ class SeparateOutliers(FunctionMode):
     def _multiply(
         self, x: Tensor, codes: Tensor, weight: Tensor, scales: Tensor, weight_scales: Tensor, _: Any, bias: Any = None
     ) -> tuple[Tensor, None]:
-        outliers, self._outliers = self._outliers or [], None
+        outliers = self._outliers or []
+        self._outliers = None
         y = self._ops.int8_scaled_mm.default(codes, weight, scales, weight_scales, bias=bias, dtype=x.dtype)
         for rows, columns in outliers:
             if len(columns):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spec_plugins.quantization.outliers import SeparateOutliers
 
-Keys = slice | Tensor  # those that one query sees
+Keys = slice | Tensor  # the positions of the keys that one query sees
 
 
 def as_steps(positions: int, llm_int8: bool) -> AbstractContextManager[Any]:
@@ -47,17 +47,19 @@ class _Stepwise(SeparateOutliers):
         def step(row: int, place: int) -> Tensor:
             keys = slice(None) if mask is None else self._visible[attn_mask][row][place]
             bias = None if mask is None or mask.dtype == torch.bool else mask[row, None, :, place, None][..., keys]
-            bias = None if bias is None else bias.clone()  # CUDA's efficient attention refuses a misaligned slice
-            one = query[row, None, :, place, None], key[row, None][:, :, keys], value[row, None][:, :, keys]
-            return F.scaled_dot_product_attention(*one, bias, **rest)
+            if bias is not None:
+                bias = bias.clone()  # CUDA's efficient attention refuses a misaligned slice
+            qkv = query[row, None, :, place, None], key[row, None][:, :, keys], value[row, None][:, :, keys]
+            return F.scaled_dot_product_attention(*qkv, bias, **rest)
 
         return torch.cat([torch.cat([step(row, place) for place in range(width)], dim=2) for row in range(batch)])
 
 
 def _keys(mask: Tensor) -> Keys:
-    """A slice where that will do, since it copies nothing. Padding that sees no key gets the first."""
+    """Return the visible keys, as a slice if possible, which copies nothing. Padding that sees none gets the first."""
     seen = mask.nonzero()[:, 0]
     if not len(seen):
         return slice(1)
-    first, last = int(seen[0]), int(seen[-1])
+    first = int(seen[0])
+    last = int(seen[-1])
     return slice(first, last + 1) if last - first + 1 == len(seen) else seen

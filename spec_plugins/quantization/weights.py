@@ -26,7 +26,7 @@ def _bits(module: nn.Module) -> int | None:
 
 
 def input_width(module: Any) -> int:
-    """That of a linear layer, or 0."""
+    """The number of a linear layer's input features, or 0 for any other module."""
     return module.nx if type(module) is Conv1D else vars(module).get("in_features", 0)
 
 
@@ -47,7 +47,7 @@ def float_weight(module: Any, dtype: torch.dtype) -> Tensor | None:
 
 
 def at_hand(module: nn.Module) -> AbstractContextManager[Any]:
-    """While it lasts, the module's own tensors are in memory, even if they are offloaded."""
+    """A context in which the module's own tensors are in memory, even if they are offloaded."""
     if not getattr(getattr(module, "_hf_hook", None), "offload", False):
         return nullcontext()
     from accelerate.utils import align_module_device

@@ -14,7 +14,8 @@ from spec_plugins.kernels.native import Cpu
 
 def build(cpu: Cpu, fmt: Format) -> str:
     emitter = _PairProduct(cpu, "float32")
-    emitter.packing_step, emitter.max_direct = cpu.lanes, MAX_PANEL  # nothing is widened, so staging gains nothing
+    emitter.packing_step = cpu.lanes
+    emitter.max_direct = MAX_PANEL  # nothing is widened, so staging gains nothing
     return emitter.operators(emitter.pack, emitter.product)
 
 

@@ -15,9 +15,11 @@ _SPINS = 1024  # after which a waiting thread offers its core to the thread that
 
 def build(cpu: Cpu) -> str:
     """`run(thread, _, job)`. The job is the range of the operators, the scratch memory and its stride, and a yield."""
-    emitter, void = Emitter(cpu), ir.VoidType()
+    emitter = Emitter(cpu)
+    void = ir.VoidType()
     function = emitter.begin("run", I64, I64, I64)
-    b, (thread, _, job) = emitter.b, function.args
+    b = emitter.b
+    thread, _, job = function.args
     first, last, scratch, stride, yield_core = (emitter.load(I64, job, index, 8) for index in range(5))
     with emitter.loop(first, last, 8 * WIDTH) as address:
         inside = b.inttoptr(b.add(address, I64(16)), I64.as_pointer())

@@ -26,8 +26,11 @@ class Emitter:
     """Vectors have `lanes` floats, by default a register's worth. Addresses and indices are int64s."""
 
     def __init__(self, cpu: Cpu, lanes: int | None = None) -> None:
-        self.cpu, self.lanes, self.module = cpu, lanes or cpu.lanes, ir.Module()
-        self.vector, self.ints = ir.VectorType(F32, self.lanes), ir.VectorType(I32, self.lanes)
+        self.cpu = cpu
+        self.lanes = lanes or cpu.lanes
+        self.module = ir.Module()
+        self.vector = ir.VectorType(F32, self.lanes)
+        self.ints = ir.VectorType(I32, self.lanes)
 
     def begin(self, name: str, *arguments: ir.Type) -> ir.Function:
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), arguments), name)
@@ -89,7 +92,8 @@ class Emitter:
         """`for i in range(start, stop, step)`, for a range that is not empty."""
         b = self.b
         counter = self.variable(_value(start))
-        body, after = b.append_basic_block(), b.append_basic_block()
+        body = b.append_basic_block()
+        after = b.append_basic_block()
         b.branch(body)
         b.position_at_end(body)
         index = b.load(counter)
@@ -101,7 +105,7 @@ class Emitter:
 
     def call(self, intrinsic: str, result: ir.Type, *arguments: Value) -> Value:
         if intrinsic not in self.module.globals:
-            ir.Function(self.module, ir.FunctionType(result, [each.type for each in arguments]), intrinsic)
+            ir.Function(self.module, ir.FunctionType(result, [argument.type for argument in arguments]), intrinsic)
         return self.b.call(self.module.globals[intrinsic], arguments)
 
     def variable(self, initial: Value) -> Value:
@@ -134,12 +138,14 @@ class Emitter:
 
     def bfloat16(self, pairs: Value, high: bool) -> Value:
         """Widen one half of each int32."""
-        b, ints = self.b, self.ints
+        b = self.b
+        ints = self.ints
         return b.bitcast(b.and_(pairs, ints(-(1 << 16))) if high else b.shl(pairs, ints(16)), self.vector)
 
     def to_bfloat16(self, value: Value) -> Value:
         """Round a float or a vector to the nearest, and to even in a tie. Return the bits."""
-        b, is_vector = self.b, value.type == self.vector
+        b = self.b
+        is_vector = value.type == self.vector
         ints, halves = (self.ints, ir.VectorType(I16, self.lanes)) if is_vector else (I32, I16)
         bits = b.bitcast(value, ints)
         rounded = b.add(bits, b.add(b.and_(b.lshr(bits, ints(16)), ints(1)), ints(0x7FFF)))
@@ -167,10 +173,12 @@ class Emitter:
 
     def exp(self, x: Value) -> Value:
         """`2**n * exp(r)` for a whole `n` and a small `r`, by Taylor's series. `x` is clamped to ±60."""
-        b, vector = self.b, self.vector
+        b = self.b
+        vector = self.vector
         x = b.fneg(self.fmax(vector(-60.0), b.fneg(self.fmax(vector(-60.0), x))))
         shifted = self.fma(x, vector(1 / math.log(2)), vector(ROUNDER))
-        r, series = self.fma(b.fsub(shifted, vector(ROUNDER)), vector(-math.log(2)), x), vector(1 / 720)
+        r = self.fma(b.fsub(shifted, vector(ROUNDER)), vector(-math.log(2)), x)
+        series = vector(1 / 720)
         for power in reversed(range(6)):
             series = self.fma(series, r, vector(1 / math.factorial(power)))
         exponent = b.shl(b.add(b.bitcast(shifted, self.ints), self.ints(127)), self.ints(23))
@@ -184,7 +192,7 @@ class Emitter:
         return self.splat(self.b.bitcast(self.b.trunc(field, I32), F32))
 
     def pick(self, left: Value, right: Value, lanes: Sequence[int]) -> Value:
-        """Those `lanes` of the two vectors, end to end."""
+        """Return the given `lanes` of `left` and `right`, which are numbered as if laid end to end."""
         return self.b.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(list(lanes)))
 
     def splat(self, value: Value) -> Value:
@@ -196,7 +204,8 @@ class Emitter:
 
     def reduce(self, vectors: Sequence[Value], combine: Callable[..., Value] | None = None) -> Value:
         """A vector whose lane `i` is the sum of `vectors[i]`. Each is summed by halves, however many there are."""
-        level, run = list(vectors), self.lanes
+        level = list(vectors)
+        run = self.lanes
         while run > 1:
             lower = [lane for lane in range(2 * self.lanes) if lane % run < run // 2]
             run //= 2
@@ -206,8 +215,8 @@ class Emitter:
         return level[0]
 
     def fence(self, vectors: Sequence[Value]) -> None:
-        """These are worked out before any later load. Left alone, LLVM loads early and runs out of registers."""
-        kind = ir.FunctionType(ir.VoidType(), [each.type for each in vectors])
+        """Have `vectors` computed before any later load. Left alone, LLVM loads early and runs out of registers."""
+        kind = ir.FunctionType(ir.VoidType(), [vector.type for vector in vectors])
         register = "w," if self.cpu.is_arm else "v,"
         self.b.asm(kind, "", register * len(vectors) + "~{memory}", list(vectors), side_effect=True)
 

@@ -54,10 +54,12 @@ class FloatProduct(Product):
         self.staged = _Tiling(3 * cpu.registers // 16, range(3, 5), MAX_STRETCH // (1 + (cpu.lanes < 16)), True)
         # The columns of one turn of the inner loop.
         self.step = {"int4": GROUP, "float32": max(8, cpu.lanes)}.get(fmt, max(16, 2 * cpu.lanes))
-        self.packing_step, self.max_direct = 2 * cpu.lanes, MAX_DIRECT
+        self.packing_step = 2 * cpu.lanes
+        self.max_direct = MAX_DIRECT
 
     def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
-        b, lanes = self.b, self.lanes
+        b = self.b
+        lanes = self.lanes
         with self.claimed(M) as m:
             panel, height = self._part_with(m, self.panels(M), M)
             for tiling in self._tilings(height):
@@ -79,7 +81,8 @@ class FloatProduct(Product):
         return pair
 
     def add_band(self, first: Value, height: Value) -> None:
-        b, K = self.b, self.K
+        b = self.b
+        K = self.K
         for tiling in self._tilings(height):
             blocks = self.ceil_div(height, tiling.blocks[-1])
             with self.loop(0, K, tiling.stretch) as start:
@@ -87,7 +90,8 @@ class FloatProduct(Product):
                 if tiling.is_staged:
                     self._stage(start, stop)
                 # The blocks share the prefetch evenly, so that memory is busy all the while.
-                length, following = b.sub(stop, start), self.weight_bytes(self.next_column(stop))
+                length = b.sub(stop, start)
+                following = self.weight_bytes(self.next_column(stop))
                 share = b.udiv(self.weight_bytes(length), blocks)
                 pace = self.ceil_div(self.weight_bytes(I64(self.step)), blocks)
                 with self.loop(0, blocks, 1) as i:
@@ -101,7 +105,7 @@ class FloatProduct(Product):
                             self._add_tile(tiling, tile, block)
 
     def _tilings(self, height: Value) -> Iterator[_Tiling]:
-        """Yield each, inside the branch that a panel of this height takes to it."""
+        """Yield each tiling, while the builder is inside the branch that selects it by the panel's `height`."""
         with self.b.if_else(self.b.icmp_signed("<=", height, I64(self.max_direct))) as branches:
             for tiling, branch in zip((self.direct, self.staged), branches, strict=True):
                 with branch:
@@ -119,7 +123,8 @@ class FloatProduct(Product):
 
     def _prefetch_band(self, first_byte: Value, columns: int, part: Value, parts: Value) -> None:
         """Prefetch one part of so many `columns` of the band."""
-        b, lines = self.b, I64(columns * WEIGHT_BITS[self.fmt] // 8 // LINE)
+        b = self.b
+        lines = I64(columns * WEIGHT_BITS[self.fmt] // 8 // LINE)
         first, count = self.part(part, parts, self.index(lines, BAND))
         with self.loop(first, b.add(first, count), 1) as line:
             row = self.weight_address(self.weight_row(b.udiv(line, lines)), 0)
@@ -132,14 +137,17 @@ class FloatProduct(Product):
 
     def _add_tile(self, tiling: _Tiling, first_row: Value, block: _Block) -> None:
         """Add the block's columns to its sums with one tile of the band."""
-        b, lanes, tile = self.b, self.lanes, tiling.tile
+        b = self.b
+        lanes = self.lanes
+        tile = tiling.tile
         band_rows = [b.add(first_row, I64(row)) for row in range(tile)]
         weight_rows = list(map(self.weight_row, band_rows))
         stored = self.index(self.sum_index(block.first, first_row), 4, self.scratch)
         offsets = [self.sum_index(m, row) for m in range(block.rows) for row in range(tile)]
         sums = [self.variable(self.floats(stored, offset)) for offset in offsets]
         with self.loop(0, b.sub(block.stop, block.start), self.step) as column:
-            k, inputs = b.add(block.start, column), self.index(column, 4 * block.rows, block.address)
+            k = b.add(block.start, column)
+            inputs = self.index(column, 4 * block.rows, block.address)
             if tiling.is_staged:
                 self._prefetch_next_block(block, column, first_row, tile)
             else:
@@ -154,15 +162,17 @@ class FloatProduct(Product):
                     weights = [self._weights(row, k, part) for row in weight_rows]
                 for m in range(block.rows):
                     x = self.floats(inputs, part * block.rows + m * lanes)
-                    for w, total in zip(weights, own := sums[m * tile :][:tile], strict=True):
+                    row_sums = sums[m * tile :][:tile]
+                    for w, total in zip(weights, row_sums, strict=True):
                         b.store(self.fma(w, x, b.load(total)), total)
-                    self.fence([b.load(total) for total in own])
+                    self.fence([b.load(total) for total in row_sums])
         for total, offset in zip(sums, offsets, strict=True):
             self.store(b.load(total), stored, offset)
 
     def _prefetch_next_block(self, block: _Block, column: Value, first_row: Value, tile: int) -> None:
         """Each of the band's tiles prefetches its share, at the pace at which it goes through this block."""
-        b, share = self.b, 4 * block.rows * tile // BAND  # bytes for each column
+        b = self.b
+        share = 4 * block.rows * tile // BAND  # bytes for each column
         earlier_tiles = b.udiv(b.add(first_row, I64(BAND)), I64(tile))  # with those that span this block
         start = self.index(self.index(earlier_tiles, b.sub(block.stop, block.start), column), share, block.address)
         for offset in range(0, share * self.step, LINE):
@@ -170,7 +180,10 @@ class FloatProduct(Product):
 
     def _weights(self, row: Value, k: Value, part: int) -> Value:
         """As float32, the weights of `row` that go with the packed columns from `k + part` on."""
-        b, ints, lanes, codes = self.b, self.ints, self.lanes, ir.VectorType(I8, self.lanes)
+        b = self.b
+        ints = self.ints
+        lanes = self.lanes
+        codes = ir.VectorType(I8, self.lanes)
         address = self.weight_address(row, k)
         if self.fmt in ("float32", "float16"):
             return self.floats(address, part, self.fmt)

@@ -24,7 +24,7 @@ from spec_plugins.kernels.native import Cpu
 
 STEPS = GROUP // 4
 RECORD = STEPS + 2
-ROWS = 16  # of `x`, whose records and sums stay in the first-level cache while a band's tiles pass
+ROWS = 16  # rows of `x` whose records and sums stay in the first-level cache while a band's tiles pass
 
 
 def build(cpu: Cpu, fmt: Format) -> str:
@@ -35,16 +35,21 @@ def build(cpu: Cpu, fmt: Format) -> str:
 class _IntegerProduct(Product):
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu, fmt)
-        self.block, self.bytes = GROUP * cpu.lanes, ir.VectorType(I8, 4 * cpu.lanes)
+        self.block = GROUP * cpu.lanes
+        self.bytes = ir.VectorType(I8, 4 * cpu.lanes)
         self.tile = 1 if cpu.registers == 16 else 3 if fmt == "int8" and cpu.dot != "maddubs" else 2  # weight rows
 
     def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
-        b, lanes = self.b, self.lanes
-        floats, ints = ir.VectorType(F32, 4 * lanes), ir.VectorType(I32, 4 * lanes)
+        b = self.b
+        lanes = self.lanes
+        floats = ir.VectorType(F32, 4 * lanes)
+        ints = ir.VectorType(I32, 4 * lanes)
         lane_stride, step_stride = (GROUP, 4) if self.fmt == "int4" else (4, 4 * lanes)
-        columns = ints([lane * lane_stride + each for lane in range(lanes) for each in range(4)])
+        columns = ints([lane * lane_stride + byte for lane in range(lanes) for byte in range(4)])
         with self.claimed(M) as m, self.loop(0, self.ceil_div(K, self.block), 1) as block:
-            start, peaks, sums = self._block_start(block, K), self.variable(ints(None)), self.variable(ints(None))
+            start = self._block_start(block, K)
+            peaks = self.variable(ints(None))
+            sums = self.variable(ints(None))
             overlap = b.sub(self.index(block, self.block), start)
             with self.loop(0, STEPS, 1) as step:
                 offsets = [self.index(lane, lane_stride, self.index(step, step_stride, start)) for lane in range(lanes)]
@@ -59,7 +64,8 @@ class _IntegerProduct(Product):
                 # Compared as integers, a NaN is the largest magnitude, so it reaches the scale and the output.
                 b.store(self.max(b.load(peaks), b.and_(values, ints(0x7FFFFFFF))), peaks)
             peak = self.fmax(self.vector(1e-20), b.bitcast(reduce(self.max, self._quads(b.load(peaks))), self.vector))
-            scale, inverse = b.fdiv(peak, self.vector(127.0)), self._fourfold(b.fdiv(self.vector(127.0), peak))
+            scale = b.fdiv(peak, self.vector(127.0))
+            inverse = self._fourfold(b.fdiv(self.vector(127.0), peak))
             record = self.index(self.index(block, M, m), RECORD * 4 * lanes, packed)
             with self.loop(0, STEPS, 1) as step:
                 scaled = b.fmul(self.load(floats, self.scratch, self.index(step, 4 * lanes)), inverse)
@@ -67,13 +73,14 @@ class _IntegerProduct(Product):
                 self.store(codes, record, self.index(step, lanes))
                 b.store(b.add(b.load(sums), b.sext(codes, ints)), sums)
             total = reduce(b.add, self._quads(b.load(sums)))
-            # It multiplies a 4-bit group's `low`, or cancels the 128 that makes an 8-bit weight unsigned for VNNI.
+            # `term` multiplies a 4-bit group's `low`, or cancels the 128 that makes an 8-bit weight unsigned for VNNI.
             term = b.fmul(b.sitofp(total, self.vector), scale) if self.fmt == "int4" else b.mul(total, self.ints(-128))
             self.store(scale, record, STEPS * lanes)
             self.store(term, record, (STEPS + 1) * lanes)
 
     def add_band(self, first: Value, height: Value) -> None:
-        b, K = self.b, self.K
+        b = self.b
+        K = self.K
         with self.loop(0, self.ceil_div(K, self.block), 1) as block, self.loop(0, height, ROWS) as rows:
             k = self._block_start(block, K)
             following = self.next_column(b.add(k, I64(self.block)))
@@ -95,7 +102,10 @@ class _IntegerProduct(Product):
 
     def _add_row(self, record: Value, weights: Sequence[list[Value]], offsets: Sequence[Value]) -> None:
         """Add one block of one row of `x`, times each of a tile's `weights`, to the sums at `offsets`."""
-        b, lanes, dot, is_int8 = self.b, self.lanes, self.cpu.dot, self.fmt == "int8"
+        b = self.b
+        lanes = self.lanes
+        dot = self.cpu.dot
+        is_int8 = self.fmt == "int8"
         is_narrow = dot == "maddubs" and not is_int8  # a group's sums then fit in 16 bits
         initial = ir.VectorType(I16, 2 * lanes)(None) if is_narrow else self.ints(None)
         dots = [self.load(self.ints, record, (STEPS + 1) * lanes) if dot == "vnni" and is_int8 else initial]
@@ -117,22 +127,25 @@ class _IntegerProduct(Product):
 
     def _weights(self, row: Value, k: Value) -> list[Value]:
         """Return the codes of one block of a weight row for each step. For 4 bits, add the groups' scales and lows."""
-        b, lanes, address = self.b, self.lanes, self.weight_address(row, k)
+        b = self.b
+        lanes = self.lanes
+        address = self.weight_address(row, k)
         if self.fmt == "int8":
             codes = [self.load(self.bytes, address, step * lanes) for step in range(STEPS)]
-            return [b.xor(each, self.bytes(-128)) for each in codes] if self.cpu.dot == "vnni" else codes
+            return [b.xor(code, self.bytes(-128)) for code in codes] if self.cpu.dot == "vnni" else codes
         words = self._quads(self.load(ir.VectorType(I32, 4 * lanes), address, 0))
-        nibbles = (b.and_(b.lshr(each, self.ints(shift)), self.ints(0x0F0F0F0F)) for shift in (0, 4) for each in words)
+        nibbles = (b.and_(b.lshr(word, self.ints(shift)), self.ints(0x0F0F0F0F)) for shift in (0, 4) for word in words)
         pairs = self.load(self.ints, self._scales_address(row, k), 0)
-        codes = [b.bitcast(each, self.bytes) for each in nibbles]
+        codes = [b.bitcast(nibble, self.bytes) for nibble in nibbles]
         return [*codes, self.bfloat16(pairs, high=False), self.bfloat16(pairs, high=True)]
 
     def _dot(self, total: Value, w: Value, x: Value) -> Value:
-        b, bits = self.b, 32 * self.lanes
+        b = self.b
+        bits = 32 * self.lanes
         if self.cpu.dot == "sdot":
             return self.call("llvm.aarch64.neon.sdot.v4i32.v16i8", self.ints, total, w, x)
         if self.cpu.dot == "vnni":  # LLVM takes this signature in every version
-            operands = (b.bitcast(each, self.ints) for each in (w, x))
+            operands = (b.bitcast(operand, self.ints) for operand in (w, x))
             return self.call(f"llvm.x86.avx512.vpdpbusd.{bits}", self.ints, total, *operands)
         if self.fmt == "int4":
             return b.add(total, self._multiply_bytes(w, x))
@@ -162,7 +175,7 @@ class _IntegerProduct(Product):
 
     def _quads(self, wide: Value) -> list[Value]:
         """Return four vectors: the first of every four values, the second, and so on."""
-        return [self.pick(wide, wide, range(each, 4 * self.lanes, 4)) for each in range(4)]
+        return [self.pick(wide, wide, range(start, 4 * self.lanes, 4)) for start in range(4)]
 
     def _fourfold(self, vector: Value) -> Value:
         return self.pick(vector, vector, [index // 4 for index in range(4 * self.lanes)])

@@ -33,10 +33,18 @@ class Product(Emitter, ABC):
 
     def product(self, x: Value, weight: Value, scales: Value, y: Value, M: Value, N: Value, K: Value, T: Value) -> None:
         """`x` is packed, `scales` are as in `formats`, and `T` is the number of threads."""
-        self.x, self.weight, self.scales, self.M, self.N, self.K = x, weight, scales, M, N, K
-        b, bands, panels = self.b, self.ceil_div(N, BAND), self.panels(M)
+        self.x = x
+        self.weight = weight
+        self.scales = scales
+        self.M = M
+        self.N = N
+        self.K = K
+        b = self.b
+        bands = self.ceil_div(N, BAND)
+        panels = self.panels(M)
         is_streamed = b.icmp_signed("<=", M, I64(MAX_STREAMED))
-        self._row_step, self._band_step = b.select(is_streamed, bands, I64(1)), b.select(is_streamed, I64(1), I64(BAND))
+        self._row_step = b.select(is_streamed, bands, I64(1))
+        self._band_step = b.select(is_streamed, I64(1), I64(BAND))
         with self.claimed(b.mul(panels, bands), T) as job:
             # A ragged last band overlaps the one before it.
             self._first_row = self.min(b.mul(b.urem(job, bands), self._band_step), b.sub(N, I64(BAND)))
@@ -50,7 +58,8 @@ class Product(Emitter, ABC):
                     self._store_sums(m, range(start, min(BAND, start + self.lanes)), outputs, is_streamed)
 
     def _store_sums(self, m: Value, rows: range, outputs: Value, is_streamed: Value) -> None:
-        b, sums = self.b, self.reduce([self.floats(self.scratch, self.sum_index(m, row)) for row in rows])
+        b = self.b
+        sums = self.reduce([self.floats(self.scratch, self.sum_index(m, row)) for row in rows])
 
         def store(total: Value, row: int) -> None:
             if self.fmt == "int8":
@@ -70,7 +79,7 @@ class Product(Emitter, ABC):
     def part(self, index: Value, parts: Value, total: Value) -> tuple[Value, Value]:
         """Return the start and the length of one of so many even `parts` of `total`."""
         b = self.b
-        start, stop = (b.udiv(b.mul(each, total), parts) for each in (index, b.add(index, I64(1))))
+        start, stop = (b.udiv(b.mul(bound, total), parts) for bound in (index, b.add(index, I64(1))))
         return start, b.sub(stop, start)
 
     def sum_index(self, x_row: Number, band_row: Number) -> Value:

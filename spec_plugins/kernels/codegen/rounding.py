@@ -20,11 +20,12 @@ class _Rounding(Emitter):
         self.fmt = fmt
 
     def int8(self, weight: Value, divisors: Value, codes: Value, scales: Value, N: Value, K: Value, T: Value) -> None:
-        b, vector = self.b, self.vector
+        b = self.b
         with self.claimed(N, T) as n:
-            peaks = self.variable(vector(1e-20))
+            peaks = self.variable(self.vector(1e-20))
             with self.loop(0, K, GROUP) as k:
-                self.store(w := self._group(weight, divisors, self.index(n, K, k), k), self.scratch, k)
+                w = self._group(weight, divisors, self.index(n, K, k), k)
+                self.store(w, self.scratch, k)
                 b.store(self.fmax(self.fmax(w, b.fneg(w)), b.load(peaks)), peaks)
             scale = b.fdiv(self._extreme("fmax", b.load(peaks)), F32(127.0))
             self.store(scale, scales, n)
@@ -33,9 +34,12 @@ class _Rounding(Emitter):
                 self.store(self._round(scaled), codes, self.index(n, K, k), 1)
 
     def int4(self, weight: Value, divisors: Value, codes: Value, scales: Value, N: Value, K: Value, T: Value) -> None:
-        b, vector, half = self.b, self.vector, GROUP // 2
+        b = self.b
+        vector = self.vector
+        half = GROUP // 2
         with self.claimed(N, T) as n, self.loop(0, K, GROUP) as k:
-            w = self._group(weight, divisors, offset := self.index(n, K, k), k)
+            offset = self.index(n, K, k)
+            w = self._group(weight, divisors, offset, k)
             low = self.to_bfloat16(self._extreme("fmin", w))
             wide_low = self.from_bfloat16(low)
             scale = b.fdiv(b.fsub(self._extreme("fmax", w), wide_low), F32(15.0))
@@ -44,8 +48,8 @@ class _Rounding(Emitter):
             rounded = self._round(b.fneg(self.fmax(b.fneg(self.fmax(scaled, vector(None))), vector(-15.0))))
             first, second = (self.pick(rounded, rounded, range(start, start + half)) for start in (0, half))
             self.store(b.or_(first, b.shl(second, second.type(4))), codes, b.udiv(offset, I64(2)), 1)
-            for index, each in enumerate((scale, low)):
-                self.store(each, scales, self.index(b.udiv(offset, I64(GROUP)), 2, index), 2)
+            for index, bits in enumerate((scale, low)):
+                self.store(bits, scales, self.index(b.udiv(offset, I64(GROUP)), 2, index), 2)
 
     def from_bfloat16(self, bits: Value) -> Value:
         wide = self.ints.element

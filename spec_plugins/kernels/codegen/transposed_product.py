@@ -17,12 +17,16 @@ def build(cpu: Cpu, fmt: Format) -> str:
 class _TransposedProduct(Emitter):
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu)
-        self.fmt, self.depth, self.parts = fmt, cpu.registers // 4, range(0, 2 * cpu.lanes, cpu.lanes)
+        self.fmt = fmt
+        self.depth = cpu.registers // 4
+        self.parts = range(0, 2 * cpu.lanes, cpu.lanes)
 
     def product(self, x: Value, weight: Value, y: Value, M: Value, N: Value, K: Value, strip: Value) -> None:
         """`N` is at least `strip`, a multiple of `GROUP`. A panel's sums must fit the scratch memory."""
         assert GROUP % self.depth == GROUP % self.parts.stop == 0
-        b, strips, size = self.b, self.ceil_div(N, strip), WEIGHT_BITS[self.fmt] // 8
+        b = self.b
+        strips = self.ceil_div(N, strip)
+        size = WEIGHT_BITS[self.fmt] // 8
         with self.claimed(b.mul(strips, self.ceil_div(M, STRIP_PANEL))) as job:
             first_column = self.min(b.mul(b.urem(job, strips), strip), b.sub(N, strip))  # the last may overlap
             first_row = self.index(b.udiv(job, strips), STRIP_PANEL)
@@ -38,7 +42,8 @@ class _TransposedProduct(Emitter):
                         ahead = self.index(self.index(N, self.depth, start), size, b.add(weight, I64(line)))
                         self.prefetch(ahead, level=2)
                 with self.loop(0, height, 1) as m:
-                    inputs, offsets = self.index(b.add(first_row, m), K, k), self.index(m, strip, n)
+                    inputs = self.index(b.add(first_row, m), K, k)
+                    offsets = self.index(m, strip, n)
                     sums = [self.floats(self.scratch, b.add(offsets, I64(part))) for part in self.parts]
                     for row, weights in enumerate(tile):
                         value = self.splat(self.load(F32, x, b.add(inputs, I64(row))))
