@@ -21,15 +21,16 @@ class Access:
     host: str  # as `--host` gave it
     is_loopback: bool
     api_keys: Sequence[str] = ()
-    origins: Sequence[str] = ()  # whose pages may call the server; "*" for all
+    origins: Sequence[str] = ()  # the origins whose pages may call the server; "*" for all
     hosts: Sequence[str] = ()  # further names of the server; "*" for all
 
     def check_browser(self, headers: Mapping[str, str]) -> None:
-        """A page can post to any address, and read the answer once its own DNS name points there.
+        """A web page can post to any address, and read the answer once its own DNS name points there.
 
-        It has no API key, so a server that needs one takes any name, as from a proxy.
+        Such a page has no API key, so a server that needs a key accepts any host name, such as a proxy's.
         """
-        origin, host = headers.get("origin"), headers.get("host")
+        origin = headers.get("origin")
+        host = headers.get("host")
         if origin is not None and not {"*", origin.lower()} & set(self.origins):
             message = f"Pages from {origin!r} may not call this server. Start it with --allow-origin to let them."
             raise ApiError(message, status=403, code="origin_not_allowed")

@@ -29,10 +29,12 @@ class ChatTemplate:
         conversation = self._conversation(messages)
         tools = [self._tool(tool) for tool in tools]
         if tools and not self._traits.shows_tools:
-            conversation.insert(conversation[0]["role"] == "system", self._message_about(tools))
+            index = 1 if conversation[0]["role"] == "system" else 0
+            conversation.insert(index, self._message_about(tools))
         options = {"tools": tools or None, "add_generation_prompt": True, **options}
         rendered: Callable[[list[Json]], str] = partial(render, self._tokenizer, **options)
-        prompts, errors = [], []
+        prompts = []
+        errors = []
         placements = list(_placements_of_instructions(conversation))
         for variant in chain(placements, map(_alternating, placements)):
             try:
@@ -94,18 +96,20 @@ class ChatTemplate:
         if reasoning := message.reasoning_content or message.reasoning:
             fields[self._traits.reasoning_key] = self._escaped(reasoning)
         if message.tool_call_id is not None:
-            call_format, call_id = self._traits.call_format, self._escaped(message.tool_call_id)
+            call_format = self._traits.call_format
+            call_id = self._escaped(message.tool_call_id)
             fields["tool_call_id"] = call_format.call_id(call_id) if call_format else call_id
         return fields
 
     def _messages_with_calls(self, message: Message) -> tuple[list[Json], list[Json]]:
-        """Return a message for the content if it needs one, and the message with all calls or one for each."""
-        fields, call_format = self._message(message), self._traits.call_format
+        """Return a message for the content if it needs its own, and then one message with all calls or one per call."""
+        fields = self._message(message)
+        call_format = self._traits.call_format
         calls = [(self._escaped(call.id), self._call(call.function)) for call in message.tool_calls or ()]
         if call_format is None:  # the template would drop them, and the model would call its tool again
             return [], [fields | {"content": fields["content"] + self._as_text([call for _, call in calls])}]
         key = self._traits.reasoning_key
-        if self._traits.calls_take_no_content and fields["content"]:  # it goes before them, as reasoning
+        if self._traits.calls_take_no_content and fields["content"]:  # the content goes before the calls, as reasoning
             fields |= {key: "\n".join(filter(None, [fields.get(key), fields["content"]])), "content": ""}
         preamble = [fields] if call_format.has_null_content and fields["content"] else []
         groups = [calls] if call_format.max_calls > 1 else [[call] for call in calls]
@@ -132,11 +136,11 @@ def _placements_of_instructions(conversation: list[Json]) -> Iterator[list[Json]
     """Yield the system messages as they are, then as one at the start, and then within the user's first message."""
     yield conversation
     instructions = [message["content"] for message in conversation if message["role"] == "system"]
-    others = [message for message in conversation if message["role"] != "system"]
+    turns = [message for message in conversation if message["role"] != "system"]
     if instructions:
-        yield [{"role": "system", "content": "\n\n".join(instructions)}, *others]
-    if instructions and others and others[0]["role"] == "user":
-        yield [others[0] | {"content": "\n\n".join([*instructions, others[0]["content"]])}, *others[1:]]
+        yield [{"role": "system", "content": "\n\n".join(instructions)}, *turns]
+    if instructions and turns and turns[0]["role"] == "user":
+        yield [turns[0] | {"content": "\n\n".join([*instructions, turns[0]["content"]])}, *turns[1:]]
 
 
 def _alternating(conversation: list[Json]) -> list[Json]:

@@ -9,7 +9,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MAX_CONNECTIONS = 1024
-REQUEST_SECONDS = 10.0  # to send a request, and one more for each `REQUEST_BYTES_A_SECOND` that have come
+REQUEST_SECONDS = 10.0  # to send a request, plus a second for each `REQUEST_BYTES_A_SECOND` received
 REQUEST_BYTES_A_SECOND = 32 << 10
 STALL_SECONDS = 30.0  # for which a client whose socket is full may read nothing
 
@@ -64,8 +64,8 @@ class WatchedConnection(H11Protocol):
             self._timer = self.loop.call_later(_CHECK_SECONDS, self._check)
 
     def _close_longest_waiting(self) -> None:
-        """That is this new one, if all the others are being served."""
-        waiting = [other for other in self.connections if isinstance(other, WatchedConnection) and other.awaits_request]
+        """Close the connection that has awaited a request longest: this new one, if all others are being served."""
+        waiting = [peer for peer in self.connections if isinstance(peer, WatchedConnection) and peer.awaits_request]
         min(waiting, key=lambda connection: connection.waiting_since, default=self).transport.abort()
 
 

@@ -20,12 +20,12 @@ from spec_plugins.serve.worker import EngineWorker
 
 T = TypeVar("T")
 
-_THREADS = 4  # that parse, render and tokenize
+_THREADS = 4  # for parsing, rendering and tokenizing
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Quota:
-    """Counts something of which the server holds only so much, for the HTTP thread."""
+    """Counts the use of a limited resource of the server. Only the HTTP thread uses it."""
 
     def __init__(self, limit: int, unit: str) -> None:
         self.limit = limit
@@ -70,7 +70,8 @@ class Exchange(Response):
         self._cache_scope = cache_scope
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        count, quota = self._body.num_choices, self._backend.choices
+        count = self._body.num_choices
+        quota = self._backend.choices
         if count > quota.limit:
             raise ApiError(f"The server takes {quota.limit} choices at a time, and this asks for {count}.", "n")
         with quota.held(count):
@@ -85,14 +86,18 @@ class Exchange(Response):
             await answering
 
     async def _answer(self, send: Send) -> None:
-        backend, body = self._backend, self._body
+        backend = self._backend
+        body = self._body
         schemas = backend.preparer.schemas(body)
         is_slow = schemas is not None and await backend.trials.check(schemas, self._cache_scope)
         choices = await backend.in_thread(backend.preparer.choices, body, schemas, self._cache_scope, is_slow=is_slow)
         form = ChatReply if isinstance(body, ChatRequest) else CompletionReply
         reply = form(backend.name, backend.tokenizer, choices, body.n)
         with _running(backend.worker, choices) as deltas:
-            await (self._stream(reply, deltas, send) if body.stream else self._send_whole(reply, deltas, send))
+            if body.stream:
+                await self._stream(reply, deltas, send)
+            else:
+                await self._send_whole(reply, deltas, send)
         await send({"type": "http.response.body"})  # this waits until the client has read the rest
 
     async def _stream(self, reply: Reply, deltas: AsyncIterator[Delta], send: Send) -> None:
@@ -117,7 +122,7 @@ class Exchange(Response):
 
 @contextmanager
 def _running(worker: EngineWorker, choices: Sequence[Choice]) -> Iterator[AsyncIterator[Delta]]:
-    """The queue has no bound but the answer's length, so a slow reader never holds the engine up."""
+    """Run `choices`, and yield their deltas. The queue is unbounded, so a slow reader never holds the engine up."""
     queue = asyncio.Queue[Delta | Exception | None]()  # None ends a choice
     loop = asyncio.get_running_loop()
 

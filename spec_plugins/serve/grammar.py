@@ -42,14 +42,14 @@ def styled(schema: Json, is_strict: bool) -> Json:
 def call_schema(functions: Sequence[Json], syntax: JsonCalls) -> Json:
     """Return the JSON schema of a call of any of `functions`."""
 
-    def one(index: int, function: Json) -> Json:
+    def schema_of(index: int, function: Json) -> Json:
         # Its own `$id` keeps a reference such as "#/$defs/Item" within the tool's schema.
         parameters = {"type": "object", **(function.get("parameters") or {}), "$id": f"urn:tool:{index}"}
         properties = {syntax.name_key: {"const": function["name"]}, syntax.arguments_key: parameters}
         return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
     is_strict = any(function.get("strict") for function in functions)
-    return styled({"anyOf": [one(index, function) for index, function in enumerate(functions)]}, is_strict)
+    return styled({"anyOf": [schema_of(index, function) for index, function in enumerate(functions)]}, is_strict)
 
 
 class GrammarConstraint:
@@ -116,8 +116,8 @@ class Grammars:
         close = json.dumps(first, ensure_ascii=False)
         if first not in self._tags:
             return f"reasoning: text {self._markup(''.join(rest))}\ntext[lazy]: /(?s:.*)/ {close}"
-        others = [token for name, token in self._tags.items() if name != first and not self._added[token].special]
-        mentions = f"(<[{','.join(map(str, others))}]> TEXT?)*" if others else ""
+        other_tags = [token for name, token in self._tags.items() if name != first and not self._added[token].special]
+        mentions = f"(<[{','.join(map(str, other_tags))}]> TEXT?)*" if other_tags else ""
         text = f"TEXT: /(?s:.+)/ & ~(/(?s:.*)/ {close} /(?s:.*)/)"  # the parser would take a spelled close for the end
         return f"reasoning: TEXT? {mentions} {self._markup(reasoning.close)}\n{text}"
 

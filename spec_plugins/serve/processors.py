@@ -27,7 +27,8 @@ class Penalties:
 @stateless
 class LogitBias:
     def __init__(self, biases: Mapping[int, float]) -> None:
-        self._ids, self._values = torch.tensor(list(biases)), torch.tensor([list(biases.values())])
+        self._ids = torch.tensor(list(biases))
+        self._values = torch.tensor([list(biases.values())])
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         return scores.index_add(1, self._ids.to(scores.device), self._values.to(scores))

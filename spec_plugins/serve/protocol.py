@@ -20,7 +20,7 @@ MAX_MESSAGES = 2048  # and as many calls in them: some templates take a time tha
 _MAX_FAULTS = 1000
 _MAX_MESSAGE = 500  # characters of an error, which may quote the request
 
-# These cannot change the answer.
+# These fields cannot change the answer, so they are dropped.
 _IGNORED = {"metadata", "store", "service_tier", "prompt_cache_retention", "prompt_cache_options"}
 
 Json = dict[str, Any]
@@ -35,16 +35,17 @@ TokenId = Annotated[int, Field(strict=True)]
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message[:_MAX_MESSAGE])
-        self.param, self.status, self.code = param and param[:_MAX_MESSAGE], status, code
+        self.param = param and param[:_MAX_MESSAGE]
+        self.status = status
+        self.code = code
 
     def body(self) -> dict[str, Any]:
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else "rate_limit_error"
-            if self.status == 429
-            else "invalid_request_error"
-        )
+        if self.status >= 500:
+            kind = "server_error"
+        elif self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -183,7 +184,8 @@ class CompletionRequest(Sampling):
 
     @property
     def num_choices(self) -> int:
-        if (count := self.n * len(self.prompts)) > MAX_CHOICES:
+        count = self.n * len(self.prompts)
+        if count > MAX_CHOICES:
             raise ApiError(f"n times the number of prompts may be at most {MAX_CHOICES}.", "n")
         return count
 
@@ -195,11 +197,10 @@ def parse(kind: type[Body], body: bytes | bytearray) -> Body:
         if invalid.error_count() > _MAX_FAULTS:  # listing them would take seconds
             raise ApiError(f"The body has {invalid.error_count()} unknown fields or wrong values.") from None
         errors = invalid.errors(include_input=False, include_url=False)
-        error = max(
-            (each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=lambda each: len(each["loc"])
-        )
+        in_first_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
+        error = max(in_first_field, key=lambda error: len(error["loc"]))
         # A member of a union is named in the location too, and is no part of the body.
-        path = [str(each) for each in error["loc"] if isinstance(each, int) or (each.islower() and "[" not in each)]
+        path = [str(part) for part in error["loc"] if isinstance(part, int) or (part.islower() and "[" not in part)]
         param = ".".join(path) or "".join(map(str, error["loc"][:1])) or None
         cause = "this server does not take that field" if error["type"] == "extra_forbidden" else error["msg"]
         raise ApiError(f"{param or 'The body'}: {cause}.", param) from invalid

@@ -36,8 +36,8 @@ class Reply(ABC):
         return self._head | {"object": self.objects[1], "choices": [], "usage": self._usage()}
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        joined = [_joined([each for each in deltas if each.index == choice.index]) for choice in self._choices]
-        choices = [self._choice(each, is_chunk=False) for each in joined]
+        joined = [_joined([delta for delta in deltas if delta.index == choice.index]) for choice in self._choices]
+        choices = [self._choice(delta, is_chunk=False) for delta in joined]
         return self._head | {"object": self.objects[0], "choices": choices, "usage": self._usage()}
 
     def _choice(self, delta: Delta, is_chunk: bool) -> Json:
@@ -45,17 +45,19 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        firsts, requests = self._choices[:: self._n], [choice.request for choice in self._choices]
-        prompt, new = sum(each.prompt_length for each in firsts), sum(len(each.output_ids) for each in requests)
+        firsts = self._choices[:: self._n]
+        requests = [choice.request for choice in self._choices]
+        prompt = sum(choice.prompt_length for choice in firsts)
+        new = sum(len(request.output_ids) for request in requests)
         predicted = [request.by_drafter.get("prediction", Tally()) for request in requests]
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(each.request.num_cached for each in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(choice.request.num_cached for choice in firsts)},
             "completion_tokens_details": {
-                "accepted_prediction_tokens": sum(each.accepted for each in predicted),
-                "rejected_prediction_tokens": sum(each.drafted - each.accepted for each in predicted),
+                "accepted_prediction_tokens": sum(tally.accepted for tally in predicted),
+                "rejected_prediction_tokens": sum(tally.drafted - tally.accepted for tally in predicted),
             },
         }
 
@@ -68,7 +70,8 @@ class Reply(ABC):
 
 
 class ChatReply(Reply):
-    id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    id_prefix = "chatcmpl"
+    objects = ("chat.completion", "chat.completion.chunk")
 
     def _fields(self, delta: Delta, is_chunk: bool) -> Json:
         parts = delta.parts
@@ -92,7 +95,8 @@ class ChatReply(Reply):
 
 
 class CompletionReply(Reply):
-    id_prefix, objects = "cmpl", ("text_completion", "text_completion")
+    id_prefix = "cmpl"
+    objects = ("text_completion", "text_completion")
 
     def _fields(self, delta: Delta, is_chunk: bool) -> Json:
         entries = delta.logprobs

@@ -13,7 +13,7 @@ _STACK_BYTES = 1 << 20  # well under that of the server's threads, so that what 
 
 
 def compile_within_limits(grammar: str, seconds: float) -> None:
-    """The system ends the process at a limit."""
+    """The operating system kills the process if it exceeds its limit of memory or CPU time."""
     if sys.platform != "win32":
         import resource
 

@@ -16,7 +16,7 @@ from subprocess import DEVNULL, PIPE
 from spec_plugins.serve.grammar import Schemas
 from spec_plugins.serve.protocol import ApiError
 
-# Of CPU time. Each limit has its own queue, so the few schemas that need the second do not hold up the many others.
+# Limits on CPU time. Each has its own queue, so the few schemas that need the longer limit do not hold up the rest.
 CPU_SECONDS = (0.2, 3.0)
 
 _WALL_SECONDS = 30.0  # for a system that has no CPU timer
@@ -32,7 +32,7 @@ class SchemaTrials:
         self._verdicts: OrderedDict[Hashable, bool] = OrderedDict()
 
     async def check(self, schemas: Schemas, scope: Hashable) -> bool:
-        """Return whether one is slow. A quick verdict shows that a schema is known, so each scope has its own."""
+        """Return whether a schema is slow. Timing reveals a cached verdict, so each scope has its own verdicts."""
         is_slow = False
         for grammar in schemas.grammars():
             text = json.dumps({"grammars": [grammar]}).encode()
@@ -58,7 +58,7 @@ class SchemaTrials:
 
 
 async def _run_compiler(grammar: bytes, seconds: float) -> bool:
-    """Return whether it came to an end. A schema that it found wrong gets its message from the server's own run."""
+    """Return whether the compiler finished. An invalid schema gets its error message from the server's own run."""
     command = sys.executable, _COMPILER, str(seconds)
     process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stderr=DEVNULL, start_new_session=True)
     try:

@@ -17,8 +17,9 @@ class StopFilter:
         """Return the text that is now sure to come before any stop string."""
         text = self._held + piece
         is_shown = self._is_shown + [not is_hidden] * len(piece)
-        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
-            num_sure, self.found = min(found)
+        matches = [(text.index(stop), stop) for stop in self._stops if stop in text]
+        if matches:
+            num_sure, self.found = min(matches)
         elif is_last:
             num_sure = len(text)
         else:

@@ -39,20 +39,18 @@ def render(tokenizer: Any, messages: Sequence[Json], **options: Any) -> str:
 class CallFormat:
     """The form in which a template takes an earlier turn's calls."""
 
-    has_null_content: bool = False  # it shows calls only in a message whose content is None
-    has_text_arguments: bool = False  # it takes them as JSON text, and not as an object
+    has_null_content: bool = False  # the template shows calls only in a message whose content is None
+    has_text_arguments: bool = False  # the template takes arguments as JSON text, and not as an object
     has_short_ids: bool = True
-    max_calls: int = 2  # 1 if it shows only one call of a message
+    max_calls: int = 2  # 1 if the template shows only one call of a message
 
     def message(self, calls: Sequence[tuple[str, Call]], content: str = "") -> Json:
         """Return an assistant's message. Each of the `calls` comes after its id."""
         listed = []
         for call_id, (name, arguments) in calls:
-            is_dumped = self.has_text_arguments
-            function = {
-                "name": name,
-                "arguments": json.dumps(arguments, ensure_ascii=False) if is_dumped else arguments,
-            }
+            if self.has_text_arguments:
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            function = {"name": name, "arguments": arguments}
             listed.append({"id": self.call_id(call_id), "type": "function", "function": function})
         return {"role": "assistant", "content": None if self.has_null_content else content, "tool_calls": listed}
 
@@ -89,7 +87,7 @@ class TemplateTraits:
         self.calls_take_no_content = bool(is_harmony) or self._puts_content_after_results()
 
     def _puts_content_after_results(self) -> bool:
-        """Gemma 4's then ends the turn too, and opens no new one."""
+        """Gemma 4's template puts a call's content after the result. It then ends the turn, and opens no new one."""
         if self.call_format is None:
             return False
         result = {"role": "tool", "tool_call_id": self.call_format.call_id("call_0"), "content": "proberesult"}
@@ -97,17 +95,17 @@ class TemplateTraits:
         return rendered.find(CONTENT) > rendered.find(result["content"]) >= 0
 
     def _call_formats(self) -> list[CallFormat]:
-        """Return those in which the template shows a call."""
+        """Return the formats in which the template shows a call."""
         formats = []
         for has_null_content, has_text_arguments in product((False, True), repeat=2):
             call_format = CallFormat(has_null_content, has_text_arguments)
             if "bvalue" not in self._with_calls(call_format, CALLS[:1]):
                 continue
-            if self._with_calls(with_any_id := replace(call_format, has_short_ids=False), CALLS[:1]):
+            with_any_id = replace(call_format, has_short_ids=False)
+            if self._with_calls(with_any_id, CALLS[:1]):
                 call_format = with_any_id
-            formats.append(
-                replace(call_format, max_calls=1 + (self._with_calls(call_format, CALLS).count("bvalue") > 1))
-            )
+            shows_both = self._with_calls(call_format, CALLS).count("bvalue") > 1
+            formats.append(replace(call_format, max_calls=2 if shows_both else 1))
         return formats
 
     def _reasoning(self, formats: Sequence[CallFormat]) -> tuple[str, Reasoning | None]:
@@ -131,7 +129,8 @@ class TemplateTraits:
         return derivation.call_syntax(partial(self._calls_text, call_format), call_format.max_calls)
 
     def _stated_syntax(self) -> CallSyntax | None:
-        if (declared := DeclaredCalls(field=self._declared.get("tool_calls", {}))).opener:
+        declared = DeclaredCalls(field=self._declared.get("tool_calls", {}))
+        if declared.opener:
             return declared
         if "<|tool_call|>" in self._source:
             return _GRANITE

@@ -33,7 +33,8 @@ def load_json(text: str) -> Any:
     """Raises ValueError for all that a client could not parse, NaN included."""
 
     def finite(number: str) -> float:
-        if not math.isfinite(value := float(number)):
+        value = float(number)
+        if not math.isfinite(value):
             raise ValueError(f"{number} is no JSON number.")
         return value
 
@@ -51,14 +52,14 @@ def read_json(reader: Reader, sink: Sink, stops: str) -> Reading[None]:
     """Pass on JSON text up to the first of `stops` that is in no string or bracket. Leave that character unread."""
     depth = 0
     while True:
-        found = yield from reader.expect_later(r"[^\s\w.:+-]", sink)
-        character = found[0]
+        match = yield from reader.expect_later(r"[^\s\w.:+-]", sink)
+        character = match[0]
         if not depth and character in stops:
-            reader.position = found.start()
+            reader.position = match.start()
             return
         depth += (character in "[{") - (character in "]}")
         if depth < 0 or character not in '[]{},"':
-            reader.position = found.start()
+            reader.position = match.start()
             raise MalformedError
         sink(character)
         if character == '"':
@@ -66,11 +67,11 @@ def read_json(reader: Reader, sink: Sink, stops: str) -> Reading[None]:
 
 
 def _read_json_string(reader: Reader, sink: Sink) -> Reading[None]:
-    """Models write a line break in a string as it is at times, which JSON forbids. So escape it."""
+    """Models sometimes write a raw line break in a string, which JSON forbids. So escape it."""
     while True:
-        found = yield from reader.expect_later(r'(?s)\\.|["\x00-\x1f]', sink)
-        sink(_escaped(found[0]) if found[0] < " " else found[0])
-        if found[0] == '"':
+        match = yield from reader.expect_later(r'(?s)\\.|["\x00-\x1f]', sink)
+        sink(_escaped(match[0]) if match[0] < " " else match[0])
+        if match[0] == '"':
             return
 
 
@@ -110,7 +111,8 @@ def _read_bare_value(reader: Reader, sink: Sink, quote: str, depth: int) -> Read
     else:
         pieces: list[str] = []
         yield from read_json(reader, pieces.append, stops=",]}")
-        if not (text := "".join(pieces).strip()):
+        text = "".join(pieces).strip()
+        if not text:
             raise MalformedError
         sink(_typed_json(text, ANY_TYPE))
 
@@ -149,33 +151,35 @@ def allowed_types(schema: Any, root: Mapping[str, Any]) -> frozenset[str]:
         declared = part.get("type")
         types.update(name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str))
         choices = [part["const"]] if "const" in part else part.get("enum")
-        types.update(map(_type_name, choices if isinstance(choices, list) else ()))
-        types.update(["null"] if part.get("nullable") is True else ())
+        if isinstance(choices, list):
+            types.update(map(_type_name, choices))
+        if part.get("nullable") is True:
+            types.add("null")
     return frozenset(types) & ANY_TYPE or ANY_TYPE
 
 
 def member_schemas(root: Mapping[str, Any], key: str) -> list[Any]:
     """Return each schema that `root` may hold the member `key` of an object to."""
-    found = []
+    schemas = []
     for part in _alternatives(root, root):
         properties = part.get("properties")
         is_named = isinstance(properties, Mapping) and key in properties
-        found.append(part["properties"][key] if is_named else part.get("additionalProperties"))
-    return found
+        schemas.append(part["properties"][key] if is_named else part.get("additionalProperties"))
+    return schemas
 
 
 def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Return `schema`, and each that it refers to or combines, once."""
-    found: dict[int, Mapping[str, Any]] = {}
+    seen: dict[int, Mapping[str, Any]] = {}
     pending = [schema]
     while pending:
         part = pending.pop()
         if isinstance(part, list):
             pending += part
-        elif isinstance(part, Mapping) and id(part) not in found:
-            found[id(part)] = part
+        elif isinstance(part, Mapping) and id(part) not in seen:
+            seen[id(part)] = part
             pending += [part.get("anyOf"), part.get("oneOf"), part.get("allOf"), _referred(part.get("$ref"), root)]
-    return list(found.values())
+    return list(seen.values())
 
 
 def _referred(reference: Any, root: Any) -> Any:
@@ -207,7 +211,7 @@ def _literal(text: str) -> Any:
         if not text.startswith(("[", "{")) or len(text) > _MAX_PYTHON_LENGTH:
             raise
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of an unknown escape in a string
+        warnings.simplefilter("ignore")  # Python warns of an unknown escape in a string
         return ast.literal_eval(text)
 
 

@@ -123,13 +123,13 @@ class TaggedCalls(CallSyntax):
 
     def read_call(self, reader: Reader, turn: Turn) -> Reading[None]:
         name = _name_pattern(self.name_close)
-        found = yield from reader.expect(SPACE + name + pattern_of(self.name_close) + self._next_key_or_close)
-        turn.begin_call(found["name"])
-        schema = turn.tools.get(found["name"], {})
-        while found["next_key"]:
-            found = yield from self._read_argument(reader, turn, schema)
-            turn.add_members(", " if found["next_key"] else "")
-        if found["end"] is not None and reader.was_cut:
+        match = yield from reader.expect(SPACE + name + pattern_of(self.name_close) + self._next_key_or_close)
+        turn.begin_call(match["name"])
+        schema = turn.tools.get(match["name"], {})
+        while match["next_key"]:
+            match = yield from self._read_argument(reader, turn, schema)
+            turn.add_members(", " if match["next_key"] else "")
+        if match["end"] is not None and reader.was_cut:
             raise MalformedError
 
     def _read_argument(self, reader: Reader, turn: Turn, schema: Any) -> Reading[Match]:
@@ -147,9 +147,9 @@ class TaggedCalls(CallSyntax):
         close = f"(?:{regex.escape(after)})?" + pattern_of(self.value_close).removeprefix(SPACE)
         yield from reader.match(regex.escape(before))
         value = UnquotedValue(types, turn.add_members)
-        found = yield from reader.expect_later(close + self._next_key_or_close, value.add)
+        match = yield from reader.expect_later(close + self._next_key_or_close, value.add)
         value.end()
-        return found
+        return match
 
     @cached_property
     def _next_key_or_close(self) -> str:
@@ -167,7 +167,10 @@ def read_json_members(reader: Reader, turn: Turn) -> Reading[None]:
 def members_of(value: Any) -> str:
     """Return the JSON between the braces of arguments that are an object, the JSON text of one, or None."""
     try:
-        value = load_json(value) if isinstance(value, str) else {} if value is None else value
+        if isinstance(value, str):
+            value = load_json(value)
+        elif value is None:
+            value = {}
     except ValueError as error:
         raise MalformedError from error
     if not isinstance(value, dict):

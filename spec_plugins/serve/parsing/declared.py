@@ -41,8 +41,8 @@ class DeclaredCalls(CallSyntax):
         try:
             parser = ResponseParser(template, prefix="", tools=tools)
             parser.feed(text)
-            found = parser.finalize()[0]["tool_calls"]
-            groups = found if isinstance(found, list) else [found]
+            parsed = parser.finalize()[0]["tool_calls"]
+            groups = parsed if isinstance(parsed, list) else [parsed]
             calls = [call for group in groups for call in (group if isinstance(group, list) else [group])]
             functions = [call.get("function", call) for call in calls]
             named = [(str(function["name"]), members_of(function.get("arguments"))) for function in functions]

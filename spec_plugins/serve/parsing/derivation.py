@@ -1,6 +1,6 @@
 """Find a model's markup in turns that its chat template has rendered from known values.
 
-llama.cpp derives its parsers in a like way. A syntax counts only if it parses a harder turn back to its calls.
+llama.cpp derives its parsers in a similar way. A syntax counts only if it parses a harder turn back to its calls.
 """
 
 import json
@@ -31,8 +31,8 @@ _MAX_MARKUP = 200  # characters before a call; more mean that the two turns diff
 
 def reasoning_in(rendered: str) -> Reasoning | None:
     """Return the tags around `REASONING`. The opening one may name a channel."""
-    found = regex.search(rf"((?:{TAG})\w*)\s*{REASONING}\s*({TAG})", rendered)
-    return Reasoning(found[1], found[2]) if found else None
+    match = regex.search(rf"((?:{TAG})\w*)\s*{REASONING}\s*({TAG})", rendered)
+    return Reasoning(match[1], match[2]) if match else None
 
 
 def calls_part(plain: str, with_calls: str, reasoning: Reasoning | None) -> str:
@@ -58,7 +58,7 @@ def call_syntax(render: Callable[[Sequence[Call]], str], count: int) -> CallSynt
 def _json_calls(text: str, names: list[str]) -> CallSyntax:
     spans = []
     for name in names:
-        span, members = next((span, found) for span, found in _objects(text) if name in found.values())
+        span, members = next((span, value) for span, value in _objects(text) if name in value.values())
         spans.append(span)
     name_key = next(key for key, value in members.items() if value == names[-1])
     arguments_key = next(key for key, value in members.items() if value == _ARGUMENTS)
@@ -66,7 +66,7 @@ def _json_calls(text: str, names: list[str]) -> CallSyntax:
 
 
 def _named_calls(text: str, names: list[str]) -> CallSyntax:
-    objects = [span for span, found in _objects(text) if found == _ARGUMENTS]
+    objects = [span for span, value in _objects(text) if value == _ARGUMENTS]
     spans = [(text.index(name), stop) for name, (_, stop) in zip(names, objects, strict=True)]
     name_close = text[spans[0][0] + len(names[0]) : objects[0][0]]
     return NamedCalls(**_markup_around(text, spans), name_close=name_close)
@@ -126,8 +126,8 @@ def _objects(text: str) -> Iterator[tuple[Span, dict[str, Any]]]:
     """Yield each JSON object in `text`, nested ones too."""
     for brace in regex.finditer(r"\{", text):
         with suppress(ValueError):
-            found, stop = json.JSONDecoder().raw_decode(text, brace.start())
-            yield (brace.start(), stop), found
+            value, stop = json.JSONDecoder().raw_decode(text, brace.start())
+            yield (brace.start(), stop), value
 
 
 def _span(text: str, first: str, last: str) -> Span:
@@ -140,13 +140,13 @@ def _between(text: str, first: str, last: str) -> str:
     return text[start + len(first) : stop - len(last)]
 
 
-def _common_start(one: str, other: str) -> str:
-    return "".join(_common_units(units(one), units(other)))
+def _common_start(left: str, right: str) -> str:
+    return "".join(_common_units(units(left), units(right)))
 
 
-def _common_end(one: str, other: str) -> str:
-    return "".join(_common_units(units(one)[::-1], units(other)[::-1])[::-1])
+def _common_end(left: str, right: str) -> str:
+    return "".join(_common_units(units(left)[::-1], units(right)[::-1])[::-1])
 
 
-def _common_units(one: list[str], other: list[str]) -> list[str]:
-    return [unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+def _common_units(left: list[str], right: list[str]) -> list[str]:
+    return [unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False))]

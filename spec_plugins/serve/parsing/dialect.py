@@ -7,7 +7,7 @@ from spec_plugins.serve.parsing.calls import CallSyntax, JsonCalls
 
 @dataclass(frozen=True)
 class Reasoning:
-    """It can only come first in a turn."""
+    """The markup around a model's reasoning, which can only come first in a turn."""
 
     open: str
     close: str
@@ -30,7 +30,7 @@ class Dialect:
     def markup(self) -> str:
         """A text that holds each control token which the parser has to see."""
         pieces = [*(astuple(self.reasoning) if self.reasoning else ()), self.calls.markup if self.calls else ""]
-        return " ".join([*pieces, "<|constrain|><|call|><|return|>" * self.has_channels])
+        return " ".join([*pieces, "<|constrain|><|call|><|return|>" if self.has_channels else ""])
 
     @property
     def can_call(self) -> bool:

@@ -53,13 +53,13 @@ class OutputParser:
         return self.feed("")
 
     def _read_turn(self, is_reasoning: bool) -> Reading[None]:
-        reader, syntax = self._reader, self.dialect.calls
+        syntax = self.dialect.calls
         if self.dialect.reasoning:
             yield from self._read_reasoning(self.dialect.reasoning, is_reasoning)
         if syntax and not syntax.opener:
-            yield from self._read_calls(syntax, reader.position)
+            yield from self._read_calls(syntax, self._reader.position)
         while not self.is_done:
-            opener = yield from reader.until((syntax and syntax.opener) or END, self._turn.add_content)
+            opener = yield from self._reader.until((syntax and syntax.opener) or END, self._turn.add_content)
             if not (syntax and syntax.opener and opener):
                 return
             yield from self._read_calls(syntax, opener.start())
@@ -74,16 +74,17 @@ class OutputParser:
 
     def _read_to_close(self, close: str) -> Reading[None]:
         """A call within the reasoning is only mentioned, unless the model ends its turn with no close after it."""
-        reader, syntax = self._reader, self.dialect.calls
+        reader = self._reader
+        syntax = self.dialect.calls
         opener = syntax.opener if syntax and syntax.opener else "(?!)"
-        found = yield from reader.until(f"(?P<close>{close})|{opener}", self._turn.add_reasoning)
-        if found is None or found["close"]:
+        match = yield from reader.until(f"(?P<close>{close})|{opener}", self._turn.add_reasoning)
+        if match is None or match["close"]:
             return
-        held = [found[0]]
+        held = [match[0]]
         if (yield from reader.until(close, held.append)) or reader.was_cut:
             self._turn.add_reasoning("".join(held))
         else:
-            reader.position = found.start()
+            reader.position = match.start()
 
     def _read_calls(self, syntax: CallSyntax, start: int) -> Reading[None]:
         """Read one section of calls, whose opener began at `start` and has been read."""
@@ -102,13 +103,15 @@ class OutputParser:
         """Return whether another call follows. Calls with no markup follow each other directly, or after a `;`."""
         if syntax.opener:
             return bool(syntax.next_opener and (yield from self._reader.match(syntax.next_opener)))
-        if brace := (yield from self._reader.match(rf"{SPACE}[;,]?{SPACE}\{{")):
+        brace = yield from self._reader.match(rf"{SPACE}[;,]?{SPACE}\{{")
+        if brace:
             self._reader.position = brace.end() - 1
         return brace is not None
 
     def _try_call(self, read_call: Callable[[], Reading[None]], is_marked: bool) -> Reading[bool]:
         """Return whether the call was whole. One that was cut stays unfinished, and a malformed one becomes content."""
-        reader, turn = self._reader, self._turn
+        reader = self._reader
+        turn = self._turn
         try:
             yield from read_call()
             turn.end_call()
@@ -122,13 +125,14 @@ class OutputParser:
 
     def _read_messages(self) -> Reading[None]:
         """Read Harmony's messages. Each has a header with its channel, and with its recipient if it is a call."""
-        reader, turn = self._reader, self._turn
+        reader = self._reader
+        turn = self._turn
         used_channels = set()
         while not self.is_done and not (yield from reader.match(SPACE + END)):
-            found = yield from reader.match(_HEADER)
-            if found is None and reader.was_cut:
+            match = yield from reader.match(_HEADER)
+            if match is None and reader.was_cut:
                 return
-            header = found[1] if found else ""
+            header = match[1] if match else ""
             recipient = regex.search(r"to=functions\.([^\s<]+)", header)
             if recipient and turn.tools:
                 reader.opened_at = reader.position

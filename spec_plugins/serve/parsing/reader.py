@@ -37,48 +37,48 @@ class Reader:
     def match(self, pattern: str) -> Reading[Match | None]:
         """Read `pattern` if it comes next."""
         while True:
-            found = _compiled(pattern).match(self.text, self.position, partial=not self.has_ended)
-            if found is None:
+            match = _compiled(pattern).match(self.text, self.position, partial=not self.has_ended)
+            if match is None:
                 return None
-            if self._is_final(found):
-                self.position = found.end()
-                return found
+            if self._is_final(match):
+                self.position = match.end()
+                return match
             yield
 
     def expect(self, pattern: str) -> Reading[Match]:
-        found = yield from self.match(pattern)
-        if found is None:
+        match = yield from self.match(pattern)
+        if match is None:
             raise MalformedError
-        return found
+        return match
 
     def until(self, pattern: str, sink: Sink) -> Reading[Match | None]:
         """Pass on the text before `pattern` as it comes, and read the pattern. Return None if the text ends first."""
         while True:
-            found = _compiled(pattern).search(self.text, self.position, partial=not self.has_ended)
-            stop = found.start() if found else len(self.text)
+            match = _compiled(pattern).search(self.text, self.position, partial=not self.has_ended)
+            stop = match.start() if match else len(self.text)
             if stop > self.position:
                 sink(self.text[self.position : stop])
                 self.position = stop
-            if found and self._is_final(found):
-                self.position = found.end()
-                return found
+            if match and self._is_final(match):
+                self.position = match.end()
+                return match
             if self.has_ended:
                 return None
             yield
 
     def expect_later(self, pattern: str, sink: Sink) -> Reading[Match]:
-        found = yield from self.until(pattern, sink)
-        if found is None:
+        match = yield from self.until(pattern, sink)
+        if match is None:
             raise MalformedError
-        return found
+        return match
 
     def skip_whitespace(self) -> Reading[None]:
-        found = yield from self.until(r"\S", lambda whitespace: None)
-        if found:
-            self.position = found.start()
+        match = yield from self.until(r"\S", lambda whitespace: None)
+        if match:
+            self.position = match.start()
 
-    def _is_final(self, found: Match) -> bool:
-        return self.has_ended or not (found.partial or found.groupdict().get("end") is not None)
+    def _is_final(self, match: Match) -> bool:
+        return self.has_ended or not (match.partial or match.groupdict().get("end") is not None)
 
 
 def units(markup: str) -> list[str]:

@@ -46,11 +46,12 @@ class Turn:
         self.is_in_call = False
         self._parts = Parts()
         self._index = -1  # of the latest call
-        self._members: list[str] = []  # of its arguments
+        self._members: list[str] = []  # the JSON text of the latest call's arguments, in pieces
 
     def take_parts(self) -> Parts:
         """Return what is new since the last time."""
-        parts, self._parts = self._parts, Parts()
+        parts = self._parts
+        self._parts = Parts()
         return parts
 
     def add_content(self, text: str) -> None:
