@@ -1,4 +1,4 @@
-"""Tell whether a model's files have changed, for work that goes on from what an earlier process saved."""
+"""Tell whether a model's files have changed, for work that resumes from what an earlier process saved."""
 
 import json
 import os
@@ -15,11 +15,12 @@ _BLOCK = 1 << 24
 
 
 def digest(name: str) -> str | None:
-    """Return one of all that decides the answers of a folder or a downloaded hub model, or None if it is neither.
+    """Return a digest of the files that decide a model's output, or None if it is no folder or downloaded hub model.
 
     It reads the files whole, so it is the same on every device, and after they have been copied or saved again.
     """
-    if (folder := _folder(name)) is None:
+    folder = _folder(name)
+    if folder is None:
         return None
     crc = 0
     for path in sorted({path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()}):
@@ -34,7 +35,8 @@ def digest(name: str) -> str | None:
 
 
 def _folder(name: str) -> Path | None:
-    if os.path.isdir(local := os.path.expanduser(name)):
+    local = os.path.expanduser(name)
+    if os.path.isdir(local):
         return Path(local).resolve()
     for file in ("config.json", _ADAPTER):
         with suppress(OSError, ValueError):

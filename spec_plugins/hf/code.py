@@ -13,7 +13,7 @@ from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "torchao", "spec_plugins")
-# transformers uses the decorators of these too.
+# The libraries, and the other packages whose decorators transformers uses.
 _WRAPPERS = {*_LIBRARIES, "kernels", "typing_extensions", *sys.stdlib_module_names}
 _OPERATORS = ("linear", "silu", "gelu", "softmax", "scaled_dot_product_attention")  # that the native runner replaces
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"layer_idx", "forward"}
@@ -35,11 +35,8 @@ def is_custom(modules: Sequence[nn.Module], model: Any) -> bool:
         *(kind.forward for kind in classes),
     ]
     code += [getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None) for kind in classes]
-    code += [
-        vars(model).get(name)
-        for name in ("forward", "_old_forward", "prepare_inputs_for_generation")
-        if model in modules
-    ]
+    if model in modules:
+        code += [vars(model).get(name) for name in ("forward", "_old_forward", "prepare_inputs_for_generation")]
     code += [value for module in modules if module is not model for value in filter(callable, vars(module).values())]
     return not all(is_from_a_library(function) for function in code if function is not None)
 
@@ -47,8 +44,10 @@ def is_custom(modules: Sequence[nn.Module], model: Any) -> bool:
 def functions(modules: Sequence[nn.Module]) -> list[Any]:
     """Return what can be called in the modules' classes, in the model's file, and in the shared code of its passes."""
     owners = {sys.modules[type(modules[0]).__module__], *map(type, modules), *compat.PASS_MODULES}
-    found = [value for owner in owners for value in vars(owner).values() if callable(value) or hasattr(value, "func")]
-    return found + [getattr(F, name) for name in _OPERATORS]
+    callables = [
+        value for owner in owners for value in vars(owner).values() if callable(value) or hasattr(value, "func")
+    ]
+    return callables + [getattr(F, name) for name in _OPERATORS]
 
 
 def is_patched(modules: Sequence[nn.Module]) -> bool:
@@ -80,17 +79,17 @@ def kind(module: nn.Module) -> tuple[Any, ...]:
 
 
 def facts(traits: ModelTraits) -> set[Hashable]:
-    """Return all that a verdict depends on, but for the values of the weights. Some of it may be state."""
+    """Return all that a probe's verdict depends on, but for the values of the weights. Some of it may be state."""
     device = traits.input_device
-    found: set[Hashable] = {(device, compat.is_autocast(device), compat.rounds_float32_products(device))}
-    found.add((compat.attention_function(traits.model), compat.mask_function(traits.model)))
-    found.update(map(_identity, functions(traits.modules)))
+    result: set[Hashable] = {(device, compat.is_autocast(device), compat.rounds_float32_products(device))}
+    result.add((compat.attention_function(traits.model), compat.mask_function(traits.model)))
+    result.update(map(_identity, functions(traits.modules)))
     settings = vars(traits.config).items()
-    found.update((name, repr(value)) for name, value in settings if not hasattr(value, "to_dict"))
+    result.update((name, repr(value)) for name, value in settings if not hasattr(value, "to_dict"))
     for index, module in enumerate(traits.modules):
-        found.add((index, _code_of(module), vars(module).get("layer_idx")))
-        found.update((index, *setting) for setting in _settings(module))
-    return found
+        result.add((index, _code_of(module), vars(module).get("layer_idx")))
+        result.update((index, *setting) for setting in _settings(module))
+    return result
 
 
 def _code_of(module: nn.Module) -> tuple[Any, ...]:
@@ -122,7 +121,7 @@ def _identity(value: Any) -> Any:
 
 
 def _unwrapped(function: Any) -> Iterator[FunctionType]:
-    """Yield a function, and then each that it wraps."""
+    """Yield a function, and then each function that it wraps."""
     while isinstance(function := getattr(function, "func", function), FunctionType):
         yield function
         function = vars(function).get("__wrapped__")

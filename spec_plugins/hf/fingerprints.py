@@ -15,17 +15,17 @@ _SAMPLES = 256
 
 def layout(model: Any) -> list[Any]:
     """Where the model's tensors lie and which code runs on them. It stays the same when a weight is overwritten."""
-    places = [(_address(t), t.dtype) for t in chain(model.parameters(), model.buffers())]
+    places = [(_address(tensor), tensor.dtype) for tensor in chain(model.parameters(), model.buffers())]
     return [*places, *((type(module), module.training, _adapters(module)) for module in model.modules())]
 
 
 def contents(model: Any) -> list[Any]:
-    """What the model computes."""
+    """A cheap fingerprint of what the model computes, from its adapters' settings and a sample of each weight."""
     return [*_weights(model.parameters()), *map(_adapters, model.modules())]
 
 
 def exact(model: Any) -> str:
-    """What the model computes, from the integer sum of each row and each column of its tensors.
+    """A fingerprint of what the model computes, from the integer sum of each row and each column of its tensors.
 
     That reads them twice, and notices a changed value and a change of order.
     """
@@ -53,25 +53,27 @@ def _dense_parts(tensor: Any) -> Iterator[Tensor]:
     """Yield the tensors that hold a shard's or a quantized weight's values. An offloaded weight has none here."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
-            yield from _dense_parts(part) if isinstance(part := getattr(tensor, name), Tensor) else ()
+            part = getattr(tensor, name)
+            if isinstance(part, Tensor):
+                yield from _dense_parts(part)
     elif not tensor.is_meta:
         yield tensor.data.to_dense()
 
 
 def of_layer(layer: nn.Module) -> list[Any]:
-    """What one linear layer computes."""
+    """A cheap fingerprint of what one linear layer computes."""
     return _weights(chain(layer.parameters(), layer.buffers()))
 
 
 def _weights(tensors: Iterable[Tensor]) -> list[tuple[Any, ...]]:
     """A write through `.data` does not count as a new version, so a few of the values are compared too."""
     weights = list(tensors)
-    readable = {index: each for index, each in enumerate(weights) if _is_dense(each) and not each.is_meta}
+    readable = {index: weight for index, weight in enumerate(weights) if _is_dense(weight) and not weight.is_meta}
     parts = download(*map(_sample, readable.values()))
     samples = {index: part.tolist() for index, part in zip(readable, parts, strict=True)}
     return [
-        (_address(each), each.dtype, 0 if each.is_inference() else each._version, samples.get(index))
-        for index, each in enumerate(weights)
+        (_address(weight), weight.dtype, 0 if weight.is_inference() else weight._version, samples.get(index))
+        for index, weight in enumerate(weights)
     ]
 
 
@@ -94,4 +96,5 @@ def _adapters(module: Any) -> str | None:
     if not hasattr(module, "disable_adapters") or not hasattr(type(module), "active_adapters"):
         return None
     names = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
-    return repr([value for name in names if not callable(value := getattr(module, name, None))])
+    values = (getattr(module, name, None) for name in names)
+    return repr([value for value in values if not callable(value)])

@@ -12,6 +12,6 @@ TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
 
 def user_hooks(modules: Sequence[nn.Module]) -> Iterator[Any]:
-    """Yield those on `modules`, and the global ones. Libraries' hooks shard, offload or normalize, and are left out."""
+    """Yield the global hooks and those on `modules`. Libraries' hooks shard, offload or normalize, and are left out."""
     tables = [*compat.global_hook_tables(), *(vars(module)[name] for module in modules for name in TABLES)]
     return (hook for table in tables for hook in list(table.values()) if not is_from_a_library(hook))

@@ -28,7 +28,8 @@ def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
         try:
             kind = _auto_class(_config(name, hub, options))
         except (OSError, ValueError):
-            if (adapter := find_adapter_config_file(name, **hub)) is None:
+            adapter = find_adapter_config_file(name, **hub)
+            if adapter is None:
                 raise
             require(f"The adapter {name!r}", "peft")
             # These locate the adapter. Its base model is another repository, which its own config names.

@@ -15,10 +15,11 @@ from torch import nn
 
 from spec_plugins.hf import caches, compat
 
-FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
 TOKEN_TYPES = ("token_type_ids", "moe_mm_token_type_ids", "mm_token_type_ids")
 
-# In some supported version these score a block differently from single tokens, or fail on one.
+# In some supported version of transformers these score a block differently from single tokens, or fail on one.
 _NO_BLOCKS = {
     *("big_bird", "cpmant", "dory", "git", "megatron-bert", "prophetnet", "rembert", "roformer"),
     *("nllb-moe", "switch_transformers"),  # an expert takes only so many tokens of a pass
@@ -35,7 +36,7 @@ class Boundaries:
 
     lengths: list[int]
     single_steps_from: int  # dynamic RoPE has new frequencies at every position from this length on
-    second_prefill_at: int  # Phi-3 drops its cache at this length, and reads the whole sequence again
+    second_prefill_at: int  # Phi-3 drops its cache at this length, and prefills the whole sequence again
 
     def lie_within(self, start: int, stop: int) -> bool:
         return stop > self.single_steps_from or any(start <= length < stop for length in self.lengths)
@@ -63,13 +64,15 @@ def _reads_layer_types(module_name: str) -> bool:
 
 
 class ModelTraits:
-    """Computes each trait once. A user may change a model between calls, so each call makes its own."""
+    """Computes each trait once. A user may change a model between calls, so each call makes a new instance."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.name = model, type(model).__name__
+        self.model = model
+        self.name = type(model).__name__
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
         prefix = "decoder_" if self.is_encoder_decoder else ""
-        self.mask_key, self.position_key = f"{prefix}attention_mask", f"{prefix}position_ids"
+        self.mask_key = f"{prefix}attention_mask"
+        self.position_key = f"{prefix}position_ids"
 
     @cached_property
     def config(self) -> Any:
@@ -92,16 +95,16 @@ class ModelTraits:
 
     @cached_property
     def parameters(self) -> list[nn.Parameter]:
-        return list({id(each): each for _, each in self._placed_parameters}.values())
+        return list({id(parameter): parameter for _, parameter in self._placed_parameters}.values())
 
     @cached_property
     def devices(self) -> list[torch.device]:
         """The devices on which the layers run, in order. An offloaded layer's weights are elsewhere."""
-        found = []
+        devices = []
         for module, parameter in self._placed_parameters:
             runs_on = getattr(vars(module).get("_hf_hook"), "execution_device", None) if parameter.is_meta else None
-            found.append(parameter.device if runs_on is None else torch.device(runs_on))
-        return [device for device in dict.fromkeys(found) if device.type != "meta"]
+            devices.append(parameter.device if runs_on is None else torch.device(runs_on))
+        return [device for device in dict.fromkeys(devices) if device.type != "meta"]
 
     @cached_property
     def input_device(self) -> torch.device:
@@ -115,7 +118,7 @@ class ModelTraits:
     @cached_property
     def is_sharded(self) -> bool:
         """Whether a pass needs other processes."""
-        return compat.is_sharded(self.model) or any(hasattr(each, "device_mesh") for each in self.parameters)
+        return compat.is_sharded(self.model) or any(hasattr(weight, "device_mesh") for weight in self.parameters)
 
     @property
     def is_whole_on_cpu(self) -> bool:
@@ -149,7 +152,8 @@ class ModelTraits:
     def placeholders(self) -> frozenset[int]:
         """The tokens that stand in a prompt for an image, a video or a sound."""
         names = (f"{kind}_token_{suffix}" for kind in _MODALITIES for suffix in ("id", "index"))
-        return frozenset(token for name in names if isinstance(token := getattr(self.model.config, name, None), int))
+        tokens = (getattr(self.model.config, name, None) for name in names)
+        return frozenset(token for token in tokens if isinstance(token, int))
 
     @cached_property
     def default_cache(self) -> Any:
@@ -268,13 +272,16 @@ class ModelTraits:
 
     def boundaries(self, position_offset: int) -> Boundaries:
         """Return the boundaries for rows whose highest position id is `position_offset` past its cache index."""
-        context, offset = self.context_length, position_offset
+        context = self.context_length
         kinds = [(rope.get("rope_type", "default"), rope) for rope in self._ropes]
         # These two take their frequencies from a pass's last position, so a block that crosses moves earlier logits.
-        dynamic = context - offset if any("dynamic" in kind for kind, _ in kinds) else sys.maxsize
-        long = [rope["original_max_position_embeddings"] - offset for kind, rope in kinds if kind == "longrope"]
+        dynamic = context - position_offset if any("dynamic" in kind for kind, _ in kinds) else sys.maxsize
+        long = [
+            rope["original_max_position_embeddings"] - position_offset for kind, rope in kinds if kind == "longrope"
+        ]
         second_prefill = getattr(self.model.config, "original_max_position_embeddings", None) or sys.maxsize
-        table_ends = [] if kinds else [context, context - offset]  # plain decoding may stop short of a table's end
+        # Plain decoding may stop short of the end of a position table.
+        table_ends = [] if kinds else [context, context - position_offset]
         return Boundaries([dynamic, second_prefill, *long, *table_ends], dynamic, second_prefill)
 
     @property
@@ -284,7 +291,7 @@ class ModelTraits:
 
     @cached_property
     def hidden_state_kwargs(self) -> dict[str, bool]:
-        """The keywords that ask for hidden states. Qwen4's heads read the last before its streams are mixed."""
+        """The keywords that ask for hidden states. Qwen4's heads read the last one before its streams are mixed."""
         mixes = self.has_residual_streams and hasattr(self.model.get_decoder(), "hyper_connection_mixer")
         return {"output_hidden_states": True} | ({"tie_last_hidden_states": False} if mixes else {})
 
@@ -301,7 +308,12 @@ class ModelTraits:
 
     @cached_property
     def _placed_parameters(self) -> list[tuple[nn.Module, nn.Parameter]]:
-        return [(module, each) for module in self.modules for each in module._parameters.values() if each is not None]
+        return [
+            (module, parameter)
+            for module in self.modules
+            for parameter in module._parameters.values()
+            if parameter is not None
+        ]
 
     @cached_property
     def _ropes(self) -> list[dict[str, Any]]:

@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from spec_plugins.hf import code, hooks
 from spec_plugins.hf.traits import ModelTraits
 
-_MIN_LAYERS = 2  # the second reads keys that depend on the first's attention
+_MIN_LAYERS = 2  # the second layer reads keys that depend on the first layer's attention
 _MAX_STATE_BYTES = 1 << 20  # a larger tensor is a table or a weight, and is shared
 
 
 def stand_in(traits: ModelTraits, shallow: bool) -> Any:
-    """Return one that runs none of the user's hooks. If `shallow`, it stops once each kind of layer has run."""
+    """Return a stand-in that runs none of the user's hooks. If `shallow`, it stops once each kind of layer has run."""
     twins: dict[nn.Module, nn.Module] = {}
     twin = _twin(traits.model, twins)
-    for stack, depth in _shallow_stacks(traits).items() if shallow else ():
-        twins[stack]._modules = dict(list(twins[stack]._modules.items())[:depth])
+    if shallow:
+        for stack, depth in _shallow_stacks(traits).items():
+            twins[stack]._modules = dict(list(twins[stack]._modules.items())[:depth])
     return twin
 
 
@@ -32,7 +33,8 @@ def can_be_shallow(traits: ModelTraits) -> bool:
 
 def _shallow_stacks(traits: ModelTraits) -> dict[nn.Module, int]:
     """Return the decoder's list of layers, with how many of them hold every kind. Unknown code runs whole."""
-    windows, types = traits.cache_windows, getattr(traits.config, "layer_types", None)
+    windows = traits.cache_windows
+    types = getattr(traits.config, "layer_types", None)
     stepped = set(traits.decoder_modules)
     stacks: dict[nn.Module, int] = {}
     for parent in stepped:
@@ -52,7 +54,7 @@ def _shallow_stacks(traits: ModelTraits) -> dict[nn.Module, int]:
 
 
 def _are_layers(stack: nn.ModuleList) -> bool:
-    """A mixture may have as many experts as layers."""
+    """Tell a list of layers from a list of experts, which may have the same length."""
     return any("layer_idx" in vars(module) for module in stack.modules())
 
 

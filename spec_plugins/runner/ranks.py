@@ -19,7 +19,8 @@ class Ranks:
     """Rank 0 is the driver, and the others are workers."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
-        self._group, self.device = group, device
+        self._group = group
+        self.device = device
         self.is_driver = dist.get_rank(group) == 0
 
     @classmethod
@@ -77,7 +78,7 @@ class Ranks:
             silenced.end()
 
     def share_error(self, error: BaseException | None) -> None:
-        """Send `error`, or None, to the workers. Our own keep their type, so that all ranks fall back alike."""
+        """Send `error`, or None, to the workers. Our own errors keep their type, so all ranks fall back alike."""
         own = isinstance(error, SpecPluginsError | None)
         self.share(error if own else SpecPluginsError(f"Rank 0 stopped with {type(error).__name__}: {error}"))
 

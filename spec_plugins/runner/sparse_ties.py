@@ -25,7 +25,7 @@ class _TopKByQuery(FunctionMode):
         super().__init__()
         self._shape = rows, queries
         steps = [[math.ceil((cached + 1 + query) / size) for query in range(queries)] for size in group_sizes]
-        self._widths = {each[-1]: each for each in steps}  # each step's number of candidates, by the block's
+        self._widths = {widths[-1]: widths for widths in steps}  # each step's number of candidates, by the block's
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.topk and len(args) == 2 and kwargs == {"dim": -1} and args[0].dim() >= 3:

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-_CONTEXT = 4  # tokens of a prompt that decide how the next one is written
+_CONTEXT = 4  # tokens at the end of a prompt that decide how the next token is decoded
 _BYTE_BY_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in a byte-level vocabulary
 
 
@@ -25,7 +25,7 @@ class Detokenizer:
 
     def __call__(self, token: int) -> str:
         self._tokens.append(token)
-        if not self._tokenizer.is_fast:  # as Marian's and ByT5's, which DecodeStream cannot take
+        if not self._tokenizer.is_fast:  # such as Marian's and ByT5's, which DecodeStream cannot take
             text = self.rest().rstrip("\ufffd")
         else:
             try:

@@ -26,7 +26,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def write(path: Path, text: str) -> None:
-    """A new file is its owner's alone, since it may hold prompts. A device or a pipe is written to as it is."""
+    """Only its owner can read a new file, since it may hold prompts. A device or a pipe is written to directly."""
     path = path.resolve()
 
     def write_text(target: Path) -> None:

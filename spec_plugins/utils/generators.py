@@ -21,7 +21,7 @@ _DROPOUT_RATES = {"dropout": "p", "scaled_dot_product_attention": "dropout_p"}
 
 
 class OwnGenerators(FunctionMode):
-    """Inside this mode, random numbers come from its own generators, one for each device, and move no other.
+    """Inside this mode, random numbers come from its own generators, one per device. No other generator advances.
 
     Dropout takes no generator, so a draft model that was left in training mode runs without it.
     """
@@ -39,12 +39,13 @@ class OwnGenerators(FunctionMode):
         return self._generators[device]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         if _DROPOUT_RATES.get(name) in kwargs:
             kwargs = kwargs | {_DROPOUT_RATES[name]: 0.0}
         if name in _RANDOM and kwargs.get("generator") is None:
-            tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-            given = next((each.device for each in tensors), torch.get_default_device())
+            tensors = (argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor))
+            given = next((tensor.device for tensor in tensors), torch.get_default_device())
             device = torch.device(kwargs.get("device") or given)
             if device.type != "meta":
                 kwargs = kwargs | {"generator": self.on(device)}

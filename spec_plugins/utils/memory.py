@@ -35,7 +35,7 @@ def _cgroups() -> Iterator[tuple[int, int]]:
             own = Path(path.lstrip("/"))
             for group in (own, *own.parents):  # a container sees its own group at the top
                 folder = _MOUNT / controller / group
-                with suppress(OSError, ValueError):  # no limit is written as "max"
+                with suppress(OSError, ValueError):  # a cgroup without a limit has "max" in its file
                     yield int((folder / limit_file).read_text()), _usage(folder, usage_file, reclaimable)
 
 

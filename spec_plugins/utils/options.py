@@ -12,16 +12,16 @@ T = TypeVar("T")
 
 def _parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The options that `factory` takes by name."""
-    found = inspect.signature(factory).parameters
-    return {name: p for name, p in found.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    parameters = inspect.signature(factory).parameters
+    return {name: p for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
 def construct(factory: Callable[..., T], options: Mapping[str, Any], owner: str, hint: str = "", **fixed: Any) -> T:
     """`factory(**options)`, or an error that names the option that is unknown, missing or of the wrong type.
 
-    It also gets the arguments in `fixed`, which are no options.
+    `factory` also gets the arguments in `fixed`, which are not options.
     """
-    known = {name: each for name, each in _parameters(factory).items() if name not in fixed}
+    known = {name: parameter for name, parameter in _parameters(factory).items() if name not in fixed}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
     annotations = _annotations(factory)
     for name, value in options.items():
@@ -37,7 +37,8 @@ def construct(factory: Callable[..., T], options: Mapping[str, Any], owner: str,
 
 def describe_options(factory: Callable[..., Any]) -> list[str]:
     """A line for each option: its name, the values that it takes, and its default."""
-    annotations, lines = _annotations(factory), []
+    annotations = _annotations(factory)
+    lines = []
     for name, parameter in _parameters(factory).items():
         values = f": {_describe(annotations[name])}" if annotations.get(name, Any) is not Any else ""
         default = "required" if parameter.default is parameter.empty else f"default {parameter.default!r}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_MAX_OBJECTS = 5000  # the nearest ones are looked at
+_MAX_OBJECTS = 5000  # the search is breadth first, and goes no deeper once it has this many
 _MAX_ITEMS = 100  # of one container; a longer one holds data, such as a vocabulary
 
 
@@ -19,7 +19,9 @@ def reaches(callbacks: Iterable[Any], targets: Iterable[Any]) -> bool:
     for value in pending:
         if id(value) in wanted:
             return True
-        for held in _held_by(value) if len(pending) < _MAX_OBJECTS else ():
+        if len(pending) >= _MAX_OBJECTS:
+            continue
+        for held in _held_by(value):
             if id(held) not in seen:
                 seen.add(id(held))
                 pending.append(held)

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 @contextmanager
 def deferred_interrupt(terminate: bool) -> Iterator[threading.Event]:
     """Yield an event that the first Ctrl-C sets, or with `terminate` the first SIGTERM. A second one acts at once."""
-    event, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
+    event = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
 
     def restore() -> None:
         for number, handler in previous.items():
@@ -19,7 +20,7 @@ def deferred_interrupt(terminate: bool) -> Iterator[threading.Event]:
         event.set()
         restore()
 
-    numbers = [signal.SIGINT, *[signal.SIGTERM] * terminate]
+    numbers = [signal.SIGINT, signal.SIGTERM] if terminate else [signal.SIGINT]
     previous = {number: signal.signal(number, note) for number in numbers if is_main}
     try:
         yield event

@@ -1,4 +1,4 @@
-"""What outlives a call: drafters, draft models and quantized copies."""
+"""A cache for the objects that outlive a call: drafters, draft models and quantized copies."""
 
 import threading
 from collections import OrderedDict

@@ -10,11 +10,14 @@ from torch import Tensor
 
 Token = int | Tensor  # a tensor with no dimensions holds a token that only the device knows
 
-_MAX_IN_FLIGHT = 1024  # uploads since the last download; one more waits for them all
+_MAX_IN_FLIGHT = 1024  # uploads since the last download; the next upload waits for them all
 
 
 class _InFlight(threading.local):
-    """The sources of this thread's uploads. MPS reads one when its turn comes, even if it is freed (pytorch 189690)."""
+    """Keeps the source tensors of this thread's uploads alive.
+
+    MPS reads a source when the queued copy runs, even if it has been freed by then (pytorch 189690).
+    """
 
     def __init__(self) -> None:
         self.sources: dict[torch.device, list[Tensor]] = {}
@@ -29,7 +32,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
     if device.type == "cuda":  # its allocator keeps pinned memory until the copy has run
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    source, must_wait = tensor.contiguous().clone(), len(_in_flight.sources.get(device, ())) >= _MAX_IN_FLIGHT
+    source = tensor.contiguous().clone()
+    must_wait = len(_in_flight.sources.get(device, ())) >= _MAX_IN_FLIGHT
     copy = source.to(device, non_blocking=not must_wait)
     if must_wait:
         del _in_flight.sources[device]
@@ -40,7 +44,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 @cache
 def _takes_queued_uploads(device: torch.device) -> bool:
-    """PyTorch promises them for CUDA alone, so another device is tried once. If it fails, each upload waits."""
+    """PyTorch promises queued uploads only on CUDA, so another device is tried once. If it fails, uploads wait."""
     if device.type == "cuda":
         return True
     source = torch.arange(1, 65, device="cpu")
@@ -68,15 +72,15 @@ def pad_tokens(rows: Sequence[Sequence[Token]], width: int, padding: int, device
 def download(*tensors: Tensor) -> list[Tensor]:
     """Return `tensors` on the host, in one copy. Their values must fit in int32 or float32."""
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, each in enumerate(tensors):
-        if not each.is_cpu:
-            groups.setdefault((each.device, each.dtype), []).append(index)
+    for index, tensor in enumerate(tensors):
+        if not tensor.is_cpu:
+            groups.setdefault((tensor.device, tensor.dtype), []).append(index)
     results = list(tensors)
     if not groups:
         return results
     device = next(iter(groups))[0]
     joined = [torch.cat([tensors[index].flatten() for index in group]).to(device) for group in groups.values()]
-    packed = torch.cat([each.float().view(torch.int32) if each.is_floating_point() else each.int() for each in joined])
+    packed = torch.cat([flat.float().view(torch.int32) if flat.is_floating_point() else flat.int() for flat in joined])
     parts = packed.cpu().split(list(map(len, joined)))
     _in_flight.sources.pop(device, None)
     for ((_, dtype), group), words in zip(groups.items(), parts, strict=True):

@@ -7,7 +7,7 @@ WIDTHS = (1, 2, 3, 5, 9, 17, 33, 65, MAX_DRAFT_TOKENS + 1)  # a draft of 2^n tok
 
 def width_for(query_len: int) -> int:
     """Return one of `WIDTHS`, or `query_len` itself if it is past them."""
-    return next((each for each in WIDTHS if each >= query_len), query_len)
+    return next((width for width in WIDTHS if width >= query_len), query_len)
 
 
 def rows_for(batch_size: int) -> int:
@@ -21,12 +21,12 @@ def capacity_for(length: int) -> int:
 
 
 def prompt_length_for(length: int) -> int:
-    """Return 256, 512, 1024, 1280, 1536 and so on. The steps are finer, since attention costs the square."""
+    """Return 256, 512, 1024, 1280, 1536 and so on. The steps are finer, since attention's cost is quadratic."""
     return _round_up(length, smallest=256, doubles_to=1024, steps=4)
 
 
 def _round_up(size: int, smallest: int, doubles_to: int, steps: int) -> int:
-    """Round up to a power of two, or past `doubles_to` to one of so many `steps` from one such power to the next."""
+    """Round up to a power of two. Past `doubles_to`, each doubling is divided into `steps` equal steps."""
     power = max(smallest, 1 << (size - 1).bit_length())
     step = power if power <= doubles_to else power // (2 * steps)
     return -(-size // step) * step

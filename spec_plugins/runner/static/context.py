@@ -25,7 +25,7 @@ class StaticContext:
     engine: EngineConfig
     pool: WorkspacePool
     stats: Speculation
-    max_draft_len: int | None = None  # that the policy may choose; None outside a call, where no width is foreseen
+    max_draft_len: int | None = None  # the policy's limit; None outside a call, where no width is known ahead
     is_adaptive: bool = False  # if so, a large batch gets shorter drafts
     _examined: dict[ModelTraits, tuple[str | None, Hashable]] = field(default_factory=dict)
 
@@ -39,12 +39,15 @@ class StaticContext:
         inputs: Sequence[Tensor],
         compiled: Pass | None = None,
     ) -> tuple[Tensor, ...]:
-        """Return `function(*inputs)`, or what its `compiled` form does, and note the path that `part` took."""
-        model, device = traits.model, traits.input_device
-        inputs, outputs = [to_device(each, device) for each in inputs], None
+        """Return `function(*inputs)`, or the result of its `compiled` form, and note the path that `part` took."""
+        model = traits.model
+        device = traits.input_device
+        inputs = [to_device(tensor, device) for tensor in inputs]
+        outputs = None
         reason, layout = self._examine(traits)
         failures = self.pool.history(model).failures
-        if not (reason := reason or failures.get(layout)):
+        reason = reason or failures.get(layout)
+        if not reason:
             if model not in workspace.captures or workspace.captures[model].layout != layout:
                 workspace.captures[model] = graphs.Captures(layout, device)
             grouped = partial(_with_grouped_attention, function)
@@ -55,7 +58,8 @@ class StaticContext:
                 self.pool.drop_idle(model)
                 if self.max_draft_len is not None:  # a calibration leaves the warning to the call
                     warnings.warn(f"{traits.name} runs without CUDA graphs: {reason}.", stacklevel=1)
-        note_path(self.stats, part, "compiled " * bool(compiled) + ("static" if reason else "graph"), reason)
+        path = "static" if reason else "graph"
+        note_path(self.stats, part, f"compiled {path}" if compiled else path, reason)
         if outputs is None:
             workspace.captures.pop(model, None)
             outputs = (compiled or function)(*inputs)
@@ -64,9 +68,9 @@ class StaticContext:
     def _examine(self, traits: ModelTraits) -> tuple[str | None, Hashable]:
         """Return why the model is not to be captured, or else a hash of all that its graphs depend on."""
         if traits not in self._examined:
-            model, engine = traits.model, self.engine
-            reason = graphs.unsupported_reason(traits) if engine.graphs else "engine.graphs is off"
-            settings = engine.compile, compat.attention_backend(model)
+            model = traits.model
+            reason = graphs.unsupported_reason(traits) if self.engine.graphs else "engine.graphs is off"
+            settings = self.engine.compile, compat.attention_backend(model)
             key = None if reason else hash((settings, frozenset(code.facts(traits)), *fingerprints.layout(model)))
             self._examined[traits] = reason, key
         return self._examined[traits]

@@ -17,13 +17,14 @@ _SHRINK_FACTOR = 4  # a workspace with so many times the capacity that its rows 
 
 
 class DrafterWorkspace:
-    """Implements the public `Workspace`. It moves to another one as its rows grow, or once a long one has left."""
+    """Implements the public `Workspace`. It moves to new buffers as its rows grow, or once a long row has left."""
 
     def __init__(
         self, traits: ModelTraits, shapes: Sequence[tuple[int, int, torch.dtype]], context: StaticContext
     ) -> None:
-        self._traits, self._context = traits, context
-        self._layers = (tuple(BufferShape(*each, traits.input_device) for each in shapes),)
+        self._traits = traits
+        self._context = context
+        self._layers = (tuple(BufferShape(*shape, traits.input_device) for shape in shapes),)
         self._current: Workspace | None = None
 
     def reserve(self, rows: int, length: int) -> list[Tensor]:
@@ -31,7 +32,8 @@ class DrafterWorkspace:
         capacity = buckets.capacity_for(max(1, length))
         if held.capacity < _SHRINK_FACTOR * capacity:
             capacity = max(capacity, held.capacity)
-        if (shape := SlabShape(buckets.rows_for(max(1, rows, held.rows)), capacity, self._layers)) != held:
+        shape = SlabShape(buckets.rows_for(max(1, rows, held.rows)), capacity, self._layers)
+        if shape != held:
             try:
                 self._move_to(shape)
             except torch.OutOfMemoryError:
@@ -42,17 +44,19 @@ class DrafterWorkspace:
 
     def run(self, key: Hashable, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
         if key is None or self._current is None:
-            return function(*(to_device(each, self._traits.input_device) for each in inputs))
+            return function(*(to_device(tensor, self._traits.input_device) for tensor in inputs))
         return self._context.run(self._traits, "draft", self._current, key, function, inputs)
 
     def close(self) -> None:
-        if (workspace := self._current) is not None:
+        workspace = self._current
+        if workspace is not None:
             self._current = None
             self._context.pool.give_back(self._traits.model, workspace, self._traits.input_device)
 
     def _move_to(self, shape: SlabShape) -> None:
         new = self._context.pool.take(self._traits.model, shape, self._traits.input_device)
-        if (old := self._current) is not None:
+        old = self._current
+        if old is not None:
             kept = min(old.shape.capacity, shape.capacity)
             for buffer, before in zip(new.layers[0], old.layers[0], strict=True):
                 buffer[: old.shape.rows, :, :kept] = before[:, :, :kept]

@@ -33,7 +33,8 @@ def static_forward(
     lengths, counts, offsets = row_table[:, :, None].unbind()
     steps = torch.arange(ids.shape[1], device=ids.device)
     depths = torch.where(steps < counts, ancestors.sum(-1) - 1, -1)  # padding repeats the last cached position
-    cache, slot_mapping = DynamicCache(), lengths + steps
+    cache = DynamicCache()
+    slot_mapping = lengths + steps
     cache.layers = [_StaticLayer(pair, slot_mapping) for pair in kv_buffers]
     inputs = {
         "attention_mask": masks.tree_mask(visible, lengths, ancestors, windows, model.dtype),
@@ -47,15 +48,17 @@ def static_forward(
 
 
 class _StaticLayer(DynamicLayer):
-    """One layer of the cache, for one pass. `slot_mapping` [batch, width] is each token's index in its row."""
+    """One layer of the KV cache, for one pass. `slot_mapping` [batch, width] is each token's index in its row."""
 
     def __init__(self, kv_buffers: tuple[Tensor, ...], slot_mapping: Tensor) -> None:
         super().__init__()
-        self._kv_buffers, self._slot_mapping = kv_buffers, slot_mapping
+        self._kv_buffers = kv_buffers
+        self._slot_mapping = slot_mapping
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         slot_mapping = self._slot_mapping.to(keys.device)[:, None, :, None]
         for buffer, block in zip(self._kv_buffers, (keys, values), strict=True):
             buffer.scatter_(2, slot_mapping.expand_as(block), block.to(buffer.dtype))
-        self.keys, self.values = self._kv_buffers[0].to(keys.dtype), self._kv_buffers[1].to(values.dtype)
+        self.keys = self._kv_buffers[0].to(keys.dtype)
+        self.values = self._kv_buffers[1].to(values.dtype)
         return self.keys, self.values

@@ -34,10 +34,10 @@ class Captures:
 
         After a `CaptureError`, all of the graphs and their memory are gone.
         """
-        key = key, *((each.shape, each.dtype) for each in inputs)
+        key = key, *((tensor.shape, tensor.dtype) for tensor in inputs)
         if key not in self._graphs:
             with _outside_inference_mode():
-                fixed = [each.clone(memory_format=torch.contiguous_format) for each in inputs]
+                fixed = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
             if failure := self._capture(key, run, uncompiled, fixed):
                 self._graphs.clear()
                 self._recorder.free()
@@ -48,7 +48,7 @@ class Captures:
         return graph()
 
     def _capture(self, key: Hashable, run: Pass, uncompiled: Pass, inputs: list[Tensor]) -> str | None:
-        """Return why it failed, and not the error, whose frames would hold tensors in the graph's pool."""
+        """Return why the capture failed, if it did. An exception's frames would hold tensors in the graph's pool."""
         uncompiled(*inputs)  # a first pass may set things up that later ones do not
         if operator := needs_the_host(partial(uncompiled, *inputs)):
             return f"its pass needs the host, in {operator}"
@@ -109,7 +109,9 @@ class Recorder:
     """Captures passes that never run at the same time, so that they can share their memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
 
     @staticmethod
     def runs_on(device: torch.device) -> bool:
@@ -117,7 +119,8 @@ class Recorder:
 
     def capture(self, run: Pass) -> Pass:
         """Return a replay of `run`. It holds no reference to `run`, and so none to its model."""
-        graph, stream = torch.cuda.CUDAGraph(), self._stream
+        graph = torch.cuda.CUDAGraph()
+        stream = self._stream
         with CAPTURING, torch.cuda.device(self._device), _outside_inference_mode():
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # it also restores the stream when a capture fails
@@ -128,7 +131,7 @@ class Recorder:
 
         def replay() -> tuple[Tensor, ...]:
             graph.replay()
-            return tuple(each.clone() for each in outputs)  # the next replay writes over them
+            return tuple(output.clone() for output in outputs)  # the next replay writes over them
 
         return replay
 
@@ -141,8 +144,8 @@ class Recorder:
         with CAPTURING, torch.cuda.device(self._device):
             gc.collect()
             torch.cuda.empty_cache()
-            segments = (each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == self._pool)
-            if any(each["total_size"] and not each["active_size"] for each in segments):
+            segments = (segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] == self._pool)
+            if any(segment["total_size"] and not segment["active_size"] for segment in segments):
                 torch._C._cuda_releasePool(torch.cuda.current_device(), self._pool)
                 torch.cuda.empty_cache()
 
@@ -156,7 +159,7 @@ class Recorder:
         except BaseException:
             with suppress(RuntimeError):  # torch 2.11 takes the capture for still running (pytorch 180395)
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
-            # A failed capture leaves the random generator refusing to draw, until another one ends.
+            # A failed capture leaves the random generator refusing to draw, until another capture ends.
             with torch.cuda.graph(torch.cuda.CUDAGraph(), None, torch.cuda.Stream(), capture_error_mode="thread_local"):
                 torch.zeros(1, device=self._device)
             raise

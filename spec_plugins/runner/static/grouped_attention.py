@@ -10,7 +10,7 @@ from spec_plugins.utils.function_mode import FunctionMode
 
 
 class GroupedAttention(FunctionMode):
-    """It costs the host some time at every operator, so it is for a pass that is being captured."""
+    """This mode costs the host some time at every operator, so it is only for a pass that is being captured."""
 
     _has_grouped_keys = False  # from a `repeat_kv` that was skipped, until the attention that follows it
 
@@ -19,7 +19,8 @@ class GroupedAttention(FunctionMode):
             self._has_grouped_keys = True
             return args[0][:, :, 0]
         if func is F.scaled_dot_product_attention and self._has_grouped_keys:
-            self._has_grouped_keys, func = False, _attend
+            self._has_grouped_keys = False
+            func = _attend
         return func(*args, **(kwargs or {}))
 
 
@@ -27,8 +28,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None 
     """A group's heads count as further queries. With `enable_gqa` and a mask, CUDA may take its slowest kernel."""
     if attn_mask is None or attn_mask.dim() != 4:
         return F.scaled_dot_product_attention(query, key, value, attn_mask, enable_gqa=True, **options)
-    (_, heads, query_len, _), key_heads = query.shape, key.shape[1]
-    group, mask = heads // key_heads, attn_mask.expand(-1, -1, query_len, -1)
+    _, heads, query_len, _ = query.shape
+    group = heads // key.shape[1]
+    mask = attn_mask.expand(-1, -1, query_len, -1)
     mask = mask.repeat(1, 1, group, 1) if mask.shape[1] == 1 else _by_key_head(mask, group)
     outputs = F.scaled_dot_product_attention(_by_key_head(query, group), key, value, mask, **options)
     return outputs.unflatten(2, (group, query_len)).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""Pad a prompt's attention to a bucketed length. The rest of its pass runs as it is."""
+"""Pad a prefill's attention to a bucketed length. The rest of the pass runs as it is."""
 
 from typing import Any
 
@@ -20,8 +20,11 @@ class BucketedAttention(FunctionMode):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
-    query_len, key_len = query.shape[-2], key.shape[-2]
-    queries, keys, mask = prompt_length_for(query_len), prompt_length_for(key_len), attn_mask
+    query_len = query.shape[-2]
+    key_len = key.shape[-2]
+    queries = prompt_length_for(query_len)
+    keys = prompt_length_for(key_len)
+    mask = attn_mask
     if mask is None and not options.get("is_causal"):  # a causal query never reaches the padding
         mask = query.new_ones((1, 1), dtype=torch.bool)
     if mask is not None:

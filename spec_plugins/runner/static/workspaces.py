@@ -23,7 +23,7 @@ class Workspace(KVSlab):
                 raise
             raise torch.OutOfMemoryError(*error.args) from None
         self.captures: WeakKeyDictionary[Any, Captures] = WeakKeyDictionary()  # a copy of the model has its own
-        self.stream: Any = None  # on which its last call queued its passes
+        self.stream: Any = None  # the stream on which its last call queued its passes
 
 
 @dataclass
@@ -31,8 +31,8 @@ class History:
     """What a model's earlier calls have left."""
 
     idle: list[Workspace] = field(default_factory=list)
-    warm: set[Hashable] = field(default_factory=set)  # the shapes in which it has run at every width
-    failures: dict[Hashable, str] = field(default_factory=dict)  # by its layout: why it cannot be captured
+    warm: set[Hashable] = field(default_factory=set)  # the shapes in which the model has run at every width
+    failures: dict[Hashable, str] = field(default_factory=dict)  # why the model cannot be captured, by its layout
 
 
 class WorkspacePool:
@@ -47,16 +47,17 @@ class WorkspacePool:
             return self._histories.setdefault(model, History())
 
     def take(self, model: Any, shape: SlabShape, device: torch.device) -> Workspace:
-        """Return one that holds zeros. If memory is short, the model's idle ones go first."""
+        """Return a workspace that holds zeros. If memory is short, the model's idle workspaces are freed first."""
         with self._lock:
             idle = self.history(model).idle
-            if found := next((each for each in reversed(idle) if each.shape == shape), None):
-                idle.remove(found)
-        if found:
-            if found.stream is not None:
-                torch.accelerator.current_stream(device).wait_stream(found.stream)
-            found.clear()
-            return found
+            reused = next((workspace for workspace in reversed(idle) if workspace.shape == shape), None)
+            if reused:
+                idle.remove(reused)
+        if reused:
+            if reused.stream is not None:
+                torch.accelerator.current_stream(device).wait_stream(reused.stream)
+            reused.clear()
+            return reused
         try:
             return Workspace(shape)
         except torch.OutOfMemoryError:
@@ -73,8 +74,9 @@ class WorkspacePool:
             history.idle = [*history.idle, workspace][-MAX_IDLE:]
 
     def drop_idle(self, model: Any) -> bool:
-        """Return whether there were any."""
+        """Free the model's idle workspaces, and return whether there were any."""
         with self._lock:
             history = self.history(model)
-            dropped, history.idle = history.idle, []
+            dropped = history.idle
+            history.idle = []
         return bool(dropped)
