@@ -17,7 +17,7 @@ import pytest
 from llvmlite import binding
 
 from spec_plugins.kernels import native, operands, program
-from spec_plugins.kernels.formats import SCRATCH_BYTES, WIDTH
+from spec_plugins.kernels.sizes import SCRATCH_BYTES, WIDTH
 
 ARM = native.Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod", 4, "sdot")
 X86 = {

@@ -34,7 +34,7 @@ def main() -> None:
             weight.keep_float32_inputs()
         cases["bfloat16, float inputs"] = [partial(weight.linear, bias=None) for weight in weights]
     for fmt in ("int8", "int4"):
-        stored = [formats.quantize(weight, formats.WEIGHT_BITS[fmt]) for weight in single]
+        stored = [formats.quantize(weight, fmt) for weight in single]
         cases[f"{fmt}, float inputs"] = [native(fmt, *each) for each in stored]
         cases[f"{fmt}, integer inputs"] = [native(fmt, *each, torch.ones(2048)) for each in stored]
     best = {(name, rows): float("inf") for name in cases for rows in ROWS}

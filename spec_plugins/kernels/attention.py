@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from spec_plugins.kernels import native
-from spec_plugins.kernels.formats import BLOCK_SIZE, FLOAT_FORMATS
+from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.kv_views import LayerCache
 from spec_plugins.kernels.operands import Operand, Strided, float_field, require
 from spec_plugins.kernels.program import Call, Count, Replay
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 
 MASK_SLACK = 16  # columns that a mask has past the last key, since the kernel loads whole vectors
 _QUERIES = 16  # that share a tile of keys

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_plugins.kernels import products
-from spec_plugins.kernels.formats import BAND, FLOAT_FORMATS, GROUP
+from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.kernels.program import Count, Replay
+from spec_plugins.kernels.sizes import BAND, GROUP
 
 MIN_ELEMENTS = 1 << 18  # of a weight that is worth oneDNN's set-up, and that is too large to copy for each product
 _ROW_LIMITS = 4, 32  # a weight is bound once per limit; with more rows, the product's time hides Python's

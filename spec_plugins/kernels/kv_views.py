@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from spec_plugins.kernels.formats import BLOCK_SIZE
 from spec_plugins.kernels.operands import Operand, require
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 
 
 class LayerCache(NamedTuple):

@@ -8,10 +8,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from spec_plugins.kernels import native
-from spec_plugins.kernels.formats import BAND, FLOAT_FORMATS, GROUP, SCRATCH_BYTES, STRIP_PANEL, Format, layouts
+from spec_plugins.kernels import formats, native
+from spec_plugins.kernels.formats import FLOAT_FORMATS, FORMATS, Format
 from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.kernels.program import Call, Count, Program, encode, launch
+from spec_plugins.kernels.sizes import BAND, GROUP, SCRATCH_BYTES, STRIP_PANEL
 
 MIN_INTEGER_WIDTH = 512  # the integer kernel's block of columns, with the widest registers
 _SHAPES = f"at least {BAND} outputs, and a multiple of {GROUP} inputs"
@@ -32,8 +33,8 @@ class Weight:
         self, fmt: Format, codes: Operand, scales: Operand | None = None, input_scales: Operand | None = None
     ) -> None:
         require(len(codes.shape) == 2, "a matrix")
-        self.N, self.K = N, K = codes.shape[0], codes.shape[1] * (2 if fmt == "int4" else 1)
-        codes_layout, scales_layout = layouts(fmt, N, K)
+        self.N, self.K = N, K = codes.shape[0], codes.shape[1] * 8 * codes.dtype.itemsize // FORMATS[fmt].bits
+        codes_layout, scales_layout = FORMATS[fmt].layouts(N, K)
         require(fits(N, K), _SHAPES)
         require((scales is None) == (scales_layout is None), "scales with integer codes, and none with floats")
         require(not input_scales or (scales and K >= MIN_INTEGER_WIDTH), "a wide quantized weight for integer inputs")
@@ -181,13 +182,12 @@ def _strip(num_rows: int, width: int, threads: int) -> int:
     return GROUP * min(width // GROUP, math.ceil(width / strips / GROUP))
 
 
-def round_weight(weight: Tensor, bits: int, divisors: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `formats.quantize(weight / divisors, bits)`, several times sooner."""
+def round_weight(weight: Tensor, fmt: Format, divisors: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `formats.quantize(weight / divisors, fmt)`, several times sooner."""
     N, K = weight.shape
-    name: Format = "int8" if bits == 8 else "int4"
     require(fits(N, K) and weight.dtype in FLOAT_FORMATS, _SHAPES)
-    codes, scales = (weight.new_empty(shape, dtype=dtype) for dtype, *shape in filter(None, layouts(name, N, K)))
+    codes, scales = formats.empty(fmt, weight)
     inputs = Operand(weight.detach().contiguous()), Operand(divisors).expect(torch.float32, K)
-    operator = native.compiled("rounding", FLOAT_FORMATS[weight.dtype])[name]
+    operator = native.compiled("rounding", FLOAT_FORMATS[weight.dtype])[fmt]
     Program([(operator, *inputs, Operand(codes), Operand(scales), N, K, torch.get_num_threads())], 4 * K).run()
     return codes, scales

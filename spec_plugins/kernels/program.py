@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from spec_plugins.kernels import native
-from spec_plugins.kernels.formats import SCRATCH_BYTES, WIDTH
 from spec_plugins.kernels.operands import Operand, Strided, require
+from spec_plugins.kernels.sizes import SCRATCH_BYTES, WIDTH
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 _HEADER = (0, 0)  # an operator's two counters

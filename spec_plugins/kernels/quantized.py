@@ -12,7 +12,9 @@ from torch.autograd.forward_ad import unpack_dual
 
 from spec_plugins.errors import ConfigError, UnsupportedError, require
 from spec_plugins.kernels import formats, native, products
+from spec_plugins.kernels.formats import int4
 from spec_plugins.kernels.operands import LayoutError
+from spec_plugins.kernels.sizes import GROUP
 from spec_plugins.utils.read_only import ReadOnlyWeight
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
@@ -25,8 +27,8 @@ def _round(weight: Tensor, bits: int, divisors: Tensor | None) -> tuple[Tensor, 
     if native.cpu() and weight.is_cpu:
         with suppress(LayoutError):
             ones = weight.new_ones(weight.shape[1], dtype=torch.float32)
-            return products.round_weight(weight, bits, ones if divisors is None else divisors)
-    return formats.quantize(weight if divisors is None else weight / divisors, bits)
+            return products.round_weight(weight, f"int{bits}", ones if divisors is None else divisors)
+    return formats.quantize(weight if divisors is None else weight / divisors, f"int{bits}")
 
 
 class DequantizingLinear(nn.Module):
@@ -43,11 +45,16 @@ class DequantizingLinear(nn.Module):
         """`rounded` are the weight's codes and scales, if they are known."""
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.bits, self._dtype = bits, weight.dtype
+        self.bits = bits
+        self._dtype = weight.dtype
         codes, scales = rounded or _round(weight, bits, None)
         self.register_buffer("codes", codes)
         self.register_buffer("scales", scales)
         self.register_buffer("bias", None if bias is None else bias.detach())
+
+    @property
+    def format(self) -> formats.Format:
+        return f"int{self.bits}"
 
     @property
     def weight(self) -> Tensor:
@@ -55,7 +62,7 @@ class DequantizingLinear(nn.Module):
         return self.dequantized().as_subclass(ReadOnlyWeight)
 
     def dequantized(self) -> Tensor:
-        return formats.dequantize(self.codes, self.scales).to(self._dtype)
+        return formats.dequantize(self.codes, self.scales, self.format).to(self._dtype)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A checkpoint holds the rounded weights as floats, so that it loads into an ordinary model."""
@@ -94,13 +101,9 @@ class DequantizingLinear(nn.Module):
 class NativeLinear(DequantizingLinear):
     """On this package's CPU kernel, which widens the weights in registers."""
 
-    @property
-    def format(self) -> Literal["int8", "int4"]:
-        return "int8" if self.bits == 8 else "int4"
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NativeLinear":
         """A cast of the model leaves the scales in the dtypes that the kernels read."""
-        scales = {name: each for name, each in self._buffers.items() if name.endswith("scales") and each is not None}
+        scales = {name: buffer for name, buffer in self._buffers.items() if "scales" in name and buffer is not None}
         super()._apply(fn, recurse)
         for name, before in scales.items():
             if getattr(self, name).dtype != before.dtype:
@@ -138,7 +141,7 @@ class IntegerLinear(NativeLinear):
         self.register_buffer("input_scales", input_scales, persistent=False)
 
     def dequantized(self) -> Tensor:
-        return (formats.dequantize(self.codes, self.scales) * self.input_scales).to(self._dtype)
+        return (formats.dequantize(self.codes, self.scales, self.format) * self.input_scales).to(self._dtype)
 
     def _rounded(self, weight: Tensor) -> nn.Module:
         return IntegerLinear(weight, None, self.bits, self.input_scales.float())
@@ -148,7 +151,8 @@ class TorchInt8Linear(DequantizingLinear):
     """On PyTorch's weight-only operator, which is quick for a few bfloat16 rows and slow otherwise."""
 
     def _kernel_product(self, x: Tensor) -> Tensor:
-        rows, scales = x.reshape(-1, self.in_features).bfloat16().contiguous(), self.scales.bfloat16().contiguous()
+        rows = x.reshape(-1, self.in_features).bfloat16().contiguous()
+        scales = self.scales.bfloat16().contiguous()
         if len(rows) <= _FEW_ROWS:
             return self._finish(torch._weight_int8pack_mm(rows, self.codes, scales), x)
         # It rounds where the operator does, so that a row's result does not depend on the length of a draft.
@@ -161,7 +165,7 @@ class TorchInt4Linear(DequantizingLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None, bits: int) -> None:
         super().__init__(weight, bias, bits)
         scale, low = self.scales.float().unbind(-1)
-        codes = formats.unpack_int4(self.codes).flatten(1)
+        codes = int4.unpack(self.codes).flatten(1)
         if codes.is_cpu:
             self.codes = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
             self._packed_for = torch.backends.cpu.get_cpu_capability()
@@ -185,7 +189,7 @@ class TorchInt4Linear(DequantizingLinear):
 
     def _product(self, rows: Tensor) -> Tensor:
         product = torch._weight_int4pack_mm_for_cpu if rows.is_cpu else torch._weight_int4pack_mm
-        return product(rows.bfloat16().contiguous(), self.codes, formats.GROUP, self.scales)
+        return product(rows.bfloat16().contiguous(), self.codes, GROUP, self.scales)
 
 
 def builder(backend: Backend, bits: int, device: torch.device) -> Builder:

@@ -61,22 +61,18 @@ class _NativeRouter(FunctionMode):
     """Routes one pass. Every operator comes through here, so the path for those that are not replaced must be fast."""
 
     def __init__(self, bound: EagerProducts) -> None:
-        self._has_grouped_keys = False  # from a `repeat_kv` that was skipped, until the attention that follows it
-        self._attention = partial(_attention, attention.EagerAttention())
         self._replacements: dict[Any, Callable[..., Any]] = dict(_REPLACEMENTS)
         self._replacements |= {F.linear: bound.linear, torch.addmm: bound.addmm}
-        self._replacements[F.scaled_dot_product_attention] = self._attention
+        self._replacements[F.scaled_dot_product_attention] = partial(_attention, attention.EagerAttention())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replacement = self._replacements.get(func)
         if replacement is None:
             if func is _RESHAPE and compat.is_repeating_kv() and _is_plain_inference(args[0]):
-                self._has_grouped_keys = True
                 return args[0][:, :, 0]
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        if replacement is self._attention and self._has_grouped_keys:
-            self._has_grouped_keys = False
+        if func is F.scaled_dot_product_attention and compat.has_grouped_keys(*args[:2]):
             kwargs = kwargs | {"enable_gqa": True}
         if _is_plain_inference(*args, *kwargs.values()):
             try:

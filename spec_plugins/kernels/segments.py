@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from spec_plugins.kernels.attention import MASK_SLACK, Spans
-from spec_plugins.kernels.formats import BLOCK_SIZE
 from spec_plugins.kernels.kv_views import KVView, LayerCache, window_start
 from spec_plugins.kernels.operands import Operand, Strided, require
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 
 
 class Segment(NamedTuple):

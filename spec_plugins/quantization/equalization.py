@@ -54,7 +54,10 @@ def input_sizes(twin: Any, layers: Mapping[nn.Module, nn.Module]) -> dict[nn.Mod
 def is_rounded_already(weight: Tensor, bits: int) -> bool:
     """Whether `weight` was saved from a layer with no input scales. With them, it would be rounded a second time."""
     sample = weight.detach()[:8].float()
-    return bool((formats.dequantize(*formats.quantize(sample, bits)) - sample).norm() < _SAVED[bits] * sample.norm())
+    fmt = f"int{bits}"
+    return bool(
+        (formats.dequantize(*formats.quantize(sample, fmt), fmt) - sample).norm() < _SAVED[bits] * sample.norm()
+    )
 
 
 def input_scales(weight: Tensor, sizes: Tensor, bits: int) -> Tensor:

@@ -35,12 +35,12 @@ def assert_rows_are_independent(function, x, isa):
     return whole
 
 
-@pytest.mark.parametrize("fmt", formats.WEIGHT_BITS)
+@pytest.mark.parametrize("fmt", formats.FORMATS)
 def test_the_float_product(isa, fmt):
     for N, K in ((12, 32), (13, 1056), (35, 96), (26, 8192)):
         weight, bias, x = torch.randn(N, K) / K**0.5, torch.randn(N), torch.randn(K, 101).T
-        if fmt.startswith("int"):
-            exact = formats.dequantize(*(stored := formats.quantize(weight, formats.WEIGHT_BITS[fmt])))
+        if fmt in formats.QUANTIZED_FORMATS:
+            exact = formats.dequantize(*(stored := formats.quantize(weight, fmt)), fmt)
         else:
             exact = (stored := [weight.to(getattr(torch, fmt))])[0].float()
         layer = products.Weight.of(fmt, *stored)
@@ -66,10 +66,10 @@ def test_the_bfloat16_product(monkeypatch):
 def test_the_integer_product(isa, bits):
     for N, K in ((12, 512), (35, 544), (26, 2016)):
         stored, scales = (
-            formats.quantize(torch.randn(N, K).sign() if N == 12 else torch.randn(N, K), bits),
+            formats.quantize(torch.randn(N, K).sign() if N == 12 else torch.randn(N, K), f"int{bits}"),
             torch.rand(K),
         )
-        layer, exact = products.Weight.of(f"int{bits}", *stored, scales), formats.dequantize(*stored)
+        layer, exact = products.Weight.of(f"int{bits}", *stored, scales), formats.dequantize(*stored, f"int{bits}")
         x = torch.randn(101, K)
         whole = assert_rows_are_independent(lambda rows: layer.linear(rows, None), x, isa)  # noqa: B023
         assert 1e-3 < (whole - x * scales @ exact.T).norm() / whole.norm() < 1e-2
@@ -98,7 +98,10 @@ def test_the_transposed_product(isa, dtype):
 def test_native_rounding_is_pytorchs(isa, dtype, bits):
     weight, divisors = (torch.randn(50, 96) * torch.rand(50, 1) ** 4).to(dtype), torch.rand(96) + 0.5
     weight[0], weight[1], weight[2] = 0, 3, weight[2].abs() + 100
-    ours, wanted = products.round_weight(weight, bits, divisors), formats.quantize(weight / divisors, bits)
+    ours, wanted = (
+        products.round_weight(weight, f"int{bits}", divisors),
+        formats.quantize(weight / divisors, f"int{bits}"),
+    )
     assert all(map(torch.equal, ours, wanted))
 
 

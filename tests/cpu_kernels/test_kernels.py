@@ -24,7 +24,7 @@ def test_rounding(bits, error):
     torch.manual_seed(0)
     weight = torch.randn(5000, 128)
     weight[0] = 0
-    restored = formats.dequantize(*formats.quantize(weight, bits))
+    restored = formats.dequantize(*formats.quantize(weight, f"int{bits}"), f"int{bits}")
     assert (restored - weight).norm() / weight.norm() < error
     assert restored[0].abs().max() < 1e-12
 
@@ -36,7 +36,7 @@ def test_back_ends_agree_with_the_rounded_weights(backend, bits, rows):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(48, 64) / 8, torch.randn(48), torch.randn(1, rows, 64)
     layer = quantized.builder(backend, bits, weight.device)(weight, bias, bits)
-    rounded = formats.dequantize(*formats.quantize(weight, bits))
+    rounded = formats.dequantize(*formats.quantize(weight, f"int{bits}"), f"int{bits}")
     assert torch.allclose(layer(x), F.linear(x, rounded, bias), atol=0.05)
     assert torch.allclose(layer.weight, rounded, atol=0.01)
 

@@ -14,8 +14,9 @@ from dataclasses import dataclass, fields
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import F32, I32, I64, Emitter, Value
-from spec_plugins.kernels.formats import BLOCK_SIZE, Format
+from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 
 HIDDEN = -3e4  # a mask this low hides its key; float16's lowest value is about twice that
 

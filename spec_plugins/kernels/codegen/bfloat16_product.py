@@ -8,8 +8,9 @@ from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import I64, Value
 from spec_plugins.kernels.codegen.float_product import FloatProduct
-from spec_plugins.kernels.formats import MAX_PANEL, Format
+from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
+from spec_plugins.kernels.sizes import MAX_PANEL
 
 
 def build(cpu: Cpu, fmt: Format) -> str:

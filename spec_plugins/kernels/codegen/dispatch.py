@@ -7,8 +7,8 @@ other is inside it. So any number of threads may take part, and one that starts 
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import I32, I64, Emitter
-from spec_plugins.kernels.formats import WIDTH
 from spec_plugins.kernels.native import Cpu
+from spec_plugins.kernels.sizes import WIDTH
 
 _SPINS = 1024  # after which a waiting thread offers its core to the thread that it waits for
 

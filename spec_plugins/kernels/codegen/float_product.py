@@ -15,8 +15,9 @@ from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import I8, I32, I64, Value
 from spec_plugins.kernels.codegen.product import LINE, Product
-from spec_plugins.kernels.formats import BAND, GROUP, MAX_PANEL, MAX_STRETCH, WEIGHT_BITS, Format
+from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
+from spec_plugins.kernels.sizes import BAND, GROUP, MAX_PANEL, MAX_STRETCH
 
 MAX_DIRECT = 28  # rows of `x`, past which weights are staged
 NEAR = 192  # bytes by which weights are fetched ahead into the first-level cache
@@ -49,11 +50,10 @@ def build(cpu: Cpu, fmt: Format) -> str:
 class FloatProduct(Product):
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu, fmt)
-        most = 5 * cpu.registers // 32 if fmt == "int4" else cpu.registers // 4
+        most = self.format.max_direct_rows(cpu.registers)
         self.direct = _Tiling(3, range(1, most + 1), MAX_STRETCH, is_staged=False)
         self.staged = _Tiling(3 * cpu.registers // 16, range(3, 5), MAX_STRETCH // (1 + (cpu.lanes < 16)), True)
-        # The columns of one turn of the inner loop.
-        self.step = {"int4": GROUP, "float32": max(8, cpu.lanes)}.get(fmt, max(16, 2 * cpu.lanes))
+        self.step = self.format.step(cpu.lanes)
         self.packing_step = 2 * cpu.lanes
         self.max_direct = MAX_DIRECT
 
@@ -118,13 +118,13 @@ class FloatProduct(Product):
     def _stage(self, start: Value, stop: Value) -> None:
         with self.loop(0, BAND, 1) as row, self.loop(start, stop, self.step) as k:
             for part in range(0, self.step, self.lanes):
-                weights = self._weights(self.weight_row(row), k, part)
+                weights = self.format.widen(self, self.weight_row(row), k, part)
                 self.store(weights, self.scratch, self._staged_index(row, self.b.sub(k, start), part))
 
     def _prefetch_band(self, first_byte: Value, columns: int, part: Value, parts: Value) -> None:
         """Prefetch one part of so many `columns` of the band."""
         b = self.b
-        lines = I64(columns * WEIGHT_BITS[self.fmt] // 8 // LINE)
+        lines = I64(columns * self.format.bits // 8 // LINE)
         first, count = self.part(part, parts, self.index(lines, BAND))
         with self.loop(first, b.add(first, count), 1) as line:
             row = self.weight_address(self.weight_row(b.udiv(line, lines)), 0)
@@ -159,7 +159,7 @@ class FloatProduct(Product):
                 if tiling.is_staged:
                     weights = [self.floats(self.scratch, self._staged_index(row, column, part)) for row in band_rows]
                 else:
-                    weights = [self._weights(row, k, part) for row in weight_rows]
+                    weights = [self.format.widen(self, row, k, part) for row in weight_rows]
                 for m in range(block.rows):
                     x = self.floats(inputs, part * block.rows + m * lanes)
                     row_sums = sums[m * tile :][:tile]
@@ -178,21 +178,10 @@ class FloatProduct(Product):
         for offset in range(0, share * self.step, LINE):
             self.prefetch(b.add(start, I64(offset)), level=1)
 
-    def _weights(self, row: Value, k: Value, part: int) -> Value:
-        """As float32, the weights of `row` that go with the packed columns from `k + part` on."""
-        b = self.b
-        ints = self.ints
-        lanes = self.lanes
-        codes = ir.VectorType(I8, self.lanes)
-        address = self.weight_address(row, k)
-        if self.fmt in ("float32", "float16"):
-            return self.floats(address, part, self.fmt)
-        if self.fmt == "bfloat16":
-            return self.bfloat16(self.load(ints, address, part // (2 * lanes) * lanes), high=bool(part // lanes % 2))
-        if self.fmt == "int8":
-            return b.sitofp(b.sext(self.load(codes, address, part, 1), ints), self.vector)
-        high, offset = divmod(part, GROUP // 2)
-        packed = b.zext(self.load(codes, address, offset, 1), ints)
-        nibbles = b.lshr(packed, ints(4)) if high else b.and_(packed, ints(15))
-        pair = self.splat(self.load(I32, self.scales, b.udiv(self.index(row, self.K, k), I64(GROUP))))
-        return self.fma(b.sitofp(nibbles, self.vector), self.bfloat16(pair, high=False), self.bfloat16(pair, high=True))
+    def load_bytes(self, address: Value, offset: int) -> Value:
+        """Load a byte for each lane."""
+        return self.load(ir.VectorType(I8, self.lanes), address, offset, 1)
+
+    def group_word(self, row: Value, k: Value) -> Value:
+        """Load into every lane the 32 bits that the scales have for the group of columns with `k`."""
+        return self.splat(self.load(I32, self.scales, self.b.udiv(self.index(row, self.K, k), I64(GROUP))))

@@ -19,8 +19,9 @@ from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import F32, I8, I16, I32, I64, ROUNDER, Value
 from spec_plugins.kernels.codegen.product import LINE, Product
-from spec_plugins.kernels.formats import BAND, GROUP, WEIGHT_BITS, Format
+from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
+from spec_plugins.kernels.sizes import BAND, GROUP
 
 STEPS = GROUP // 4
 RECORD = STEPS + 2
@@ -95,7 +96,7 @@ class _IntegerProduct(Product):
                     self._add_row(record, weights, [self.sum_index(m, row) for row in band_rows])
 
     def _prefetch(self, row: Value, k: Value) -> None:
-        for offset in range(0, self.block * WEIGHT_BITS[self.fmt] // 8, LINE):
+        for offset in range(0, self.block * self.format.bits // 8, LINE):
             self.prefetch(self.b.add(self.weight_address(row, k), I64(offset)), level=1)
         if self.fmt == "int4":
             self.prefetch(self._scales_address(row, k), level=1)

@@ -11,8 +11,9 @@ memory by the next band's: a core reads a dozen long streams faster than one.
 from abc import ABC, abstractmethod
 
 from spec_plugins.kernels.codegen.emitting import I32, I64, Emitter, Number, Value
-from spec_plugins.kernels.formats import BAND, MAX_PANEL, WEIGHT_BITS, Format
+from spec_plugins.kernels.formats import FORMATS, Format
 from spec_plugins.kernels.native import Cpu
+from spec_plugins.kernels.sizes import BAND, MAX_PANEL
 
 LINE = 64  # bytes of a cache line
 MAX_STREAMED = 4  # rows of `x`, up to which a band's rows lie apart
@@ -22,6 +23,7 @@ class Product(Emitter, ABC):
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu)
         self.fmt = fmt
+        self.format = FORMATS[fmt]
 
     @abstractmethod
     def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
@@ -62,7 +64,7 @@ class Product(Emitter, ABC):
         sums = self.reduce([self.floats(self.scratch, self.sum_index(m, row)) for row in rows])
 
         def store(total: Value, row: int) -> None:
-            if self.fmt == "int8":
+            if self.format.has_row_scales:
                 total = b.fmul(total, self.load(total.type, self.scales, self.weight_row(row)))
             self.store(total, outputs, self.weight_row(row))
 
@@ -100,5 +102,5 @@ class Product(Emitter, ABC):
         )
 
     def weight_bytes(self, count: Value) -> Value:
-        bits = WEIGHT_BITS[self.fmt]
+        bits = self.format.bits
         return self.b.mul(count, I64(bits // 8)) if bits >= 8 else self.b.udiv(count, I64(8 // bits))

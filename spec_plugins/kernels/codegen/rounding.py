@@ -3,8 +3,9 @@
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import F32, I8, I64, ROUNDER, Emitter, Value
-from spec_plugins.kernels.formats import GROUP, Format
+from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
+from spec_plugins.kernels.sizes import GROUP
 
 
 def build(cpu: Cpu, fmt: Format) -> str:

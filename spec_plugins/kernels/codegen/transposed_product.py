@@ -5,8 +5,9 @@ of the rows of `x`, and goes down the strip a few weight rows at a time, while i
 """
 
 from spec_plugins.kernels.codegen.emitting import F32, I64, Emitter, Value
-from spec_plugins.kernels.formats import GROUP, STRIP_PANEL, WEIGHT_BITS, Format
+from spec_plugins.kernels.formats import FORMATS, Format
 from spec_plugins.kernels.native import Cpu
+from spec_plugins.kernels.sizes import GROUP, STRIP_PANEL
 
 
 def build(cpu: Cpu, fmt: Format) -> str:
@@ -26,7 +27,7 @@ class _TransposedProduct(Emitter):
         assert GROUP % self.depth == GROUP % self.parts.stop == 0
         b = self.b
         strips = self.ceil_div(N, strip)
-        size = WEIGHT_BITS[self.fmt] // 8
+        size = FORMATS[self.fmt].bits // 8
         with self.claimed(b.mul(strips, self.ceil_div(M, STRIP_PANEL))) as job:
             first_column = self.min(b.mul(b.urem(job, strips), strip), b.sub(N, strip))  # the last may overlap
             first_row = self.index(b.udiv(job, strips), STRIP_PANEL)
