@@ -30,20 +30,18 @@ Kernels = Literal["auto", "torch", "off"]
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineConfig:
     """Core settings that change the speed and never the output's distribution."""
 
     kernels: Kernels = "auto"
     calibrate: bool = True  # time a large model's layers on a CPU once, and keep the result on disk
-    fused: bool = True  # run a quantized draft's step as one native program
+    fused: bool = True  # run a model's pass as one native program, where it can be
     trees: bool = True  # let drafts branch
     static: bool = False  # passes of a few fixed shapes, and rounds that stay on the device
     graphs: bool = False  # those passes as CUDA graphs
     compile: bool = False  # those passes through torch.compile
-    # Keep keys and values between calls, up to so many bytes. A saved benchmark's digest holds the repr.
-    prefix_cache: bool | int = field(default=False, repr=False)
-    # No key: unless `static` is given, a model on an accelerator has static shapes.
-    auto_static: bool = field(default=True, repr=False, compare=False)
+    prefix_cache: bool | int = False  # keep the KV cache between calls, up to so many bytes
+    auto_static: bool = field(default=True, compare=False)  # no key: without `static`, an accelerator has static shapes
 
     def __post_init__(self) -> None:
         if self.prefix_cache < 0:
@@ -60,11 +58,6 @@ class Engine:
         """Whether static shapes are asked for, whatever the device."""
         return self.static or self.graphs or self.compile
 
-    @property
-    def is_static_off(self) -> bool:
-        """Whether static shapes are declined, whatever the device. The repr does not show that."""
-        return not (self.is_static or self.auto_static)
-
     def is_static_on(self, device: Any) -> bool:
         return self.is_static or (self.auto_static and device.type != "cpu")
 
@@ -73,7 +66,7 @@ class Engine:
         return self.is_static or device.type != "cpu"
 
 
-EngineConfig = Engine  # the class keeps its name because pickles and a saved benchmark's digest hold it
+Engine = EngineConfig  # its name in the pickles of earlier releases
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +78,7 @@ class AssistantConfig:
     verifier: str | Verifier | None = None  # None: `rejection` with sampling, else `greedy`
     verifier_options: Mapping[str, Any] = field(default_factory=dict)
     draft_tokens: int | Literal["auto"] = "auto"
-    engine: EngineConfig = Engine()
+    engine: EngineConfig = EngineConfig()
 
     def __post_init__(self) -> None:
         length = self.draft_tokens
@@ -129,7 +122,7 @@ def _check_nesting(value: Any) -> None:
     containers = (Mapping, list, tuple)
     level = [value] if isinstance(value, containers) else []
     for _ in range(MAX_NESTING):
-        contents = (each.values() if isinstance(each, Mapping) else each for each in level)
+        contents = (container.values() if isinstance(container, Mapping) else container for container in level)
         nested = (items for items in contents if set(map(type, items)) != {int})  # skips a document's token ids
         level = list({id(item): item for items in nested for item in items if isinstance(item, containers)}.values())
         if not level:

@@ -1,9 +1,10 @@
 """What a benchmark is to measure, and how much of that a saved file already holds."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
@@ -38,17 +39,17 @@ class Plan:
 
     @property
     def digest(self) -> str:
-        """A hash of the plan's repr, by which a saved run is recognized.
-
-        The repr hides that static shapes are turned off. That counts only off the CPU, where they are the default.
-        """
-        opt_outs = [
-            method.name
+        """A hash of the flags and the prompts, by which a saved run is recognized."""
+        trials = [
+            {
+                **asdict(replace(trial, methods=[])),
+                "methods": {method.name: asdict(method.entry) for method in trial.methods},
+            }
             for trial in self.trials
-            for method in trial.methods
-            if method.assistant and method.assistant.engine.is_static_off and not trial.workload.placement.is_on_cpu
         ]
-        return hashlib.sha256(ascii((self, opt_outs) if opt_outs else self).encode()).hexdigest()[:8]
+        drafts = [method.assistant_model for trial in self.trials for method in trial.methods]
+        flags = json.dumps([trials, drafts, self.repeats, self.seed, self.memory], default=str)
+        return hashlib.sha256(flags.encode()).hexdigest()[:8]
 
     @cached_property
     def checkpoints(self) -> str:
@@ -77,7 +78,7 @@ class Plan:
         except ConfigError as error:
             raise ConfigError(f"{error} {advice}") from error
         if saved.begun and saved.plan != self.digest:
-            raise ConfigError(f"{path} holds a run with other flags or prompts. {advice}")
+            raise ConfigError(f"{path} holds a run with other flags or prompts, which --from reports on. {advice}")
         if saved.begun and saved.checkpoints not in (None, self.checkpoints):
             raise ConfigError(f"{path} holds a run from before a model's files changed. {advice}")
         return saved if saved.begun else self.blank()

@@ -7,6 +7,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -98,13 +99,19 @@ def prefill(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[
     return model._prefill(ids, generation_config, model_kwargs)
 
 
-def prefill_inputs(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return what that pass would hand to `forward`, if it read the prompt in one chunk."""
-    twin, config = copy.copy(model), copy.copy(generation_config)
-    capture = wraps(model.forward)(lambda **inputs: inputs)  # transformers reads the signature
+def prefill_inputs(model: Any, ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> list[Any]:
+    """Return what that pass would hand to `forward`, for each of its chunks."""
+    chunks = []
+
+    @wraps(model.forward)  # transformers reads its signature
+    def capture(**inputs: Any) -> Any:
+        chunks.append(inputs)
+        return SimpleNamespace(**{CACHE_KEY: inputs.get(CACHE_KEY)})
+
+    twin = copy.copy(model)
     vars(twin).update(forward=capture, _compiled_call_impl=None, _forward_hooks=OrderedDict())
-    config.prefill_chunk_size = None
-    return prefill(twin, ids, config, dict(model_kwargs))
+    prefill(twin, ids, generation_config, dict(model_kwargs))
+    return chunks
 
 
 def for_another_prompt(generation_config: Any) -> Any:
@@ -148,6 +155,13 @@ def is_repeating_kv() -> bool:
     frame = sys._getframe(2)
     callers = frame, frame.f_back or frame
     return frame.f_code.co_name == "repeat_kv" and all(each.f_globals is vars(sdpa_attention) for each in callers)
+
+
+def has_grouped_keys(*query_and_key: Tensor) -> bool:
+    """Whether an attention's keys have fewer heads than its queries, as they do once that copy has been skipped."""
+    return [tensor.dim() for tensor in query_and_key] == [4, 4] and query_and_key[0].shape[1] > query_and_key[1].shape[
+        1
+    ]
 
 
 def first_layer_config(config: Any) -> Any:

@@ -14,7 +14,7 @@ Content = str | tuple[Message, ...]
 
 @dataclass(frozen=True)
 class Prompt:
-    """One user turn. A plan's digest covers this class's repr, so after a new field no saved run could resume."""
+    """One user turn."""
 
     text: str
     task: str

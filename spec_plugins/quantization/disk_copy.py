@@ -96,13 +96,10 @@ class DiskCopy:
             if shutil.disk_usage(folder).free < _SPARE_DISK * size:
                 return
             with FileLock(folder / "copy.lock", timeout=0):
-                fresh = folder / "copy.part"  # other processes read with no lock
-                try:
-                    save_file(tensors, fresh, {"checksum": _crc(tensors)})
-                    fresh.chmod(0o600)
-                    fresh.replace(self._path)
-                finally:
-                    fresh.unlink(missing_ok=True)
+                for leftover in files.leftovers(folder, "copy*"):
+                    leftover.unlink()
+                # Other processes read with no lock.
+                files.replace(self._path, lambda scratch: save_file(tensors, scratch, {"checksum": _crc(tensors)}))
                 saved = sorted(folder.glob("copy-*.safetensors"), key=lambda path: path.stat().st_mtime, reverse=True)
                 for outdated in [path for path in saved if path != self._path][self._num_files - 1 :]:
                     outdated.unlink()

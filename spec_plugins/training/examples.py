@@ -15,7 +15,7 @@ from torch import Tensor
 
 from spec_plugins.api.drafter import Call, Drafter, DraftRequest, DraftState, Features, Scored
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.training.folder import write_whole
+from spec_plugins.utils import files
 
 TOP_K = 32  # of the target's logits at each position
 _ROUNDING = 0.25  # another device or kernel may move the logits by this share of their standard deviation
@@ -34,7 +34,7 @@ class Example(NamedTuple):
 
     def save(self, path: Path) -> None:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self._asdict().items()}
-        write_whole(path, lambda scratch: save_file(tensors, scratch))
+        files.replace(path, lambda scratch: save_file(tensors, scratch))
 
 
 def sizes(path: Path) -> tuple[int, int]:

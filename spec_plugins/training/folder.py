@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -137,7 +137,7 @@ class RunFolder:
         if is_first_process():
             fields = {"flags": self._flags, "checkpoints": self.checkpoints, "state": asdict(self.state)}
             text = json.dumps({"version": VERSION, **fields}, indent=2)
-            write_whole(self._run, lambda path: path.write_text(text))
+            files.replace(self._run, lambda path: path.write_text(text))
 
     def publish_drafter(self) -> None:
         """Move the staged files to the top."""
@@ -150,7 +150,11 @@ class RunFolder:
 
     def remove_working_files(self) -> None:
         """Remove the checkpoint and the examples, which hold the prompts' tokens and must not be published."""
-        for path in [*self.examples.glob("[0-9]*.safetensors*"), self.checkpoint, _scratch(self.checkpoint)]:
+        leftovers = [
+            *files.leftovers(self.examples, "[0-9]*.safetensors"),
+            *files.leftovers(self.checkpoint.parent, self.checkpoint.name),
+        ]
+        for path in [*self.examples.glob("[0-9]*.safetensors"), self.checkpoint, *leftovers]:
             path.unlink(missing_ok=True)
         self._run.with_name("held_out.jsonl").unlink(missing_ok=True)  # an earlier release's; see `save_held_out`
         for folder in (self.examples, self.staged):
@@ -164,7 +168,7 @@ class RunFolder:
         paths = set(self.path.iterdir())
         if work.is_dir():
             paths.update(work.iterdir())
-        if names := sorted(path.name for path in paths - {work, self._lock, _scratch(self._run)}):
+        if names := sorted(path.name for path in paths - {work, self._lock, *files.leftovers(work, self._run.name)}):
             raise ConfigError(f"{self.path} holds {names[0]}, and no run of distill. Give a new or empty --out.")
 
 
@@ -183,17 +187,7 @@ def save_held_out(prompts: Sequence[Prompt]) -> Path:
     return path
 
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Call `write` so that a kill leaves the old file or the new one."""
-    write(_scratch(path))
-    _scratch(path).replace(path)
-
-
 def absolute(name: str) -> str:
     """Return a folder's whole path, or a hub id as it is."""
     folder = os.path.expanduser(name)
     return os.path.realpath(folder) if os.path.isdir(folder) else name
-
-
-def _scratch(path: Path) -> Path:
-    return path.with_name(path.name + ".part")

@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from spec_plugins.errors import ConfigError, describe
 from spec_plugins.training.budget import Budget
 from spec_plugins.training.examples import Example
-from spec_plugins.training.folder import RunFolder, write_whole
+from spec_plugins.training.folder import RunFolder
 from spec_plugins.training.student import Student, has_bfloat16_units
+from spec_plugins.utils import files
 from spec_plugins.utils.signals import deferred_interrupt
 
 # The tokens of a training step on each process, padding included.
@@ -95,7 +96,7 @@ class Trainer:
         if self._accelerator.is_main_process:
             position = self._progress, self._batches, self._steps
             state = {"weights": self._weights, "optimizer": self._optimizer.state_dict(), "position": position}
-            write_whole(self._folder.checkpoint, lambda path: torch.save(state, path))
+            files.replace(self._folder.checkpoint, lambda path: torch.save(state, path))
         self._budget.save()
 
     @torch.no_grad()

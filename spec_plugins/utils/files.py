@@ -57,6 +57,11 @@ def replace(path: Path, fill: Callable[[Path], object]) -> None:
         scratch.unlink(missing_ok=True)
 
 
+def leftovers(folder: Path, pattern: str) -> list[Path]:
+    """Return the scratch files that killed processes left while they replaced the files that match `pattern`."""
+    return [*folder.glob(f".{pattern}.*{SCRATCH_SUFFIX}"), *folder.glob(pattern + SCRATCH_SUFFIX)]
+
+
 @cache
 def source_digest(*packages: str) -> str:
     """Return a digest of the code of these subpackages, for a cache that must not outlive it."""

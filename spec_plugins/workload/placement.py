@@ -53,12 +53,6 @@ class Placement:
     quantize: str | None
     disk_layers: int
 
-    @property
-    def is_on_cpu(self) -> bool:
-        if self.device is None or self.device == "auto":
-            return not torch.cuda.is_available()
-        return self.device.startswith("cpu")
-
     def load(self, name: str) -> Any:
         return self._sharded(name) if processes() > 1 else self.load_whole(name)
 

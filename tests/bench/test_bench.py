@@ -1,6 +1,5 @@
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from spec_plugins.bench.results import Results
 from spec_plugins.bench.timing import Job
 from spec_plugins.cli import main
 from spec_plugins.config import AssistantConfig
+from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import Placement
 
 pytestmark = pytest.mark.slow
@@ -115,11 +115,11 @@ def test_the_results_hold_the_setting_as_it_was_given(engine):
     assert methods.Method("ours", AssistantConfig.parse(given)).entry.assistant == given
 
 
-@pytest.mark.parametrize(("device", "plans"), [("cpu", 1), ("cuda:0", 2)])
-def test_turning_static_shapes_off_is_another_plan_on_an_accelerator(device, plans):
-    workload = SimpleNamespace(placement=Placement("auto", device, None, 0))
-    lineups = ([methods.Method("ours", AssistantConfig.parse({"engine": each}))] for each in ({}, {"static": False}))
-    assert len({Plan([Trial("", workload, each, [])], 1, 0, False).digest for each in lineups}) == plans
+def test_each_engine_setting_is_another_plan():
+    workload = Workload("m", Placement("auto", "cuda:0", None, 0), False, {})
+    settings = ({}, {"static": False}, {"prefix_cache": True})
+    lineups = ([methods.Method("ours", AssistantConfig.parse({"engine": engine}))] for engine in settings)
+    assert len({Plan([Trial("", workload, lineup, [])], 1, 0, False).digest for lineup in lineups}) == 3
 
 
 def test_the_papers_experiments(bench, folder, tmp_path):

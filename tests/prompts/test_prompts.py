@@ -9,8 +9,6 @@ import pytest
 from helpers import tiny, tokenizer
 
 from spec_plugins import ConfigError, prompts
-from spec_plugins.cli import planning
-from spec_plugins.cli.arguments import parser
 from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import Placement
 
@@ -58,13 +56,6 @@ def test_prompt_files_as_people_save_them(read, encoding, newline):
         ]
     table = 'prompt,category\n"Say ""a, b""\ntwice",math\n\ncafé,\n'
     assert read("a.csv", table, **saving) == [('Say "a, b"\ntwice', "math", 2), ("café", "all", 5)]
-
-
-@pytest.mark.parametrize(("text", "digest"), [(JSON_LINES, "858002b4"), (TEXT, "103d7a1b")], ids=["jsonl", "text"])
-def test_a_run_that_release_0_1_0_saved_has_the_same_plan(read, text, digest):
-    read("a.txt", text)
-    flags = ["bench", "--model", "m", "--assistant", "ngram", "--baselines", "--prompts", "a.txt"]
-    assert planning.plan(parser().parse_args(flags)).digest == digest
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,10 @@ from spec_plugins.utils.function_mode import FunctionMode
 class GroupedAttention(FunctionMode):
     """This mode costs the host some time at every operator, so it is only for a pass that is being captured."""
 
-    _has_grouped_keys = False  # from a `repeat_kv` that was skipped, until the attention that follows it
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.reshape and compat.is_repeating_kv():
-            self._has_grouped_keys = True
             return args[0][:, :, 0]
-        if func is F.scaled_dot_product_attention and self._has_grouped_keys:
-            self._has_grouped_keys = False
+        if func is F.scaled_dot_product_attention and compat.has_grouped_keys(*args[:2]):
             func = _attend
         return func(*args, **(kwargs or {}))
 
