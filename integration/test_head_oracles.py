@@ -3,6 +3,8 @@
 .ci/run installs those packages without their dependencies. A test skips where one is missing.
 """
 
+import importlib
+import os
 from unittest.mock import patch
 
 import heads
@@ -26,6 +28,11 @@ LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 @pytest.fixture(autouse=True)
+def import_oracle(name):
+    """CI installs the heads' makers, so there a failed import is a failed test."""
+    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+
+
 def eager():
     with torch.compiler.set_stance("force_eager"):
         yield
@@ -62,7 +69,7 @@ def check(model, head, oracle):
 
 
 def from_speculators(kind, tmp_path, **settings):
-    speculators = pytest.importorskip("speculators")
+    speculators = import_oracle("speculators")
     from speculators.proposals.greedy import GreedyTokenProposalConfig
 
     verifier = speculators.VerifierConfig(name_or_path=str(tmp_path / "target"), architectures=["LlamaForCausalLM"])
@@ -111,7 +118,7 @@ def test_eagle3_from_speculators(model, tmp_path, layer, settings):
 
 @pytest.mark.parametrize("vocab_size", [DRAFT_VOCAB, VOCAB])
 def test_speculators_loads_the_head_that_distill_trains(model, tmp_path, monkeypatch, vocab_size):
-    speculators = pytest.importorskip("speculators")
+    speculators = import_oracle("speculators")
     monkeypatch.setattr("spec_plugins.training.eagle3.MAX_VOCAB", vocab_size)
     monkeypatch.setattr("spec_plugins.training.eagle3.Eagle3Student.max_epochs", 1)
     target, out = save_with_tokenizer(heads.target(), tmp_path / "target"), str(tmp_path / "out")
@@ -154,7 +161,7 @@ def test_eagle3_in_layouts_that_have_no_package(model, tmp_path, name, norms):
 )
 def test_eagle3_from_specforge(model, tmp_path, settings, layers):
     """The original layout is this one with a language model's name, and with no embeddings."""
-    module = pytest.importorskip("specforge.modeling.draft.llama3_eagle")
+    module = import_oracle("specforge.modeling.draft.llama3_eagle")
     head = randomized(module.LlamaForCausalLMEagle3(layer_config("llama", draft_vocab_size=DRAFT_VOCAB, **settings)))
     head.t2d, head.d2t = T2D, D2T
     head.save_pretrained(tmp_path / "head")
@@ -199,7 +206,7 @@ SECOND = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "sel
 )
 @pytest.mark.parametrize("loaded", [False, True])
 def test_dflash_from_its_own_package(model, tmp_path, settings, own, layers, loaded):
-    module, own = pytest.importorskip("dflash.model"), own | {"block_size": BLOCK, "mask_token_id": MASK_TOKEN}
+    module, own = import_oracle("dflash.model"), own | {"block_size": BLOCK, "mask_token_id": MASK_TOKEN}
     config = layer_config("qwen3", 2, num_target_layers=DEPTH, dflash_config=own, **settings)
     head = randomized((module.DFlash2DraftModel if "selector_rank" in own else module.DFlashDraftModel)(config))
     head.save_pretrained(tmp_path / "head")
@@ -252,7 +259,7 @@ def test_a_block_head_from_speculators(model, tmp_path, kind, settings):
 
 
 def test_dspark_from_specforge_with_its_confidence(model, tmp_path, monkeypatch):
-    module = pytest.importorskip("specforge.modeling.draft.dspark")
+    module = import_oracle("specforge.modeling.draft.dspark")
     own = {"mask_token_id": MASK_TOKEN, "target_layer_ids": [0, 4], "markov_rank": 8, "markov_head_type": "gated"}
     own |= {"confidence_head_alpha": 1.0, "confidence_head_with_markov": True}
     config = layer_config("qwen3", 2, num_target_layers=DEPTH, block_size=BLOCK, dflash_config=own)

@@ -1,10 +1,26 @@
+import os
+import zlib
+
 import pytest
 from helpers import save_with_tokenizer, tiny
 
 import spec_plugins
 from spec_plugins.probe import Probe
 
+LONG_SHARES = 24
+
 _verdicts = {}
+
+
+def pytest_collection_modifyitems(items):
+    """With a whole number in `SPEC_PLUGINS_LONG_SEED`, keep only the share of the `long` tests that it picks."""
+    if seed := os.environ.get("SPEC_PLUGINS_LONG_SEED"):
+        picked = int(seed) % LONG_SHARES
+        items[:] = [
+            item
+            for item in items
+            if not item.get_closest_marker("long") or zlib.crc32(item.nodeid.encode()) % LONG_SHARES == picked
+        ]
 
 
 @pytest.fixture(autouse=True)
