@@ -355,3 +355,18 @@ def test_sigterm_lets_running_requests_finish_also_on_a_sharded_target(name, pro
         assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 98 + ["length"]
         assert live.process.wait(60) == 0 or processes > 1  # torchrun reports the signal as its own end
     assert "A request failed" not in "".join(live.log)
+
+
+def test_a_small_kv_cache_preempts_and_refuses_only_what_could_never_fit(name):
+    def answer(seed, prompt="hi"):
+        settings = {"max_tokens": 150, "logit_bias": {"0": -100}, "seed": seed, "logprobs": 1}
+        return live.client.completions.create(model=name, prompt=prompt, **settings).choices[0]
+
+    with server("--model", name, "--assistant", "none", "--kv-cache-gb", 256 * 512 / 2**30) as live:
+        assert any("No request gets over 255 tokens" in line for line in live.log)
+        with ThreadPoolExecutor(6) as pool:
+            together = list(pool.map(answer, range(6)))
+        assert metric(live, "preemptions_total")
+        assert together == list(map(answer, range(6)))
+        with pytest.raises(openai.BadRequestError, match="holds 255"):
+            answer(0, "x" * 255)

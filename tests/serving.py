@@ -4,7 +4,8 @@ import re
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from typing import NamedTuple
 
 import openai
@@ -34,6 +35,15 @@ def save_chat_model(folder, seed=0):
     )
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def metric(address, name):
+    """Return one figure of /metrics, from a server at host:port."""
+    with closing(HTTPConnection(address, timeout=600)) as connection:
+        connection.request("GET", "/metrics")
+        return float(
+            re.search(rf"^spec_plugins_{re.escape(name)} (\S+)$", connection.getresponse().read().decode(), re.M)[1]
+        )
 
 
 class Server(NamedTuple):

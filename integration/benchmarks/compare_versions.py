@@ -22,24 +22,26 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import spec_plugins
 
 MODEL, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS, ROW_STEP = 128, 16
+ROW_STEP = 16
 
 
-def serve(dtype: str) -> None:
+def serve(name: str, dtype: str, draft: str, length: str) -> None:
     """Answer each line of prompts with the new tokens and the seconds. It uses only what every version has."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model = spec_plugins.enable(AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype))
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16" if dtype == "int8" else dtype)
+    model = spec_plugins.enable(spec_plugins.quantize(model) if dtype == "int8" else model)
+    assistant = {"drafter": "auto", "model": draft} if draft else "auto"
     for line in sys.stdin:
         chats = [[{"role": "user", "content": text}] for text in json.loads(line)]
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-        settings: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "do_sample": False}
+        settings: dict[str, Any] = {"max_new_tokens": int(length), "do_sample": False}
         if len(chats) > 1:
             ends = inputs["input_ids"].shape[1] + ROW_STEP * torch.arange(1, len(chats) + 1)
             settings |= {"max_new_tokens": ROW_STEP * len(chats), "min_new_tokens": ROW_STEP * len(chats)}
             settings["stopping_criteria"] = [lambda ids, _, ends=ends: ids.shape[1] >= ends]
         with spec_plugins.record() as runs:
             start = time.perf_counter()
-            model.generate(**inputs, **settings, assistant={"drafter": "auto", "model": DRAFT})
+            model.generate(**inputs, **settings, assistant=assistant)
             seconds = time.perf_counter() - start
         print(json.dumps([runs[0].new_tokens, seconds, seconds - runs[0].seconds["prompt"]]), flush=True)
 
@@ -50,13 +52,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("site", help="a folder in which the other version is installed")
     parser.add_argument("files", nargs="+", metavar="FILE:LIMIT")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--draft", default=DRAFT, help="empty for none")
+    parser.add_argument("--dtype", default="bfloat16", help="or int8, for `quantize`")
+    parser.add_argument("--new-tokens", default="128")
     parser.add_argument("--batch", action="store_true")
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
 
     command, pipes = (
-        [sys.executable, __file__, "serve", arguments.dtype],
+        [sys.executable, __file__, "serve", arguments.model, arguments.dtype, arguments.draft, arguments.new_tokens],
         {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
     )
     environments = {"other": os.environ | {"PYTHONPATH": arguments.site}, "this": os.environ}
@@ -83,4 +88,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[2]) if sys.argv[1:2] == ["serve"] else main()
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["serve"] else main()

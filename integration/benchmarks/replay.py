@@ -199,7 +199,7 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
         )
     for request, output in zip(requests, outputs, strict=True):
         engine.scheduler.admit(request)
-        engine.start({request.slot: PromptOutput(output.logits["target"][0])})
+        engine.finish_prefills({request.slot: PromptOutput(output.logits["target"][0])})
     while engine.has_unfinished_requests:
         engine.step()
 

@@ -1,5 +1,7 @@
 """Send a server many requests from 16 clients, some bad and some cut off. Check each reply, and the server's memory.
 
+The server's KV cache is too small for the load, so requests wait and are preempted.
+
 Run it with `tests` on PYTHONPATH. With no --model it serves a tiny random one, which drafts for itself.
 """
 
@@ -8,13 +10,13 @@ import json
 import random
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from http.client import HTTPConnection
 from typing import Any
 
 import psutil
-from serving import save_chat_model, server
+from serving import metric, save_chat_model, server
 
 CLIENTS, KINDS, SAMPLES = 16, 100, 8
 WORDS = ["the", "a", "cat", "river", "counts", "sings", "why", "does", "red", "seven", "under", "slowly"]
@@ -33,7 +35,7 @@ EXTRAS: list[dict[str, Any]] = [
 def body(kind: int) -> dict[str, Any]:
     rng = random.Random(kind)
     text = " ".join(WORDS[: rng.choice([0, 8])] + rng.choices(WORDS, k=rng.randint(1, 12)))
-    settings = {"temperature": rng.choice([0, 1]), "seed": kind, "max_tokens": rng.randint(1, 24), "stream": True}
+    settings = {"temperature": rng.choice([0, 1]), "seed": kind, "max_tokens": rng.randint(1, 64), "stream": True}
     return {"messages": [{"role": "user", "content": text}], "logprobs": True, **settings, **rng.choice(EXTRAS)}
 
 
@@ -53,13 +55,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model")
     parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--share", type=float, default=0.25, help="of the KV memory that the load wants at its peak")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         name = args.model or save_chat_model(folder)
         flags = ["--model", name] + ([] if args.model else ["--assistant", name, "--draft-tokens", "3"])
         with server(*flags, "--prefix-cache-gb", 0, "--draft-tokens", 0) as live:
             alone = [post(live.url.removeprefix("http://"), json.dumps(body(kind))) for kind in range(KINDS)]
-        with server(*flags, "--prefix-cache-gb", 0.02 if args.model else 0.001, "--prefill-chunk", 16) as live:
+        flags += ["--prefix-cache-gb", 0.02 if args.model else 0.001, "--prefill-chunk", 16]
+        with server(*flags, "--prefix-cache-gb", 0) as live, ThreadPoolExecutor(CLIENTS) as pool:
+            address = live.url.removeprefix("http://")
+            replies = [pool.submit(post, address, json.dumps(body(kind))) for kind in range(KINDS)]
+            wanted_bytes = 0.0
+            while wait(replies, timeout=0.05).not_done:
+                wanted_bytes = max(wanted_bytes, metric(address, 'kv_cache_bytes{state="used"}'))
+        with server(*flags, "--kv-cache-gb", args.share * wanted_bytes / 2**30) as live:
             address, memory = live.url.removeprefix("http://"), []
 
             def one(index: int) -> str:
@@ -76,6 +86,7 @@ def main() -> None:
 
             with ThreadPoolExecutor(CLIENTS) as pool:
                 outcomes = Counter(pool.map(one, range(args.requests)))
+            print(f"The load wants {wanted_bytes:.0f} bytes. Preemptions: {metric(address, 'preemptions_total'):.0f}")
     print(dict(outcomes), f"resident MB: {memory}", "".join(line for line in live.log if "Error" in line), sep="\n")
     raise SystemExit(any(map(str.isupper, outcomes)) or {status for status, _ in alone} != {200})
 
