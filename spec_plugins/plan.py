@@ -48,6 +48,11 @@ class Verdict:
     native: str | None = None
     chunks: str | None = None  # a prompt that is read in parts
 
+    @property
+    def whole_prompts(self) -> str | None:
+        """Why a prompt must be read in one pass, and never from a cache that another pass has filled."""
+        return self.blocks or self.chunks
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:

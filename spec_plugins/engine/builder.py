@@ -96,13 +96,12 @@ class EngineBuilder:
             return build(config)
         return ranks.on_driver(partial(build, config)) or build(replace(config, draft_tokens=0))
 
-    def pass_layers(self, num_states: int, returns_states: bool = False) -> list[int]:
-        """Return the hidden states that each pass must return, of the `num_states` that the target has."""
+    def check_layers(self, num_states: int) -> None:
+        """Raise unless the hidden states that the drafters read are among the `num_states` that the target has."""
         for drafter in self.team:
             if not all(-num_states <= layer < num_states for layer in drafter.layers):
                 fact = f"the target has {num_states} hidden states"
                 raise PluginError(f"The drafter {drafter.name!r} has target_layers={drafter.layers}, and {fact}.")
-        return sorted({*self.layers, *range(num_states if returns_states else 0)})
 
     def probe(self, call: PreparedCall, reads_cache: bool = False) -> Probe:
         verdicts = self._plugins.get(Probe, dict[Any, Any])
@@ -125,7 +124,8 @@ class EngineBuilder:
 
     def row_prefixes(self) -> RowPrefixCache:
         traits = self.traits
-        return RowPrefixCache(self.pool, self._model_key(self.layers), traits.cache_windows, traits.is_recurrent)
+        model_key = self._model_key(self.layers)
+        return RowPrefixCache(self.pool, model_key, traits.cache_windows, traits.is_recurrent, traits.is_sharded)
 
     def _model_key(self, layers: Sequence[int]) -> Hashable:
         with timed(self.stats, "setup"):

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spec_plugins.engine.scheduler import Scheduler
-from spec_plugins.kernels.formats import BLOCK_SIZE
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.request import Request
 from spec_plugins.spec_decode.draft_runners import DraftRunners
 from spec_plugins.target import Chunk, Prompt, Target
 
-IDLE_CHUNKS = 4  # a step prefills so many chunks while no request runs; the limit only lets an abort be noticed
+IDLE_CHUNKS = 4  # what a step prefills while no request runs. It is capped only so that aborts are noticed.
 
 
 @dataclass(frozen=True)
 class Limits:
     max_num_seqs: int
     prefill_chunk: int  # the prompt tokens of a step, while any request runs
-    lookahead: int  # the most tokens of one request in a round
+    lookahead: int  # the most tokens of one request in a round: its draft, and one
     shares_prefixes: bool  # whether the target uses the prefix cache
     can_resume: bool  # if not, a request takes the memory for its longest answer at the start, and is never preempted
 
@@ -28,7 +28,7 @@ class Limits:
 @dataclass
 class _Prefill:
     prompt: Prompt
-    admitted_at: int  # the scheduler's `_num_prefilled` at that time
+    prefilled_before: int  # the scheduler's `_num_prefilled` when the request was admitted
     num_read: int = 0
 
 
@@ -62,31 +62,34 @@ class ContinuousScheduler(Scheduler):
         return super().schedule()
 
     def schedule_prefills(self) -> dict[Request, Chunk]:
-        """The shortest prompt goes first, and one that has waited counts as shorter by what was prefilled meanwhile."""
+        """Preempted requests go first, the oldest first. Then comes the shortest prompt.
+
+        A prompt that has waited counts as shorter by the tokens that were prefilled meanwhile, so none starves.
+        """
         self._admit()
-        starts = {request: self._target.num_cached(request.slot) for request in self._prefills}
+        starts = {request: self._target.num_computed(request.slot) for request in self._prefills}
 
         def priority(request: Request) -> tuple[int, int]:
             prefill = self._prefills[request]
             if request.output_ids:
                 return 0, self.admitted.index(request)
-            return 1, prefill.prompt.length - starts[request] + prefill.admitted_at
+            return 1, prefill.prompt.length - starts[request] + prefill.prefilled_before
 
         chunks: dict[Request, Chunk] = {}
         budget = self._limits.prefill_chunk * (1 if self.running else IDLE_CHUNKS)
         for request in sorted(self._prefills, key=priority):
             prefill, start = self._prefills[request], starts[request]
-            if any(self._repeats(request, start, earlier) for earlier in chunks):
+            if any(self._should_wait_for(request, start, earlier) for earlier in chunks):
                 continue
             stop = prefill.prompt.length
             if self._target.splits_prompts:
                 stop = min(stop, start + budget)
             if not self._reserve_prefill(request, stop, is_alone=not (self.running or chunks)):
                 break  # or shorter prompts would keep the memory from this one for good
-            if not request.output_ids:
+            if not request.output_ids:  # what lies between two chunks came from the prefix cache
                 request.num_cached += start - prefill.num_read
             prefill.num_read = stop
-            chunks[request] = Chunk(stop, self._take_twins(request) if stop == prefill.prompt.length else ())
+            chunks[request] = Chunk(stop, self._reserve_twins(request) if stop == prefill.prompt.length else ())
             self._num_prefilled += stop - start
             budget -= stop - start
             if budget <= 0:
@@ -100,56 +103,63 @@ class ContinuousScheduler(Scheduler):
             self._prefills[request] = _Prefill(request.prompt, self._num_prefilled)
             self._target.add(request.slot, request.prompt, request.scope)
 
-    def _repeats(self, request: Request, start: int, earlier: Request) -> bool:
-        """Return whether `earlier` is about to compute the request's next block, which the request can then share."""
+    def _should_wait_for(self, request: Request, start: int, earlier: Request) -> bool:
+        """Return whether `earlier` is the request's twin, or is about to compute its next block."""
         prompt, earlier_prompt = self._prefills[request].prompt, self._prefills[earlier].prompt
         stop = start - start % BLOCK_SIZE + BLOCK_SIZE
         can_share = self._limits.shares_prefixes and request.scope == earlier.scope and stop < prompt.length
         return prompt is earlier_prompt or (can_share and prompt.token_ids[:stop] == earlier_prompt.token_ids[:stop])
 
-    def _take_twins(self, request: Request) -> list[int]:
-        """Return the slots of the other requests with the same prompt, which get its KV cache and its logits."""
+    def _reserve_twins(self, request: Request) -> list[int]:
+        """Return the slots of the other requests with the same `Prompt` that have room for a copy of its KV cache."""
         prompt = self._prefills[request].prompt
         slots = []
         for twin, prefill in self._prefills.items():
             if twin is request or prefill.prompt is not prompt:
                 continue
-            if self._target.is_paged or self._target.reserve(twin.slot, prompt.length, self._final_length(twin)):
+            # Paged twins share the blocks, and need no room.
+            if self._target.is_paged or self._target.reserve(twin.slot, prompt.length, self._required_length(twin)):
                 twin.num_cached = request.num_cached
                 slots.append(twin.slot)
         return slots
 
-    def _final_length(self, request: Request) -> int:
+    def _required_length(self, request: Request) -> int:
         """Return the positions that a prompt must have room for before it starts: at least those of its first round."""
         length = self._prefills[request].prompt.length + self._limits.lookahead
         return length if self._limits.can_resume else length + request.params.max_new_tokens
 
     def _reserve_prefill(self, request: Request, stop: int, is_alone: bool) -> bool:
         """A prompt waits for the running requests to end. If there are none, it takes the other prompts' memory."""
-        arguments = request.slot, stop, self._final_length(request)
+        arguments = request.slot, stop, self._required_length(request)
         if self._target.reserve(*arguments):
             return True
-        if is_alone:
-            for holder in self._holders():
-                if holder is not request:
-                    self._preempt(holder)
-            self._drafts.close()
-            self._target.reserve(*arguments)
-        elif not self._prefills[request].num_read:
-            self._preempt(request)  # gives back the blocks that it took from the prefix cache
-        return is_alone
+        if not is_alone:
+            if not self._prefills[request].num_read:
+                self._restart_prefill(request)  # gives back the blocks that it took from the prefix cache
+            return False
+        for holder in self._holders():
+            if holder is not request:
+                self._preempt(holder)
+        self._reserve_alone(*arguments)
+        return True
 
     def _reserve_round(self, request: Request) -> None:
         length = request.cache_length + self._limits.lookahead
         while not self._target.reserve(request.slot, length, length):
             holders = self._holders()
-            if holders == [request]:  # it was admitted because it fits alone, so the drafts have the memory
-                self._drafts.close()
-                self._target.reserve(request.slot, length, length)
-                return
+            if holders == [request]:
+                return self._reserve_alone(request.slot, length, length)
             self._preempt(holders[-1])
             if holders[-1] is request:
                 return
+
+    def _reserve_alone(self, slot: int, length: int, required_length: int) -> None:
+        """Every request fits alone, so the draft models hold what is missing.
+
+        If another thread's call on the same pool does, the request goes on regardless, and its pass takes the memory.
+        """
+        self._drafts.free_kv_caches()
+        self._target.reserve(slot, length, required_length)
 
     def _holders(self) -> list[Request]:
         """Return the requests that hold memory, the oldest first."""
@@ -158,15 +168,18 @@ class ContinuousScheduler(Scheduler):
         ]
 
     def _preempt(self, request: Request) -> None:
-        if request in self._prefills:
-            self._prefills[request].num_read = 0
-            if not request.output_ids:
-                request.num_cached = 0
-        else:
+        if request not in self._prefills:
             self.running.remove(request)
             self.num_preemptions += 1
             self._drafts.preempt(request.slot)
             prompt = Prompt.of([*request.prompt_ids, *request.output_ids[:-1]])
             self._prefills[request] = _Prefill(prompt, self._num_prefilled)
+        self._restart_prefill(request)
+
+    def _restart_prefill(self, request: Request) -> None:
+        prefill = self._prefills[request]
+        prefill.num_read = 0
+        if not request.output_ids:
+            request.num_cached = 0
         self._target.free([request.slot], is_intact=True)
-        self._target.add(request.slot, self._prefills[request].prompt, request.scope)
+        self._target.add(request.slot, prefill.prompt, request.scope)

@@ -18,7 +18,7 @@ from spec_plugins.stats import Speculation, timed
 from spec_plugins.target import Chunk, PromptOutputs, Target
 from spec_plugins.utils.transfers import Downloads
 
-Groups = Sequence[Sequence[Request]]
+Groups = Sequence[Sequence[Request]]  # the requests of a group emit their tokens in lockstep; most groups have one
 
 
 class Engine:
@@ -57,7 +57,7 @@ class Engine:
         self.scheduler.waiting.append(request)
 
     @torch.no_grad()
-    def start(self, outputs: PromptOutputs) -> None:
+    def finish_prefills(self, outputs: PromptOutputs) -> None:
         """Run the admitted requests whose prompts the target has read, and sample the first token of each new one."""
         scheduler = self.scheduler
         prefilled = [request for request in scheduler.admitted if request.slot in outputs]
@@ -72,15 +72,16 @@ class Engine:
             self.proposer.add(request, outputs[request.slot])
         spans = {request.slot: slice(row, row + 1) for row, request in enumerate(requests)}
         output = ForwardOutput(torch.stack([outputs[slot].logits for slot in spans]), spans)
-        trees = {request: Tree(-1) for request in requests}
-        strategy: VerifyStrategy = verification.Sequential(trees, output, scheduler.process_logits)
+        trees = {request: Tree(-1) for request in requests}  # a dummy root and no draft, so each emits one token
         if self.plan.allows(Feature.DEVICE_VERIFY):
             strategy = self._strategy(trees, output, Downloads())
+        else:
+            strategy = verification.Sequential(trees, output, scheduler.process_logits)
         for group in [requests] if scheduler.ends_together else [[request] for request in requests]:
             self._verify(strategy, group, trees, output)
         scheduler.end_round()
         for request in requests:
-            self.proposer.extend_ids(request, 0)
+            self.proposer.extend_ids(request, start=0)
 
     @torch.no_grad()
     def abort(self, request: Request) -> None:
@@ -96,10 +97,10 @@ class Engine:
         """Prefill a chunk of the prompts, and run one round for the running requests. Return the finished ones."""
         scheduler = self.scheduler
         finished = self._remove_finished()
-        if self.target.is_paged:
+        if self.target.is_paged:  # one pass holds the round and the chunks; the round reserves its memory first
             groups = scheduler.schedule()
             chunks = scheduler.schedule_prefills()
-        else:
+        else:  # each prompt has a pass of its own, and may then join this step's round
             for request, chunk in scheduler.schedule_prefills().items():
                 self._prefill_alone(request, chunk)
             finished += self._remove_finished()
@@ -107,7 +108,7 @@ class Engine:
         if groups:
             self._run_round(groups, chunks)
         elif chunks:
-            self.start(self._prefill(chunks))
+            self.finish_prefills(self._prefill(chunks))
         return finished + self._remove_finished()
 
     def close(self) -> None:
@@ -125,7 +126,8 @@ class Engine:
     def _prefill(self, chunks: Mapping[Request, Chunk]) -> PromptOutputs:
         with timed(self.stats, "prompt"):
             _, outputs = self.target.forward(ForwardBatch({}, layers=self._layers), _by_slot(chunks))
-        self.stats.target_passes += bool(outputs)
+        if outputs:  # a prefill counts as one pass, at its last chunk
+            self.stats.target_passes += 1
         return outputs
 
     def _prefill_alone(self, request: Request, chunk: Chunk) -> None:
@@ -135,7 +137,7 @@ class Engine:
         except Exception as error:
             self.scheduler.fail([request], error)
         else:
-            self.start(outputs)
+            self.finish_prefills(outputs)
 
     def _run_round(self, groups: Groups, chunks: Mapping[Request, Chunk]) -> None:
         scheduler, target, stats = self.scheduler, self.target, self.stats
@@ -161,7 +163,7 @@ class Engine:
         with timed(stats, "draft"):
             self.proposer.update(drafts, output)
         if prompt_outputs:
-            self.start(prompt_outputs)
+            self.finish_prefills(prompt_outputs)
 
     def _forward_batch(self, trees: Trees) -> ForwardBatch:
         tokens = {request.slot: [node.token for node in tree.nodes] for request, tree in trees.items()}
@@ -175,12 +177,14 @@ class Engine:
     def _verify(self, strategy: VerifyStrategy, group: Sequence[Request], trees: Trees, output: ForwardOutput) -> None:
         """Emit tokens from the root down, up to the first that a tree does not hold: a recovered or a bonus token."""
         for request in group:
-            request.num_passes += request.forced_token is None
+            if request.forced_token is None:  # or the request has stopped, and is only fed padding
+                request.num_passes += 1
         try:
             while True:
                 verification.emit(strategy, group, trees, output)
                 self.scheduler.update(group)
-                if not all(trees[request].current and self.scheduler.can_advance(request) for request in group):
+                has_left_draft = any(trees[request].current is None for request in group)
+                if has_left_draft or not all(map(self.scheduler.can_advance, group)):
                     return
         except Exception as error:
             self.scheduler.fail(group, error)

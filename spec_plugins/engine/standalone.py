@@ -1,5 +1,6 @@
 """An engine for text requests that come and go, each with the settings of its own `generate` call."""
 
+import sys
 import warnings
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
@@ -52,7 +53,7 @@ class RequestFactory:
     def __call__(self, prompt_ids: Sequence[int], seed: int | None = None, **settings: Any) -> Request:
         """`settings` are keywords of `generate`. With a `seed`, the request draws from generators of its own.
 
-        Its sample is then independent of other requests under the verifier `coupled`, or a fixed `draft_tokens`.
+        Its sample is then independent of other requests and of the memory under the verifier `coupled`.
         """
         vocab_size = self.traits.model.get_input_embeddings().weight.shape[0]
         if not prompt_ids or not all(0 <= token < vocab_size for token in prompt_ids):
@@ -105,7 +106,7 @@ def standalone_engine(
             closing(EngineBuilder.on_every_rank(traits, config, shape, resources, Speculation()))
         )
         if ranks:
-            builder.layers = ranks.share(builder.layers)
+            builder.layers, builder.pool.max_idle_bytes = ranks.share((builder.layers, builder.pool.max_idle_bytes))
         verifier = resolve(config, False, resources.plugins)[1]
         setup = _set_up(builder, verifier, max_num_seqs, max_length, IDLE_CHUNKS * prefill_chunk)
         plan, target = setup.plan, setup.target
@@ -117,6 +118,7 @@ def standalone_engine(
 
         capacity = kv_cache_bytes or int(_KV_SHARE * (_free_memory(traits) + builder.pool.idle_bytes))
         builder.pool.capacity = ranks.share(capacity) if ranks else capacity
+        stack.callback(setattr, builder.pool, "capacity", sys.maxsize)  # later `generate` calls may share the pool
         lookahead = 1 + (builder.max_draft_len if builder.team else 0)
         lengths = range(1 + lookahead, max_length + 1 + lookahead)
         max_length = bisect(lengths, builder.pool.capacity, key=setup.request_bytes)
@@ -145,17 +147,17 @@ def _set_up(builder: EngineBuilder, verifier: Verifier, max_num_seqs: int, max_l
     conditions |= {"verifier": verifier, "shares_noise": verifier.shares_noise, "settings_by_request": True}
     plan = builder.plan(probe, batch_size=max_num_seqs, **conditions)
 
-    reason = reason or probe.verdict.blocks or probe.verdict.chunks
+    reason = reason or probe.verdict.whole_prompts
     if builder.factory.engine.prefix_cache and reason:
         warnings.warn(f"The target does not use the prefix cache: {reason}.", stacklevel=1)
     uses_prefixes = bool(builder.factory.engine.prefix_cache) and not reason
 
     if sample is None:
         paged = builder.paged_target(uses_prefixes)
-        builder.pass_layers(len(paged.runner.groups) + 1)
+        builder.check_layers(len(paged.runner.groups) + 1)
         request_bytes = partial(paged.runner.cache.peak_bytes, step=max_chunk)
         return _Setup(plan, paged, paged.runner.decoder.vocab_size, uses_prefixes, request_bytes)
-    builder.pass_layers(len(sample.hidden_states[-1]) if sample.hidden_states else 0)
+    builder.check_layers(len(sample.hidden_states[-1]) if sample.hidden_states else 0)
     size = RowSize.of(sample)
     settings = {"max_new_tokens": 1, **_PROMPT_SETTINGS}
     source = PromptSource(lambda ids: _prepare(traits, [ids], settings), builder.pool, size, splits_prompts=not reason)

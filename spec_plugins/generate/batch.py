@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tqdm import tqdm
@@ -58,6 +59,8 @@ def generate_batch(
     if limit and max_length < max(map(len, inputs)) + limit:
         raise UnsupportedError("Speculative decoding does not serve generate_batch past the model's context.")
     slots = getattr(batching, "max_requests_per_batch", None) or default_num_seqs(traits)
+    if config.do_sample and assistant.verifier is None:  # so that no sample depends on the memory that was free
+        assistant = replace(assistant, verifier="coupled")
     results: dict[Request, Any] = {}
     slots = min(slots, copies * len(inputs))
     with _evaluating(model), standalone_engine(model, assistant, slots, max_length, resources) as (engine, make):

@@ -15,7 +15,7 @@ from spec_plugins.engine.support import DEFAULT_NEW_TOKENS
 from spec_plugins.generate import report
 from spec_plugins.generate.attentions import add_attentions
 from spec_plugins.generate.output import OutputProcessor, has_observer
-from spec_plugins.generate.prefill import CallPrefill
+from spec_plugins.generate.prefill import CallPrefiller
 from spec_plugins.generate.scheduler import ColumnScheduler
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
@@ -123,7 +123,7 @@ class Decoding:
             stateful_processor=next(stateful, None),
             has_observer=has_observer(call.criteria, self._streamer),
         )
-        prefilled = CallPrefill(builder, probe, call, returns_cache, self._uses_prefixes(call, probe)).run(make_plan)
+        prefilled = CallPrefiller(builder, probe, call, returns_cache, self._uses_prefixes(call, probe)).run(make_plan)
         plan, target = prefilled.plan, prefilled.target
         with probe.noting_faults(), ExitStack() as stack:
             stack.callback(target.close, 0)  # the cache may be the caller's; the engine closes it if it gets that far
@@ -148,7 +148,7 @@ class Decoding:
                 for row, num_cached in zip(rows, prefilled.num_cached, strict=True):
                     row.num_cached = num_cached
                     scheduler.admit(row)
-                engine.start(prefilled.outputs)
+                engine.finish_prefills(prefilled.outputs)
                 prefilled.outputs.clear()  # a long prompt's hidden states are large
                 while engine.has_unfinished_requests:
                     engine.step()
@@ -171,7 +171,7 @@ class Decoding:
             reason = "a change of its sharded or offloaded weights would not show"
         else:
             reason = reuse.unsupported_reason(traits, call, call.criteria.max_length)
-        reason = reason or probe.verdict.blocks or probe.verdict.chunks
+        reason = reason or probe.verdict.whole_prompts
         if reason:
             self.stats.reasons["prefix_cache"] = reason
             self._warn_once(f"The target does not use the prefix cache: {reason}.")

@@ -4,6 +4,7 @@ A native target reads them as one flat batch, into the block pool. Any other tak
 whole batch, or a row at a time where rows can reuse what another has computed.
 """
 
+import copy
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,7 @@ MakePlan = Callable[..., ExecutionPlan]  # from the fields of `Conditions` that 
 
 
 @dataclass(frozen=True)
-class Prefilled:
+class PrefilledCall:
     """Row `i` of the call is the target's slot `i`."""
 
     plan: ExecutionPlan
@@ -43,7 +44,7 @@ class Prefilled:
     hidden_states: list[Tensor]  # by layer, [..., batch, positions, width]; empty unless the call asks for them
 
 
-class CallPrefill:
+class CallPrefiller:
     def __init__(
         self, builder: EngineBuilder, probe: Probe, call: PreparedCall, returns_cache: bool, uses_prefixes: bool
     ) -> None:
@@ -54,37 +55,45 @@ class CallPrefill:
         self._returns_cache = returns_cache
         self._uses_prefixes = uses_prefixes
 
-    def run(self, make_plan: MakePlan) -> Prefilled:
-        call = self._call
-        if self._probe.is_native:
-            inputs = compat.prefill_inputs(self._traits.model, call.ids, call.generation_config, call.model_kwargs)
-            if self._suits_the_pool(inputs):
-                return self._paged(inputs, make_plan(model_kwargs=call.model_kwargs))
-        return self._rows(make_plan)
+    def run(self, make_plan: MakePlan) -> PrefilledCall:
+        call, model = self._call, self._traits.model
+        if not self._probe.is_native:
+            return self._rows(make_plan)
+        chunks = compat.prefill_inputs(model, call.ids, call.generation_config, call.model_kwargs)
+        whole = chunks[0]
+        if call.generation_config.prefill_chunk_size:  # the native pass chunks by itself, with the same bits
+            config = copy.copy(call.generation_config)
+            config.prefill_chunk_size = None
+            (whole,) = compat.prefill_inputs(model, call.ids, config, call.model_kwargs)
+        count = _input_tensor(whole).shape[1]
+        # In chunks, transformers may read a given cache's tokens or `inputs_embeds` twice. We never do.
+        reads_each_once = sum(_input_tensor(chunk).shape[1] for chunk in chunks) == count
+        if not reads_each_once or self._reaches_boundary(call.past_length + count):
+            return self._rows(make_plan)
+        return self._paged(whole, _input_tensor(chunks[-1]).shape[1], make_plan(model_kwargs=call.model_kwargs))
 
-    def _suits_the_pool(self, inputs: dict[str, Any]) -> bool:
-        """Return False where the result depends on how transformers splits the prompts, or on a pass's longest row."""
+    def _reaches_boundary(self, prompt_length: int) -> bool:
+        """Return whether the model's RoPE frequencies may change. A row's logits then depend on the longest row."""
         call = self._call
-        has_chunks = call.generation_config.prefill_chunk_size
-        if has_chunks and (call.num_cached or call.params.output_hidden_states or "inputs_embeds" in inputs):
-            return False
-        length = call.num_cached + _new_positions(inputs).shape[1]
-        positions = Positions.after_prompt(self._traits, call.model_kwargs, len(call.ids), length, explicit=True)
-        return not self._traits.boundaries(positions.max_offset).lie_within(0, length + call.params.max_new_tokens)
+        positions = Positions.after_prompt(self._traits, call.model_kwargs, len(call.ids), prompt_length, explicit=True)
+        return self._traits.boundaries(positions.max_offset).lie_within(0, prompt_length + call.params.max_new_tokens)
 
-    def _paged(self, inputs: dict[str, Any], plan: ExecutionPlan) -> Prefilled:
+    def _paged(self, inputs: dict[str, Any], last_chunk_len: int, plan: ExecutionPlan) -> PrefilledCall:
+        """Plain decoding returns the hidden states of only its `last_chunk_len` positions."""
         builder, call = self._builder, self._call
         cache = call.model_kwargs.get(compat.CACHE_KEY)
         cache = caches.default(self._traits.model) if cache is None else cache
-        start = call.num_cached
-        length = start + _new_positions(inputs).shape[1]
-        # Plain decoding computes keys and hidden states at left padding, but only a caller can read them.
+        start = call.past_length
+        length = start + _input_tensor(inputs).shape[1]
+        # Left padding is computed only for a caller who gets the cache, and never where rows share prefixes.
         skips_padding = not start and (self._uses_prefixes or not self._returns_cache)
         prompts = _native_prompts(call, inputs, length, skips_padding)
+        # Windows release their blocks, unless the caller's cache has longer windows than the model's.
         slides = not self._returns_cache or caches.windows(cache) == self._traits.cache_windows
         target = builder.paged_target(self._uses_prefixes, slides)
         num_states = len(target.runner.groups) + 1
-        layers = builder.pass_layers(num_states, call.params.output_hidden_states)
+        builder.check_layers(num_states)
+        layers = sorted({*builder.layers, *range(num_states if call.params.output_hidden_states else 0)})
         twins: dict[Prompt, list[int]] = {}
         try:
             with timed(builder.stats, "prompt"):
@@ -93,7 +102,7 @@ class CallPrefill:
                     twins.setdefault(prompt, []).append(slot)
                 caller_cache = CallerCache(cache, length, [length - prompt.length for prompt in prompts])
                 caller_cache.load(target.runner)
-                num_cached = [target.num_cached(slot) - start for slot in range(len(prompts))]
+                num_cached = [target.num_computed(slot) - start for slot in range(len(prompts))]
                 chunks = {slots[0]: Chunk(prompt.length, slots[1:]) for prompt, slots in twins.items()}
                 _, outputs = target.forward(ForwardBatch({}, layers=layers), chunks)
         except BaseException:
@@ -103,21 +112,21 @@ class CallPrefill:
         states = []
         if call.params.output_hidden_states:
             rows = [outputs[slot].hidden_states for slot in range(len(prompts))]
-            states = [torch.stack([row[layer] for row in rows]) for layer in range(num_states)]
+            states = [torch.stack([row[layer][-last_chunk_len:] for row in rows]) for layer in range(num_states)]
         model_kwargs = call.model_kwargs | {compat.CACHE_KEY: cache}
-        return Prefilled(plan, target, prompts, outputs, num_cached, model_kwargs, states)
+        return PrefilledCall(plan, target, prompts, outputs, num_cached, model_kwargs, states)
 
-    def _rows(self, make_plan: MakePlan) -> Prefilled:
+    def _rows(self, make_plan: MakePlan) -> PrefilledCall:
         builder, call, probe = self._builder, self._call, self._probe
         rows = range(len(call.ids))
         wants_rows = self._uses_prefixes or self._has_twins()
-        if wants_rows and not (probe.verdict.blocks or probe.verdict.chunks):
+        if wants_rows and not probe.verdict.whole_prompts:
             prefixes = builder.row_prefixes() if self._uses_prefixes else None
             prefill, num_cached = self._row_by_row(prefixes)
         else:
             prefixes, num_cached = None, [0] * len(rows)
             prefill = probe.prefill(call.params.output_hidden_states or bool(builder.layers))
-            builder.pass_layers(len(prefill.hidden_states[-1]) if prefill.hidden_states else 0)
+            builder.check_layers(len(prefill.hidden_states[-1]) if prefill.hidden_states else 0)
         plan = make_plan(**prefill.conditions(call.params.max_new_tokens))
         target = RowTarget(self._traits, builder.factory, plan, builder.layers, prefixes)
         masks = prefill.positions.attended
@@ -126,7 +135,7 @@ class CallPrefill:
             target.add(slot, prompt, None)
         outputs = target.join(rows, prefill, self._returns_cache)
         states = list(prefill.hidden_states[-1]) if call.params.output_hidden_states else []
-        return Prefilled(plan, target, prompts, outputs, num_cached, prefill.model_kwargs, states)
+        return PrefilledCall(plan, target, prompts, outputs, num_cached, prefill.model_kwargs, states)
 
     def _has_twins(self) -> bool:
         """Return whether most rows repeat another, as with `num_return_sequences`, and may share its prefill."""
@@ -144,7 +153,7 @@ class CallPrefill:
 
     def _row_by_row(self, prefixes: RowPrefixCache | None) -> tuple[Prefill, list[int]]:
         builder, call = self._builder, self._call
-        builder.pass_layers(self._traits.config.num_hidden_layers + 1)
+        builder.check_layers(self._traits.config.num_hidden_layers + 1)
         mask = call.model_kwargs.get("attention_mask")
         paddings = [0] * len(call.ids) if mask is None else (mask == 0).sum(1).tolist()
         readers: dict[tuple[int, ...], RowPrompt] = {}
@@ -161,14 +170,14 @@ class CallPrefill:
             return merge_rows(self._traits, call, rows), [reader.num_cached for reader in rows]
 
 
-def _new_positions(inputs: dict[str, Any]) -> Tensor:
+def _input_tensor(inputs: dict[str, Any]) -> Tensor:
     """Return the tokens or embeddings [batch, positions, ...] that the prefill reads."""
     return inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
 
 
 def _native_prompts(call: PreparedCall, inputs: dict[str, Any], length: int, skips_padding: bool) -> list[Prompt]:
     """Return each row's prompt of `length` positions, less any padding that it skips. Equal rows get one object."""
-    num_rows, count = _new_positions(inputs).shape[:2]
+    num_rows, count = _input_tensor(inputs).shape[:2]
     given = inputs.get("position_ids")
     position_ids = torch.arange(length - count, length, device="cpu") if given is None else given
     mask, embeddings = call.model_kwargs.get("attention_mask"), inputs.get("inputs_embeds")

@@ -39,7 +39,7 @@ class RowCache(KVCache, Protocol):
         """Extend each slot by a path through the tree that lies just past its length, given as indices in the tree."""
 
     def allocate(self, other: Any) -> None:
-        """Add the slots of `other`, a cache of the same class and model, with their contents, as the last rows."""
+        """Add the slots of `other`, a cache of the same class and model, as the last rows, or else none."""
 
     def free(self, slots: Collection[int]) -> list[int]:
         """Remove `slots` from the batch. Return the former index of each row that is left."""

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spec_plugins.kernels.formats import BLOCK_SIZE
 from spec_plugins.kernels.kv_views import block_range, window_start
 from spec_plugins.kernels.operands import Operand
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
 from spec_plugins.kv_cache.prefix import BlockTable, HashedTokens, Match, Owner, longest_match
 
@@ -42,7 +42,7 @@ class _Sequence:
 
 
 class BlockManager:
-    """Sequences are known by slot. Blocks are copied on write, so any of them may be shared."""
+    """Implements `KVCache`. Sequences are known by slot. Blocks are copied on write, so any of them may be shared."""
 
     is_ragged = True
 
@@ -79,7 +79,7 @@ class BlockManager:
         self.sequences[slot].num_published = self.sequences[source].num_published
 
     def fork(self) -> "BlockManager":
-        """Return a manager that writes past the ends of this one's sequences, into this one's own tables."""
+        """Return a scratch view: the same tables with lengths of its own. It holds and publishes no block."""
         fork = copy.copy(self)
         fork.lengths = dict(self.lengths)
         fork.sequences = {slot: replace(sequence, owner=None) for slot, sequence in self.sequences.items()}
@@ -115,19 +115,22 @@ class BlockManager:
         groups = range(len(self.specs)) if group is None else [group]
         for spec, table, index in self._unwritable(slot, start, stop, groups):
             table += [None] * (index + 1 - len(table))
-            shared, table[index] = table[index], (block := self._new_block(spec))
-            if shared:
+            shared = table[index]
+            table[index] = block = self._new_block(spec)
+            if shared:  # copy on write
                 block.data.copy_(shared.data)
                 self.pool.release(shared)
 
-    def slide(self, slot: int, committed: int) -> None:
-        """Release the blocks that the windows have passed. The sequence will not be truncated below `committed`."""
+    def slide(self, slot: int, min_length: int) -> None:
+        """Release the blocks that the windows have passed. The sequence will not be truncated below `min_length`."""
         for spec, table in zip(self.specs, self.tables(slot), strict=True):
-            # A static transformers cache holds one position more than the next token attends to.
-            stop = first = min(len(table), window_start(committed - 1, spec.window) // BLOCK_SIZE)
-            while first and table[first - 1]:
+            # Keep one position more than the next token attends to: a caller's static cache gets that back too.
+            stop = min(len(table), window_start(min_length - 1, spec.window) // BLOCK_SIZE)
+            first = stop
+            while first and table[first - 1]:  # back to the blocks that were released before
                 first -= 1
-            passed, table[first:stop] = table[first:stop], [None] * (stop - first)
+            passed = table[first:stop]
+            table[first:stop] = [None] * len(passed)
             for block in filter(None, passed):
                 self.pool.release(block)
 
@@ -143,6 +146,7 @@ class BlockManager:
         return True
 
     def truncate(self, lengths: Mapping[int, int], committed_len: int = 0) -> None:
+        """It releases no block: `slide` and `free` do."""
         for slot, length in lengths.items():
             self.lengths[slot] = length
             sequence = self.sequences[slot]
@@ -196,7 +200,9 @@ class BlockManager:
         for index in range(sequence.num_published, block_range(0, length).stop):
             for group, table in enumerate(sequence.tables):
                 if block := table[index]:
-                    self.pool.publish(block, tokens.key(sequence.owner, group, index), tokens.block(index, length))
+                    self.pool.publish(
+                        block, tokens.prefix_key(sequence.owner, group, index), tokens.block(index, length)
+                    )
         sequence.num_published = length // BLOCK_SIZE
 
     def _unwritable(

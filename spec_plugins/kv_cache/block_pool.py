@@ -20,17 +20,18 @@ Tokens = tuple[int, ...]
 class Block:
     """What one group of layers has cached for up to `BLOCK_SIZE` consecutive positions."""
 
-    data: Any
+    data: Any  # for a paged model one tensor; for contiguous rows a dict of tensors, or of recurrent layers
     nbytes: int
     operand: Operand | None = None  # of `data`, if the kernels read it in place
     ref_count: int = 1
-    key: Hashable = None  # while it is in the prefix cache: its model, its group, and the hash of the tokens before it
-    tokens: Tokens = ()  # and its own tokens
+    # Set while it is published: its owner, its group and the hash of the tokens before it; and its own tokens.
+    prefix_key: Hashable = None
+    tokens: Tokens = ()
 
     @property
     def is_shared(self) -> bool:
         """Whether a sequence has to copy the block before it writes to it."""
-        return self.ref_count > 1 or self.key is not None
+        return self.ref_count > 1 or self.prefix_key is not None
 
 
 class BlockPool:
@@ -45,25 +46,25 @@ class BlockPool:
         self.used_bytes = 0
         self.idle_bytes = 0
         self.lock = threading.RLock()  # hold it from `children` to `acquire`
-        self._available = sys.maxsize  # after an allocation has failed, the bytes that the system will still give
+        self._oom_capacity = sys.maxsize  # a lower capacity, after an allocation has failed
         self._idle: OrderedDict[Block, None] = OrderedDict()  # the most recently used comes last
-        self._published: dict[Hashable, dict[Tokens, Block]] = {}  # by key
+        self._published: dict[Hashable, dict[Tokens, Block]] = {}  # by prefix_key
 
     def has_room(self, nbytes: int) -> bool:
-        return self.used_bytes + nbytes <= min(self.capacity, self._available)
+        return self.used_bytes + nbytes <= min(self.capacity, self._oom_capacity)
 
     def charge(self, nbytes: int) -> None:
         """Count memory that is about to be used, or with a negative number that is free again."""
         with self.lock:
             self.used_bytes += nbytes
             if not self.used_bytes:
-                self._available = sys.maxsize
+                self._oom_capacity = sys.maxsize
             self._evict()
 
     def back_off(self) -> None:
         """The system has refused memory. Keep well below what the pool holds now, until no block is in use."""
         with self.lock:
-            self._available = (self.used_bytes + self.idle_bytes) * 3 // 4
+            self._oom_capacity = (self.used_bytes + self.idle_bytes) * 3 // 4
             self._evict()
 
     def acquire(self, block: Block) -> None:
@@ -78,24 +79,24 @@ class BlockPool:
             block.ref_count -= 1
             if block.ref_count:
                 return
-            if block.key is not None:
+            if block.prefix_key is not None:
                 self._idle[block] = None
                 self.idle_bytes += block.nbytes
             self.charge(-block.nbytes)
 
-    def publish(self, block: Block, key: Hashable, tokens: Tokens) -> None:
+    def publish(self, block: Block, prefix_key: Hashable, tokens: Tokens) -> None:
         """Let other sequences find `block`. It takes the place of an equal one, and never changes again."""
         with self.lock:
-            if block.key is not None:
+            if block.prefix_key is not None:
                 return
-            if equal := self.children(key).get(tokens):
+            if equal := self.children(prefix_key).get(tokens):
                 self._unpublish(equal)
-            block.key, block.tokens = key, tokens
-            self._published.setdefault(key, {})[tokens] = block
+            block.prefix_key, block.tokens = prefix_key, tokens
+            self._published.setdefault(prefix_key, {})[tokens] = block
 
-    def children(self, key: Hashable) -> Mapping[Tokens, Block]:
+    def children(self, prefix_key: Hashable) -> Mapping[Tokens, Block]:
         """Return the published blocks that continue one prefix, by their tokens."""
-        return self._published.get(key, {})
+        return self._published.get(prefix_key, {})
 
     def clear(self) -> None:
         """Drop the idle blocks."""
@@ -104,7 +105,8 @@ class BlockPool:
                 self._unpublish(next(iter(self._idle)))
 
     def _evict(self) -> None:
-        while self._idle and (self.idle_bytes > self.max_idle_bytes or not self.has_room(self.idle_bytes)):
+        room = min(self.capacity, self._oom_capacity) - self.used_bytes
+        while self._idle and self.idle_bytes > min(self.max_idle_bytes, room):
             self._unpublish(next(iter(self._idle)))
 
     def _leave_idle(self, block: Block) -> None:
@@ -113,9 +115,9 @@ class BlockPool:
             self.idle_bytes -= block.nbytes
 
     def _unpublish(self, block: Block) -> None:
-        siblings = self._published.get(block.key, {})
+        siblings = self._published.get(block.prefix_key, {})
         siblings.pop(block.tokens, None)
         if not siblings:
-            self._published.pop(block.key, None)
+            self._published.pop(block.prefix_key, None)
         self._leave_idle(block)
-        block.key = None
+        block.prefix_key = None

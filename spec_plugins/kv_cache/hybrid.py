@@ -50,11 +50,12 @@ class HybridCache(RaggedKVCache):
     def allocate(self, other: RaggedKVCache) -> None:
         assert isinstance(other, HybridCache)
         self._settle()
-        super().allocate(other)
-        self.states = {
+        merged = {
             index: {name: torch.cat([state, other.states[index][name]]) for name, state in states.items()}
             for index, states in self.states.items()
         }
+        super().allocate(other)
+        self.states = merged
         self._state_lengths = dict(self.lengths)
 
     def free(self, slots: Collection[int]) -> list[int]:

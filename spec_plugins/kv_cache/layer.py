@@ -12,9 +12,9 @@ from transformers.cache_utils import DynamicLayer
 
 from spec_plugins.hf import caches
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.formats import BLOCK_SIZE
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 
-_HEADROOM = 256
+HEADROOM = 256  # spare positions of each row, at least
 
 
 class GrowingLayer(DynamicLayer):
@@ -113,6 +113,18 @@ class GrowingLayer(DynamicLayer):
                     held[new] = held[old]
         self.kv_buffers = tuple(buffer[: len(rows)] for buffer in self.kv_buffers)
 
+    def shrink(self, stop: int) -> None:
+        """Give up buffers that are far larger than the rows need, as they are once a long row or many have left."""
+        if not self.kv_buffers:
+            return
+        keys = self.kv_buffers[0]
+        rows, capacity = len(keys), _capacity(max(0, stop - self.start))
+        if keys.untyped_storage().nbytes() > 2 * padded_rows(rows) * capacity * keys[0, ..., 0, :].nbytes:
+            buffers = tuple(_zeros(buffer, rows, capacity) for buffer in self.kv_buffers)
+            self.copy_into(buffers, self.start, max(stop, self.start))
+            self.use_first_rows(buffers, rows)
+            self.keys, self.values = self.kv_buffers
+
     def add_rows(self, stop: int, other: "GrowingLayer", other_stop: int) -> None:
         """Append the rows of `other`. Spare rows are kept, so that most joins copy no other row."""
         start, count, whole = min(self.start, other.start), len(self.kv_buffers[0]), self.with_spare_rows
@@ -120,7 +132,7 @@ class GrowingLayer(DynamicLayer):
         is_current = whole and whole[0].data_ptr() == self.kv_buffers[0].data_ptr() and start == self.start
         length = stop_of_both - start  # and buffers that a long row has left behind are given up
         if not (is_current and rows <= len(whole[0]) and length <= whole[0].shape[-2] <= 2 * _capacity(length)):
-            shape = 1 << (rows - 1).bit_length(), _capacity(length)
+            shape = padded_rows(rows), _capacity(length)
             whole = tuple(_zeros(each, *shape) for each in self.kv_buffers)  # a mask does not hide a NaN in a gap
             self.copy_into([buffer[:count] for buffer in whole], start, stop)
         else:
@@ -152,8 +164,13 @@ def growing_cache(traits: ModelTraits) -> Any:
     return cache
 
 
+def padded_rows(count: int) -> int:
+    """Return the rows that buffers have once so many have joined: a power of two."""
+    return 1 << (count - 1).bit_length()
+
+
 def _capacity(length: int) -> int:
-    return length + max(_HEADROOM, length // 16)
+    return length + max(HEADROOM, length // 16)
 
 
 def _zeros(like: Tensor, rows: int, capacity: int) -> Tensor:

@@ -5,8 +5,8 @@ from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from spec_plugins.kernels.formats import BLOCK_SIZE
 from spec_plugins.kernels.kv_views import window_start
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_pool import Block, BlockPool, Tokens
 
 BlockTable = list[Block | None]  # by index in the sequence; None where a sliding window has passed
@@ -39,7 +39,7 @@ class HashedTokens:
         """Return those of the first `length` tokens that lie in a block."""
         return tuple(self.tokens[index * BLOCK_SIZE : min(length, (index + 1) * BLOCK_SIZE)])
 
-    def key(self, owner: Owner, group: int, index: int) -> Hashable:
+    def prefix_key(self, owner: Owner, group: int, index: int) -> Hashable:
         while len(self._hashes) <= index:
             parent = self.block(len(self._hashes) - 1, len(self.tokens))
             self._hashes.append(hashlib.sha256(self._hashes[-1] + array("q", parent).tobytes()).digest())
@@ -49,7 +49,7 @@ class HashedTokens:
 class Match(NamedTuple):
     length: int  # the tokens that need no prefill
     tables: list[BlockTable]  # by group: the blocks that the next token attends to
-    num_known: int  # the tokens, in whole blocks, that every group without a window has
+    junction: int  # where the sequence parts from the cached ones, in whole blocks; a hybrid saves its states there
 
 
 def longest_match(
@@ -62,11 +62,11 @@ def longest_match(
 ) -> Match:
     """Find the longest start of the first `limit` tokens that each group can continue. It acquires no block."""
     with pool.lock:
-        tables, num_blocks, num_known = _whole_blocks(pool, owner, windows, sequence, limit // BLOCK_SIZE)
+        tables, num_blocks, num_known_blocks = _whole_blocks(pool, owner, windows, sequence, limit // BLOCK_SIZE)
         length = num_blocks * BLOCK_SIZE
         if with_partial_block:
             # A block that goes on differently, or ends sooner, still has the keys of the tokens that agree.
-            children = [pool.children(sequence.key(owner, group, num_blocks)) for group in range(len(windows))]
+            children = [pool.children(sequence.prefix_key(owner, group, num_blocks)) for group in range(len(windows))]
             wanted = sequence.block(num_blocks, limit)
             candidates = [tokens for tokens in children[0] if all(tokens in siblings for siblings in children)]
             best = max(candidates, key=lambda tokens: num_common(tokens, wanted), default=())
@@ -77,7 +77,7 @@ def longest_match(
     for table, window in zip(tables, windows, strict=True):
         num_passed = min(len(table), window_start(length, window) // BLOCK_SIZE)
         table[:num_passed] = [None] * num_passed
-    return Match(length, tables, num_known * BLOCK_SIZE)
+    return Match(length, tables, num_known_blocks * BLOCK_SIZE)
 
 
 def num_common(first: Sequence[int], second: Sequence[int]) -> int:
@@ -91,19 +91,20 @@ def _whole_blocks(
 ) -> tuple[list[BlockTable], int, int]:
     """Return the tables of the longest match, its number of blocks, and how many the groups without a window have."""
     tables: list[BlockTable] = [[] for _ in windows]
-    after_gap = [0] * len(windows)  # by group: the index from which no block is missing
-    num_blocks = num_known = 0
+    run_starts = [0] * len(windows)  # by group: the index from which no block is missing
+    num_blocks = num_known_blocks = 0
     for index in range(max_blocks):
         length = (index + 1) * BLOCK_SIZE
         tokens = sequence.block(index, length)
         for group, table in enumerate(tables):
-            table.append(pool.children(sequence.key(owner, group, index)).get(tokens))
+            table.append(pool.children(sequence.prefix_key(owner, group, index)).get(tokens))
             if table[-1] is None:
-                after_gap[group] = index + 1
-        gaps = list(zip(after_gap, windows, strict=True))
-        if any(gap and window is None for gap, window in gaps):
-            break
-        num_known = index + 1
-        if all(gap <= min(index, window_start(length, window) // BLOCK_SIZE) for gap, window in gaps):
+                run_starts[group] = index + 1
+        runs = list(zip(run_starts, windows, strict=True))
+        if any(run_start > 0 and window is None for run_start, window in runs):
+            break  # a group without a window needs every block
+        num_known_blocks = index + 1
+        # A group with a window needs only this block, and those that the next token attends to.
+        if all(run_start <= min(index, window_start(length, window) // BLOCK_SIZE) for run_start, window in runs):
             num_blocks = index + 1
-    return [table[:num_blocks] for table in tables], num_blocks, num_known
+    return [table[:num_blocks] for table in tables], num_blocks, num_known_blocks

@@ -98,10 +98,15 @@ class RaggedKVCache:
             layer.committed_len = committed_len
 
     def allocate(self, other: "RaggedKVCache") -> None:
-        self._dropped = {slot: each.num_dropped(slot) for each in (self, other) for slot in each.lengths}
-        for layer, added in zip(self.hf_cache.layers, other.hf_cache.layers, strict=True):
-            if getattr(layer, "kv_buffers", ()):
-                layer.add_rows(self.max_length, added, other.max_length)
+        self._dropped = {slot: cache.num_dropped(slot) for cache in (self, other) for slot in cache.lengths}
+        try:
+            for layer, added in zip(self.hf_cache.layers, other.hf_cache.layers, strict=True):
+                if getattr(layer, "kv_buffers", ()):
+                    layer.add_rows(self.max_length, added, other.max_length)
+        except BaseException:  # memory may run out halfway, and the rows that run must be able to go on
+            for layer in self._layers():
+                layer.kv_buffers = tuple(buffer[: len(self.lengths)] for buffer in layer.kv_buffers)
+            raise
         self.lengths = self.lengths | other.lengths
 
     def free(self, slots: Collection[int]) -> list[int]:
@@ -116,6 +121,9 @@ class RaggedKVCache:
         for layer in self._layers():
             layer.select_rows(range(len(rows)) if slab else rows, self.max_length)
         self.lengths = dict(entries[row] for row in rows)
+        if self.lengths and not slab:
+            for layer in self._layers():
+                layer.shrink(self.max_length)
         return rows
 
     def fork(self) -> "RaggedKVCache":

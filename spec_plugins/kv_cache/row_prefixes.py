@@ -4,22 +4,26 @@ A recurrent layer has no entry for each position. Its state is saved at a few bl
 """
 
 import copy
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spec_plugins.hf import caches, compat
-from spec_plugins.kernels.formats import BLOCK_SIZE
 from spec_plugins.kernels.kv_views import block_range
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
 from spec_plugins.kv_cache.layer import GrowingLayer
 from spec_plugins.kv_cache.prefix import HashedTokens, Match, Owner, longest_match
 
 Plane = tuple[int, str]  # a layer, and "keys", "values" or "features"
-_STATE_WINDOW = 2  # as a window, a saved state needs only the block that ends where it was saved
+# Saved states match as a group with a sliding window. This one covers just the token before, and so one block.
+_STATE_WINDOW = 2
+_TOKEN_ID_BYTES = 8
 
 
 class RowContents(NamedTuple):
@@ -34,9 +38,15 @@ class RowContents(NamedTuple):
 
 class RowPrefixCache:
     def __init__(
-        self, pool: BlockPool, model_key: Hashable, windows: Mapping[int, int | None], is_recurrent: bool = False
+        self,
+        pool: BlockPool,
+        model_key: Hashable,
+        windows: Mapping[int, int | None],
+        is_recurrent: bool = False,
+        is_sharded: bool = False,
     ) -> None:
         """`windows` has the sliding window of each layer that has one."""
+        self._is_sharded = is_sharded
         self._pool = pool
         self._model_key = model_key, "rows"
         self._layer_windows = windows
@@ -54,8 +64,10 @@ class RowPrefixCache:
         starts: dict[int, int] = {}  # by layer
         for table in match.tables[: len(self._windows)]:
             blocks = list(filter(None, table))
+            if not blocks:
+                continue
             start = (len(table) - len(blocks)) * BLOCK_SIZE
-            for names in blocks[0].data if blocks else ():
+            for names in blocks[0].data:
                 stack = torch.cat([block.data[names] for block in blocks], dim=-2)[..., : match.length - start, :]
                 planes.update(zip(names, stack, strict=True))
                 starts.update((layer, start) for layer, kind in names if kind == "keys")
@@ -75,33 +87,46 @@ class RowPrefixCache:
         owner = Owner(self._model_key, scope)
         if not (is_final and self._takes_partial_blocks(owner)):
             length -= length % BLOCK_SIZE
-        blocks: list[Block] = []
         nbytes = 0
-        for group, window in enumerate(self._windows):
-            first, planes = self._planes(contents, window)
-            for index in range(-(-first // BLOCK_SIZE), block_range(0, length).stop):
-                if nbytes > self._pool.max_idle_bytes or not self._pool.has_room(0):
-                    break
-                key, block_tokens = tokens.key(owner, group, index), tokens.block(index, length)
-                if block := self._pool.children(key).get(block_tokens):
-                    self._pool.acquire(block)
-                else:
-                    block = self._new_block(planes, index * BLOCK_SIZE - first, len(block_tokens))
+        with self._publishing() as blocks:
+            for group, window in enumerate(self._windows):
+                first, planes = self._planes(contents, window)
+                for index in range(math.ceil(first / BLOCK_SIZE), block_range(0, length).stop):
+                    if nbytes > self._pool.max_idle_bytes or not self._pool.has_room(0):
+                        return  # the pool would evict further blocks at once
+                    key, block_tokens = tokens.prefix_key(owner, group, index), tokens.block(index, length)
+                    if block := self._pool.children(key).get(block_tokens):
+                        self._pool.acquire(block)
+                    else:
+                        block = self._new_block(planes, index * BLOCK_SIZE - first, len(block_tokens))
+                    blocks.append(block)
                     self._pool.publish(block, key, block_tokens)
-                blocks.append(block)
-                nbytes += block.nbytes
-        for block in reversed(blocks):  # so the last ones are evicted first
-            self._pool.release(block)
+                    nbytes += block.nbytes
 
     def save_states(self, tokens: HashedTokens, scope: Hashable, length: int, layers: list[Any]) -> None:
-        """Publish the recurrent states of a cache with one row, whose `length` is a block boundary."""
-        states = {index: copy.deepcopy(layer) for index, layer in enumerate(layers) if caches.is_recurrent_layer(layer)}
-        block = Block(states, sum(state.nbytes for layer in states.values() for state in compat.states(layer).values()))
+        """Publish the recurrent states of a cache with one row, whose `length` is a multiple of the block size."""
         index = length // BLOCK_SIZE - 1
-        key = tokens.key(Owner(self._model_key, scope), len(self._windows), index)
-        self._pool.charge(block.nbytes)
-        self._pool.publish(block, key, tokens.block(index, length))
-        self._pool.release(block)
+        key = tokens.prefix_key(Owner(self._model_key, scope), len(self._windows), index)
+        recurrent = {number: layer for number, layer in enumerate(layers) if caches.is_recurrent_layer(layer)}
+        nbytes = sum(state.nbytes for layer in recurrent.values() for state in compat.states(layer).values())
+        with self._publishing() as blocks:
+            blocks.append(Block(copy.deepcopy(recurrent), nbytes))
+            self._pool.charge(nbytes)
+            self._pool.publish(blocks[0], key, tokens.block(index, length))
+
+    @contextmanager
+    def _publishing(self) -> Iterator[list[Block]]:
+        """Yield a list for the blocks that the caller holds, and release them. A lack of memory fails no request."""
+        blocks: list[Block] = []
+        try:
+            yield blocks
+        except RuntimeError as error:  # a CPU's allocator has no error class of its own
+            if self._is_sharded or "memory" not in str(error):  # the other ranks would hold other blocks
+                raise
+            self._pool.back_off()
+        finally:
+            for block in reversed(blocks):  # so the last ones are evicted first
+                self._pool.release(block)
 
     def _takes_partial_blocks(self, owner: Owner) -> bool:
         return owner.takes_partial_blocks and not self.is_recurrent
@@ -109,11 +134,13 @@ class RowPrefixCache:
     def _planes(self, contents: RowContents, window: int | None) -> tuple[int, dict[tuple[Plane, ...], list[Tensor]]]:
         """Return the first position that a group has, and its planes from there on. Those of one shape go together."""
         first = max(0, contents.num_dropped - contents.padding) if window else 0
+        # The hidden states belong to the group without a window.
         planes = {(layer, "features"): states for layer, states in contents.features.items() if window is None}
         for index, layer in enumerate(contents.layers):
             if isinstance(layer, GrowingLayer) and layer.kv_buffers and self._layer_windows.get(index) == window:
+                offset = contents.padding + first - layer.start  # from the sequence, to the row, to the buffer
                 for kind, buffer in zip(("keys", "values"), layer.kv_buffers, strict=True):
-                    planes[index, kind] = buffer[contents.row, ..., contents.padding + first - layer.start :, :]
+                    planes[index, kind] = buffer[contents.row, ..., offset:, :]
         by_shape: dict[Hashable, list[Plane]] = defaultdict(list)
         for name, plane in planes.items():
             by_shape[plane.shape[:-2], plane.shape[-1], plane.dtype, plane.device].append(name)
@@ -124,6 +151,6 @@ class RowPrefixCache:
             names: torch.stack([plane.narrow(-2, start, count) for plane in same]) for names, same in planes.items()
         }
         # Even a group with no layers takes some memory, or its blocks would never be evicted.
-        block = Block(data, 8 * count + sum(stack.nbytes for stack in data.values()))
+        block = Block(data, _TOKEN_ID_BYTES * count + sum(stack.nbytes for stack in data.values()))
         self._pool.charge(block.nbytes)
         return block

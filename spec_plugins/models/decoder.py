@@ -38,7 +38,7 @@ class Decoder:
     """For one thread at a time. It raises `LayoutError`, before any native code runs, for tensors that do not fit."""
 
     def __init__(self, traits: ModelTraits, rounds_inputs: bool = True) -> None:
-        """Sizes come from the tensors, not the config. `rounds_inputs` is as for a `Graph`."""
+        """Sizes come from the tensors, not the config. With `rounds_inputs`, products may take bfloat16 inputs."""
         model = traits.model
         layers = list(model.model.layers)[: traits.config.num_hidden_layers]
         require(layers and model.dtype in FLOAT_FORMATS, "layers, in float32 or 16 bits")
@@ -51,6 +51,7 @@ class Decoder:
         self.vocab_size, self.width = self._head.weight.N, self._head.weight.K
         self._graph = Graph(_buffer(MAX_TOKENS, self.width), rounds_inputs)
         self.builder = BUILDERS[traits.name](traits, self._graph)
+        # Without `layer_types`, the one key of `mask_windows` is every layer's type.
         layer_types = getattr(traits.config, "layer_types", None) or list(traits.mask_windows) * len(layers)
         for index, (layer, layer_type) in enumerate(zip(layers, layer_types, strict=False)):
             self._graph.steps.append(Tap(index))
@@ -60,7 +61,7 @@ class Decoder:
         self.kv_specs = [KVSpec(step.keys.shape[1], step.keys.shape[2], step.window) for step in self.attentions]
         for name, frequencies in model.model.rotary_emb.named_buffers():
             if name.endswith("inv_freq"):
-                lanes_for(len(frequencies))
+                lanes_for(len(frequencies))  # raises for a width that the kernels cannot rotate
         self._ropes = {step.rope for step in self.attentions if step.rope is not None}
         self._program: _BoundProgram | None = None
 
@@ -79,11 +80,12 @@ class Decoder:
         """Cache the `segments`, whose tokens lie end to end in `embeddings` [tokens, width] and `position_ids`.
 
         Return the logits after the tokens at the ascending indices `outputs`, and for each of `taps`, which are
-        numbered as in transformers, the hidden states of all tokens. `position_ids` may go on with those of idle rows.
+        numbered as in transformers, the hidden states of all tokens. Extra `position_ids` at the end only set
+        RoPE's length.
         """
         depth = len(self.attentions)
         hidden = embeddings.to(torch.float32, copy=True)
-        taps = [range(depth + 1)[tap] for tap in taps]
+        taps = [range(depth + 1)[tap] for tap in taps]  # resolves negative indices
         states = {tap: torch.empty_like(embeddings) for tap in taps if tap < depth}
         # Some kinds of RoPE take their frequencies from the last position of the whole pass.
         rotary_emb = self.traits.model.model.rotary_emb
@@ -142,7 +144,7 @@ class _BoundProgram:
         for step in graph.steps:
             if isinstance(step, Attention):
                 calls += self._attention_calls(step, next(unbound))
-                num_caching_calls = len(calls) - 1
+                last_attention = len(calls) - 1  # the calls before it have filled the KV cache
             elif not isinstance(step, Tap):
                 calls.append(step)
             elif step.layer in taps:
@@ -150,7 +152,7 @@ class _BoundProgram:
         head_size = max(cache.head_size for cache in caches)
         scratch_bytes = max(metadata.spans.scratch_bytes(head_size) for metadata in self._metadata.values())
         self._program = Program(calls, scratch_bytes)
-        self._num_after_caching = len(calls) - num_caching_calls
+        self._num_after_caching = len(calls) - last_attention
 
     def serves(self, caches: list[LayerCache], length: int, taps: list[int]) -> bool:
         return length <= self._capacity and taps == list(self._taps) and caches == self._caches

@@ -43,13 +43,13 @@ class _Detaching(FunctionMode):
 def prompt_end(inputs: ModelInputs) -> int:
     """Return a bound on the number of positions after the prompt."""
     embeds = inputs.model_kwargs.get("inputs_embeds")
-    return inputs.num_cached + max(inputs.ids.shape[1], 0 if embeds is None else embeds.shape[1])
+    return inputs.past_length + max(inputs.ids.shape[1], 0 if embeds is None else embeds.shape[1])
 
 
 def snapshot(model: Any, inputs: ModelInputs) -> Sample:
     """Return a sample that stays as `inputs` are now, while the call goes on to fill their cache."""
     model_kwargs = inputs.model_kwargs
-    if inputs.num_cached:
+    if inputs.past_length:
         return Sample(inputs.ids, model_kwargs, inputs.generation_config).copy()
     return Sample(inputs.ids, model_kwargs | {compat.CACHE_KEY: _empty_cache(model)}, inputs.generation_config)
 

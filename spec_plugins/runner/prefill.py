@@ -26,7 +26,8 @@ class ModelInputs:
     generation_config: Any
 
     @property
-    def num_cached(self) -> int:
+    def past_length(self) -> int:
+        """The positions that the cache holds before the prefill."""
         cache = self.model_kwargs.get(compat.CACHE_KEY)
         return 0 if cache is None else int(cache.get_seq_length())
 
@@ -90,7 +91,7 @@ def _separate_prompts(traits: ModelTraits, inputs: ModelInputs) -> AbstractConte
     if len(inputs.ids) == 1 or traits.is_encoder_decoder or not traits.has_llm_int8:
         return nullcontext()
     mask = inputs.model_kwargs.get("attention_mask")
-    return SeparateOutliers((torch.ones_like(inputs.ids) if mask is None else mask)[:, inputs.num_cached :])
+    return SeparateOutliers((torch.ones_like(inputs.ids) if mask is None else mask)[:, inputs.past_length :])
 
 
 def _collecting_hidden_states(model: Any, chunks: list[tuple[Tensor, ...]]) -> AbstractContextManager[Any]:

@@ -53,8 +53,9 @@ class DecoderState:
 
     def allocate(self, other: "DecoderState") -> None:
         """Add the rows of `other`. Both are text-only and have no encoder."""
+        positions = self.positions.concat(other.positions)
         self.cache.allocate(other.cache)
-        self.positions = self.positions.concat(other.positions)
+        self.positions = positions
 
     def free(self, slots: Collection[int]) -> None:
         rows = self.cache.free(slots)

@@ -91,7 +91,7 @@ class DraftCall(Call):
         return made
 
     def close(self) -> None:
-        self.runners.close()
+        self.runners.free_kv_caches()
         for workspace in self._workspaces:
             workspace.close()
 

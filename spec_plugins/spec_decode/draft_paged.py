@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spec_plugins.config import MAX_DRAFT_TOKENS
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.formats import BLOCK_SIZE
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.prefix import HashedTokens
 from spec_plugins.runner.native import PagedRunner
 from spec_plugins.spec_decode.draft_batch import DraftBatch, Sequences

@@ -74,14 +74,14 @@ class DraftRunners:
     def remove(self, slots: Set[int], free_rows: bool) -> None:
         self._requests = {slot: request for slot, request in self._requests.items() if slot not in slots}
         if not self._requests:  # an interrupt ends here too, and may have left a cache half moved
-            self.close()
+            self.free_kv_caches()
         elif free_rows:
             for runner in self._runners:
                 runner.free(slots)
         self._free_abandoned()
 
-    def close(self) -> None:
-        """Free every runner's cache. They stay usable."""
+    def free_kv_caches(self) -> None:
+        """The runners stay usable, and read their rows anew."""
         for runner in self._runners:
             runner.close()
         self._free_abandoned()

@@ -76,11 +76,11 @@ class Target(Protocol):
     def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:
         """Give a free slot a prompt. It takes no memory yet."""
 
-    def num_cached(self, slot: int) -> int:
+    def num_computed(self, slot: int) -> int:
         """Return how much of the slot's prompt is read or in the prefix cache. Its next chunk starts there."""
 
-    def reserve(self, slot: int, length: int, final_length: int) -> bool:
-        """Take the memory for `length` positions, if there is room to go on to `final_length`."""
+    def reserve(self, slot: int, length: int, required_length: int) -> bool:
+        """Take the memory for `length` positions, if there is room to go on to `required_length`."""
 
     def forward(self, batch: ForwardBatch, chunks: Chunks) -> tuple[ForwardOutput, PromptOutputs]:
         """Score the running slots' tokens and read the chunks. Unless it `is_paged`, a pass has only one of the two."""
@@ -88,7 +88,7 @@ class Target(Protocol):
     def commit(self, paths: Mapping[int, Sequence[int]], lengths: Mapping[int, int], num_committed: int) -> None:
         """Keep each slot's path through its tree, and then truncate to `lengths`.
 
-        No later truncation goes below `num_committed` tokens past a prompt.
+        No later truncation undoes any of a request's first `num_committed` output tokens.
         """
 
     def free(self, slots: Collection[int], is_intact: bool) -> None:

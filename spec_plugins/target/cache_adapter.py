@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_plugins.hf import caches, compat
-from spec_plugins.kernels.formats import BLOCK_SIZE
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.models.decoder import Decoder
 from spec_plugins.runner.native import PagedRunner
 

@@ -1,4 +1,4 @@
-"""A native target on the block pool. Prompt chunks, chains and trees are all rows of one flat batch."""
+"""A target on the native runner and the block pool. Prompt chunks, chains and trees are segments of one flat batch."""
 
 import sys
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -22,11 +22,14 @@ from spec_plugins.runner.state import DecoderState
 from spec_plugins.target import Chunk, Chunks, Prompt, PromptOutput, PromptOutputs
 from spec_plugins.target.cache_adapter import CallerCache, read_layer
 
+_UNKNOWN_TOKEN = -1  # at a position that a caller's cache or an embedding stands for
+_FEATURE_GROUP = -1  # its blocks are [layers, 1 head, positions, width]
+
 
 @dataclass
-class _Row:
+class _Slot:
     prompt: Prompt
-    sequence: HashedTokens  # the prompt, and then the tokens that are cached; -1 where only a position is known
+    sequence: HashedTokens  # the prompt, and then the tokens that are cached
     hidden_states: list[dict[int, Tensor]] = field(default_factory=list)  # of the prompt so far, in parts
 
 
@@ -43,8 +46,8 @@ class PagedTarget:
         self.caller_cache: CallerCache | None = None  # gets the contents at the end
         self._cache = runner.cache
         self._factory = factory
-        self._features = features
-        self._rows: dict[int, _Row] = {}
+        self._feature_layers = features
+        self._slots: dict[int, _Slot] = {}
         self._last_batch = ForwardBatch({})
 
     @property
@@ -53,21 +56,23 @@ class PagedTarget:
 
     def add(self, slot: int, prompt: Prompt, scope: Hashable, start: int = 0) -> None:
         """The caller's cache has the first `start` positions."""
+        # A prompt's lists align with its end, and may be shorter than its length.
         known = prompt.token_ids[-prompt.length :]
-        self._rows[slot] = _Row(prompt, HashedTokens([-1] * (prompt.length - len(known)) + known))
+        self._slots[slot] = _Slot(prompt, HashedTokens([_UNKNOWN_TOKEN] * (prompt.length - len(known)) + known))
         self._cache.add(slot, scope, start)
         offset = prompt.position_ids[-1] + 1 - prompt.length if prompt.position_ids else 0
         self.runner.placements[slot] = Placement(prompt.attended, offset)
 
-    def num_cached(self, slot: int) -> int:
-        row = self._rows[slot]  # a prompt's last token is always read, for its logits
+    def num_computed(self, slot: int) -> int:
+        row = self._slots[slot]  # a prompt's last token is always read, for its logits
         return max(self._cache.lengths[slot], self._cache.match(slot, row.sequence, row.prompt.length - 1).length)
 
-    def reserve(self, slot: int, length: int, final_length: int) -> bool:
+    def reserve(self, slot: int, length: int, required_length: int) -> bool:
+        """A prompt first takes its blocks from the prefix cache. Only a prompt is held to `required_length`."""
         cache = self._cache
-        if cache.lengths[slot] < self._rows[slot].prompt.length:
+        if cache.lengths[slot] < self._slots[slot].prompt.length:
             self._skip_cached(slot, length)
-            peak = cache.peak_bytes(final_length, step=length - cache.lengths[slot])
+            peak = cache.peak_bytes(required_length, step=length - cache.lengths[slot])
             if not cache.pool.has_room(peak - cache.held_bytes(slot)):
                 return False
         return cache.reserve(slot, length)
@@ -78,26 +83,26 @@ class PagedTarget:
         given = [part for part in embeddings if part is not None]
         before = {slot: self._cache.lengths[slot] for slot in flat.tokens}
         output, states = self.runner.run(flat, batch.layers, torch.cat(given) if given else None)
-        if self._features:
-            features = torch.stack([states[layer] for layer in self._features])[:, None]
+        if self._feature_layers:
+            features = torch.stack([states[layer] for layer in self._feature_layers])[:, None]
             for slot, tokens in flat.tokens.items():
-                self._cache.write(slot, -1, before[slot], features[:, :, tokens])
+                self._cache.write(slot, _FEATURE_GROUP, before[slot], features[:, :, tokens])
         # Until `commit`, no draft token counts as cached, so an interrupt leaves none in the caller's cache.
         self._cache.truncate({slot: before[slot] for slot in batch.tokens})
         self._last_batch = batch
         ended: PromptOutputs = {}
         for slot, chunk in chunks.items():
-            self._rows[slot].hidden_states.append({layer: state[flat.tokens[slot]] for layer, state in states.items()})
+            self._slots[slot].hidden_states.append({layer: state[flat.tokens[slot]] for layer, state in states.items()})
             ended |= self._after_chunk(slot, chunk, output)
         return output, ended
 
     def commit(self, paths: Mapping[int, Sequence[int]], lengths: Mapping[int, int], num_committed: int) -> None:
         for slot, path in paths.items():
             self._cache.commit_path(slot, path)
-            self._rows[slot].sequence.tokens += [int(self._last_batch.tokens[slot][index]) for index in path]
+            self._slots[slot].sequence.tokens += [int(self._last_batch.tokens[slot][index]) for index in path]
         self._cache.truncate(lengths)
         for slot, length in lengths.items():
-            row = self._rows[slot]
+            row = self._slots[slot]
             row.sequence.truncate(length)
             self._cache.publish(slot, row.sequence)
             self._cache.slide(slot, min(length, row.prompt.length + num_committed))
@@ -105,10 +110,10 @@ class PagedTarget:
     def free(self, slots: Collection[int], is_intact: bool) -> None:
         for slot in slots:
             if is_intact:
-                self._cache.publish(slot, self._rows[slot].sequence, is_final=True)
-            if self.caller_cache is None:
+                self._cache.publish(slot, self._slots[slot].sequence, is_final=True)
+            if self.caller_cache is None:  # otherwise `close` still needs the blocks, to write them back
                 self._cache.free(slot)
-                del self._rows[slot], self.runner.placements[slot]
+                del self._slots[slot], self.runner.placements[slot]
 
     def fork(self, traits: ModelTraits) -> ModelRunner:
         decoder = self._factory.fork_decoder(traits, {})
@@ -124,34 +129,34 @@ class PagedTarget:
                 caller_cache.write_back(self.runner, num_committed)
         finally:
             self.runner.close()
-            self._rows.clear()
+            self._slots.clear()
 
     def _running(self) -> list[int]:
-        return [slot for slot, row in self._rows.items() if self._cache.lengths[slot] >= row.prompt.length]
+        return [slot for slot, row in self._slots.items() if self._cache.lengths[slot] >= row.prompt.length]
 
     def _skip_cached(self, slot: int, stop: int) -> None:
         """Take what the prefix cache has of a chunk that ends at `stop`, but for its last token."""
-        row = self._rows[slot]
+        row = self._slots[slot]
         num_read = self._cache.lengths[slot]
         self._cache.reuse_prefix(slot, row.sequence, min(stop, row.prompt.length) - 1)
-        if self._features and self._cache.lengths[slot] > num_read:
-            states = self._cache.read(slot, -1, num_read, self._cache.lengths[slot])[:, 0]
-            row.hidden_states.append(dict(zip(self._features, states, strict=True)))
+        if self._feature_layers and self._cache.lengths[slot] > num_read:
+            states = self._cache.read(slot, _FEATURE_GROUP, num_read, self._cache.lengths[slot])[:, 0]
+            row.hidden_states.append(dict(zip(self._feature_layers, states, strict=True)))
 
     def _add_chunk(self, flat: FlatBatch, slot: int, stop: int) -> Tensor | None:
         """Return the chunk's embeddings, if the prompt has any."""
-        row = self._rows[slot]
+        row = self._slots[slot]
         prompt = row.prompt
         self._skip_cached(slot, stop)
         start = self._cache.lengths[slot]
-        from_end = slice(start - prompt.length, stop - prompt.length or None)
+        from_end = slice(start - prompt.length, (stop - prompt.length) or None)
         position_ids = prompt.position_ids[from_end] if prompt.position_ids else range(start, stop)
         segment = Segment(slot, start, stop, prompt.attended)
         flat.add(slot, segment, row.sequence.tokens[start:stop], position_ids, num_outputs=int(stop == prompt.length))
         return None if prompt.embeddings is None else prompt.embeddings[from_end]
 
     def _after_chunk(self, slot: int, chunk: Chunk, output: ForwardOutput) -> PromptOutputs:
-        row = self._rows[slot]
+        row = self._slots[slot]
         length = self._cache.lengths[slot]
         self._cache.publish(slot, row.sequence)
         self._cache.slide(slot, length)
@@ -161,7 +166,7 @@ class PagedTarget:
         states = {layer: torch.cat([part[layer] for part in parts]) for layer in parts[-1]}
         for twin in chunk.twins:
             self._cache.share(slot, twin)
-            self._rows[twin].hidden_states = []
+            self._slots[twin].hidden_states = []
         return dict.fromkeys([slot, *chunk.twins], PromptOutput(output.logits_of(slot)[0], states))
 
     def _as_rows(self) -> DecoderState:

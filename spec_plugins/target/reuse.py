@@ -47,7 +47,7 @@ def _inputs_reason(traits: ModelTraits, inputs: ModelInputs, max_length: int) ->
     given: dict[str, Any] = {name: value for name, value in inputs.model_kwargs.items() if value is not None}
     if others := given.keys() - _PLAIN_INPUTS:
         return f"the call passes {min(others)} to the model"
-    if type(given.get(compat.CACHE_KEY)) is not DynamicCache or inputs.num_cached:
+    if type(given.get(compat.CACHE_KEY)) is not DynamicCache or inputs.past_length:
         return "the call has a static cache, or one of its own"
     if inputs.generation_config.prefill_chunk_size:  # some versions of transformers then read the prefix again
         return "the call sets prefill_chunk_size"

@@ -12,7 +12,7 @@ from torch import Tensor
 from spec_plugins.config import Kernels
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.formats import BLOCK_SIZE
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.layer import GrowingLayer, growing_cache
 from spec_plugins.kv_cache.prefix import HashedTokens
 from spec_plugins.kv_cache.row_prefixes import RowContents, RowPrefixCache
@@ -62,7 +62,7 @@ class RowPrompt:
             self.num_read = match.length
         if self._prefixes.is_recurrent and not self._checkpoints:
             # The next turn continues near the end. Where this prompt parts from another, a third is likely to.
-            junction = self._prefixes.match(self._sequence, self._scope, length - 1).num_known
+            junction = self._prefixes.match(self._sequence, self._scope, length - 1).junction
             self._checkpoints = {junction, (length - _TEMPLATE_TAIL) // BLOCK_SIZE * BLOCK_SIZE}
 
     def read(self, stop: int) -> Prefill:

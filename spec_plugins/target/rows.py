@@ -11,6 +11,7 @@ from torch import Tensor
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kv_cache.block_pool import BlockPool
+from spec_plugins.kv_cache.layer import HEADROOM, padded_rows
 from spec_plugins.kv_cache.prefix import HashedTokens
 from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.kv_cache.row_prefixes import RowContents, RowPrefixCache
@@ -26,7 +27,7 @@ from spec_plugins.utils.transfers import upload
 
 class RowSize(NamedTuple):
     position_bytes: int
-    state_bytes: int  # of the recurrent layers
+    fixed_bytes: int  # the recurrent states, and on an accelerator the spare positions, which on a CPU take no memory
 
     @classmethod
     def of(cls, sample: Prefill) -> "RowSize":
@@ -34,12 +35,13 @@ class RowSize(NamedTuple):
         planes = [plane for layer in filter(compat.holds_keys, layers) for plane in (layer.keys, layer.values)]
         states = [state for layer in layers for state in compat.states(layer).values()]
         position_bytes = sum(plane[0, ..., 0, :].nbytes for plane in planes if plane.numel())
-        return cls(position_bytes, sum(state[0].nbytes for state in states))
+        spare_positions = 0 if sample.positions.traits.input_device.type == "cpu" else HEADROOM
+        return cls(position_bytes, spare_positions * position_bytes + sum(state[0].nbytes for state in states))
 
     def batch_bytes(self, lengths: Collection[int]) -> int:
         """The rows are a rectangle as long as the longest, with spare ones up to a power of two."""
-        rows = 1 << (len(lengths) - 1).bit_length() if lengths else 0
-        return rows * (max(lengths, default=0) * self.position_bytes + self.state_bytes)
+        rows = padded_rows(len(lengths)) if lengths else 0
+        return rows * (max(lengths, default=0) * self.position_bytes + self.fixed_bytes)
 
 
 class PromptSource(NamedTuple):
@@ -97,34 +99,35 @@ class RowTarget:
     def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:
         self._rows[slot] = _Row(prompt, scope, HashedTokens(prompt.unpadded_ids))
 
-    def join(self, slots: Sequence[int], prefilled: Prefill, returns_cache: bool = False) -> PromptOutputs:
-        """Let the rows of `prefilled` run in these slots."""
+    def join(self, slots: Sequence[int], prefill_result: Prefill, returns_cache: bool = False) -> PromptOutputs:
+        """Let the rows of `prefill_result` run in these slots."""
         if self._batch is None:
-            self._batch = RowBatch(slots, prefilled, self._plan, self._factory, returns_cache)
+            self._batch = RowBatch(slots, prefill_result, self._plan, self._factory, returns_cache)
         else:
-            self._batch.allocate(slots, prefilled)
+            self._batch.allocate(slots, prefill_result)
         outputs = {}
         for index, slot in enumerate(slots):
             row = self._rows[slot]
             row.reader = None
-            chunks = prefilled.hidden_states
+            chunks = prefill_result.hidden_states
             states = {
                 layer: torch.cat([chunk[layer][..., index, :, :] for chunk in chunks], -2) for layer in self._layers
             }
-            outputs[slot] = PromptOutput(prefilled.logits[index], states)
+            outputs[slot] = PromptOutput(prefill_result.logits[index], states)
             if self._saves_answers:
                 row.features = [{layer: state[..., -len(row.sequence.tokens) :, :] for layer, state in states.items()}]
         return outputs
 
-    def num_cached(self, slot: int) -> int:
+    def num_computed(self, slot: int) -> int:
         row = self._rows[slot]
         num_read = row.reader.num_read if row.reader else 0
         if self._prefixes is None:
             return num_read
         return max(num_read, self._prefixes.match(row.sequence, row.scope, row.prompt.length - 1).length)
 
-    def reserve(self, slot: int, length: int, final_length: int) -> bool:
-        return self._set_reserved(self._reserved | {slot: max(final_length, self._reserved.get(slot, 0))})
+    def reserve(self, slot: int, length: int, required_length: int) -> bool:
+        """A row is charged for all of `required_length` at once."""
+        return self._set_reserved(self._reserved | {slot: max(required_length, self._reserved.get(slot, 0))})
 
     def forward(self, batch: ForwardBatch, chunks: Chunks) -> tuple[ForwardOutput, PromptOutputs]:
         if not chunks:
@@ -149,20 +152,14 @@ class RowTarget:
                 )
 
     def free(self, slots: Collection[int], is_intact: bool) -> None:
-        batch = self._batch
-        running = [slot for slot in slots if batch and slot in batch.new_tokens]
+        running = [slot for slot in slots if self._batch and slot in self._batch.new_tokens]
         if is_intact and self._saves_answers:
             for slot in running:
                 self._save(slot)
         for slot in slots:
             del self._rows[slot]
         self._set_reserved({slot: length for slot, length in self._reserved.items() if slot not in slots})
-        if batch is None or not running or batch.returns_cache:
-            return
-        if self._rows.keys().isdisjoint(batch.new_tokens):
-            self._close_batch(sys.maxsize)
-        elif self._plan.allows(Feature.LEAVE):
-            batch.free(running)
+        self._leave_batch(running)
 
     def fork(self, traits: ModelTraits) -> ModelRunner:
         return self._running().fork(traits)
@@ -174,12 +171,23 @@ class RowTarget:
 
     @property
     def _saves_answers(self) -> bool:
-        """Recurrent states are saved only within prompts, and keys past the last state are of no use."""
+        """Whether generated tokens go into the prefix cache. A hybrid saves states only within prompts."""
         return self._prefixes is not None and not self._prefixes.is_recurrent
 
     def _running(self) -> RowBatch:
         assert self._batch is not None
         return self._batch
+
+    def _leave_batch(self, slots: Collection[int]) -> None:
+        """Rows stay, idle, where the plan lets none leave, or where the caller gets the cache back."""
+        batch = self._batch
+        if batch is None or not slots or batch.returns_cache:
+            return
+        staying = (batch.new_tokens.keys() & self._rows.keys()).difference(slots)
+        if not staying:
+            self._close_batch(num_committed=sys.maxsize)
+        elif self._plan.allows(Feature.LEAVE):
+            batch.free(slots)
 
     def _close_batch(self, num_committed: int) -> None:
         batch, self._batch = self._batch, None
@@ -211,17 +219,24 @@ class RowTarget:
         prompt = self._rows[slot].prompt
         with self._factory.prefill_context(self._traits, self._plan):
             if self.splits_prompts:
-                prefilled = self._reader(slot).read(chunk.stop)
+                prefill_result = self._reader(slot).read(chunk.stop)
                 if chunk.stop < prompt.length:
                     return {}
             else:
                 kernels = self._factory.engine.kernels if self._plan.allows(Feature.DRAFTS) else "off"
-                prefilled = prefill(self._traits, kernels, self._source.prepare(prompt.token_ids), bool(self._layers))
+                prefill_result = prefill(
+                    self._traits, kernels, self._source.prepare(prompt.token_ids), bool(self._layers)
+                )
         outputs: PromptOutputs = {}
-        for twin in (slot, *chunk.twins):
-            cache = caches.shallow_copy(prefilled.model_kwargs[compat.CACHE_KEY]) if chunk.twins else None
-            model_kwargs = prefilled.model_kwargs | ({} if cache is None else {compat.CACHE_KEY: cache})
-            outputs |= self.join([twin], replace(prefilled, model_kwargs=model_kwargs))
+        try:
+            for member in (slot, *chunk.twins):
+                model_kwargs = dict(prefill_result.model_kwargs)
+                if chunk.twins:
+                    model_kwargs[compat.CACHE_KEY] = caches.shallow_copy(model_kwargs[compat.CACHE_KEY])
+                outputs |= self.join([member], replace(prefill_result, model_kwargs=model_kwargs))
+        except Exception:  # only this request fails; its twins are prefill_result anew
+            self._leave_batch(list(outputs))
+            raise
         return outputs
 
     def _save(self, slot: int) -> None:

@@ -8,6 +8,8 @@ Calls wait in a queue until a pass needs the other ranks, so a round has one mes
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
 from spec_plugins.runner.ranks import Ranks
@@ -58,11 +60,11 @@ class ShardedTarget:
     def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:
         self._call("add", slot, prompt, scope)
 
-    def num_cached(self, slot: int) -> int:
-        return self._shard.num_cached(slot)
+    def num_computed(self, slot: int) -> int:
+        return self._shard.num_computed(slot)
 
-    def reserve(self, slot: int, length: int, final_length: int) -> bool:
-        return self._call("reserve", slot, length, final_length)
+    def reserve(self, slot: int, length: int, required_length: int) -> bool:
+        return self._call("reserve", slot, length, required_length)
 
     def forward(self, batch: ForwardBatch, chunks: Chunks) -> tuple[ForwardOutput, PromptOutputs]:
         self.has_diverged = True
@@ -95,6 +97,7 @@ class ShardedTarget:
         return result
 
 
+@torch.no_grad()
 def follow(shard: Target, ranks: Ranks) -> None:
     """Repeat rank 0's calls on a worker's `shard`, until rank 0 dismisses it."""
     calls: Any = []

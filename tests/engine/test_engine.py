@@ -26,7 +26,7 @@ FUSED = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
     ],
 )
 def test_requests_join_and_leave(family, assistant, large, monkeypatch):
-    monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 3)
+    monkeypatch.setattr("spec_plugins.kv_cache.layer.HEADROOM", 3)
     chosen = assistants(lambda seed: decoder(family, seed))[assistant]
     engine, running = run_at_random(decoder(family), chosen, seed=len(family + assistant))
     assert engine.plan.allows(Feature.JOIN)
@@ -38,7 +38,7 @@ def test_requests_join_and_leave(family, assistant, large, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
 @pytest.mark.parametrize("assistant", ["model", "static"])
 def test_prompts_are_read_in_chunks_from_their_cached_prefixes(family, assistant, monkeypatch):
-    monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 3)
+    monkeypatch.setattr("spec_plugins.kv_cache.layer.HEADROOM", 3)
     chosen = assistants(lambda seed: decoder(family, seed))[assistant]
     chosen["engine"] = chosen.get("engine", {}) | {"prefix_cache": True}
     engine, running = run_at_random(decoder(family), chosen, 2, 14, start=[3, 1, 4, 1, 5] * 4, prefill_chunk=3)

@@ -2,10 +2,12 @@
 
 import copy
 import random
+from itertools import count
 
 import heads
 import pytest
 import torch
+from arrivals import plain
 from families import decoder, served
 from helpers import VOCAB, fixed, tiny
 from transformers import GenerationConfig
@@ -14,6 +16,8 @@ from spec_plugins import ConfigError, enable
 from spec_plugins.engine.builder import Resources
 from spec_plugins.engine.standalone import standalone_engine
 from spec_plugins.kernels import native
+from spec_plugins.kv_cache.layer import GrowingLayer
+from spec_plugins.kv_cache.row_prefixes import RowPrefixCache
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
@@ -38,10 +42,10 @@ def logits_of(request):
     return torch.stack([output.logits for output in request.outputs])
 
 
-def cases(count):
+def cases(num_cases):
     """Prompts that often share a start, with a seed and settings for each."""
     rng = random.Random(0)
-    for seed in range(count):
+    for seed in range(num_cases):
         prompt = text(rng.choice([0, 20]), seed=-1) + text(rng.randint(1, 15), seed)
         yield prompt, seed, {"max_new_tokens": rng.randint(30, 80), "do_sample": seed % 2 == 1, **SCORED}
 
@@ -101,9 +105,9 @@ def test_preemption_moves_no_bit(family, fused, drafter, prefix_cache):
     options = {"model": copy.deepcopy(model)} if drafter == "model" else {}
     assistant = fixed(drafter, 6, engine={"fused": fused, "prefix_cache": prefix_cache}, **options)
     for ours, wanted in zip(crowded(model, assistant, 170 if fused else 260), alone(model, fused), strict=True):
-        count = len(ours.output_ids)
-        assert count == len(wanted.output_ids) or ours.finish_reason == "abort"
-        assert torch.equal(logits_of(ours), logits_of(wanted)[:count])
+        length = len(ours.output_ids)
+        assert length == len(wanted.output_ids) or ours.finish_reason == "abort"
+        assert torch.equal(logits_of(ours), logits_of(wanted)[:length])
 
 
 @pytest.mark.slow
@@ -239,3 +243,74 @@ def test_generate_batch_reads_a_prompt_once_for_its_samples():
     resources = model.generate._resources
     model.generate_batch([text(64)], config, assistant={"draft_tokens": 0, "engine": {"prefix_cache": True}})
     assert 0 < resources.pool.idle_bytes <= (64 + 4 * 16) * POSITION_BYTES
+
+
+def failing_once(monkeypatch, owner, name, after):
+    """Let a method run out of memory, once it has run so many times."""
+    method, calls = getattr(owner, name), count()
+
+    def scarce(*arguments):
+        if next(calls) == after:
+            raise torch.OutOfMemoryError("out of memory")
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, scarce)
+
+
+@pytest.mark.parametrize("after", [1, 3], ids=["the request", "its twin"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3"])
+def test_a_row_that_finds_no_memory_to_join_fails_alone(family, after, monkeypatch):
+    model = decoder(family)
+    with standalone_engine(model, fixed("ngram", engine={"fused": False}), 4) as (engine, make_request):
+        running, joining, twin = (make_request(text(20, seed), max_new_tokens=20) for seed in (0, 1, 1))
+        twin.prompt = joining.prompt
+        engine.add(running)
+        engine.step()
+        failing_once(monkeypatch, GrowingLayer, "add_rows", after)
+        engine.add(joining)
+        engine.add(twin)
+        finish(engine)
+    assert isinstance(joining.error, torch.OutOfMemoryError)
+    assert [running.output_ids, twin.output_ids] == [
+        plain(model, text(20, seed), 0, max_new_tokens=20) for seed in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize("after", [2, 5], ids=["in a prompt", "at the end"])
+def test_a_prefix_that_finds_no_memory_is_left_out(after, monkeypatch):
+    failing_once(monkeypatch, RowPrefixCache, "_new_block", after)
+    with standalone_engine(decoder("gpt2"), fixed("ngram", engine={"prefix_cache": True}), 2) as (engine, make_request):
+        requests = [make_request(text(length), max_new_tokens=60) for length in (70, 3)]
+        for request in requests:
+            engine.add(request)
+        finish(engine)
+        assert engine.pool.used_bytes == 0
+    assert [request.finish_reason for request in requests] == ["length"] * 2
+
+
+def test_contiguous_rows_give_back_the_memory_of_a_long_row_that_has_left():
+    model = tiny(max_position_embeddings=2048)
+    with standalone_engine(model, fixed("ngram", 0, engine={"fused": False}), 2) as (engine, make_request):
+        long, short = make_request(text(1500), max_new_tokens=3), make_request(text(5), max_new_tokens=20)
+        engine.add(long)
+        engine.add(short)
+        while not long.finish_reason:
+            engine.step()
+        assert engine.target._batch.cache.hf_cache.layers[0].kv_buffers[0].shape[-2] < 300
+        finish(engine)
+    assert short.output_ids == plain(model, text(5), 0, max_new_tokens=20)
+
+
+def test_a_seeded_generate_batch_does_not_depend_on_the_free_memory(monkeypatch):
+    model, draft = enable(tiny()), tiny(1)
+    config = GenerationConfig(do_sample=True, max_new_tokens=60, eos_token_id=-1)
+
+    def sample(positions):
+        monkeypatch.setattr("spec_plugins.engine.standalone.available_memory", lambda: 2 * positions * POSITION_BYTES)
+        torch.manual_seed(0)
+        assistant = fixed("model", 3, model=draft, engine={"prefix_cache": True})
+        results = model.generate_batch([text(30, seed) for seed in range(4)], config, assistant=assistant)
+        return [result.generated_tokens for result in results.values()]
+
+    assert sample(200) == sample(10**6) != [[]] * 4
+    assert model.generate._resources.pool.has_room(1 << 60)

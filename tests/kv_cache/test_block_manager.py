@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from spec_plugins.kernels.formats import BLOCK_SIZE
 from spec_plugins.kernels.kv_views import window_start
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_manager import BlockManager, BlockSpec
 from spec_plugins.kv_cache.block_pool import BlockPool
 from spec_plugins.kv_cache.prefix import HashedTokens

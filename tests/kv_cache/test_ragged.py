@@ -32,7 +32,7 @@ def contents(cache):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_operations(seed, monkeypatch):
-    monkeypatch.setattr("spec_plugins.kv_cache.layer._HEADROOM", 2)
+    monkeypatch.setattr("spec_plugins.kv_cache.layer.HEADROOM", 2)
     rng, numbers, slots = random.Random(seed), count(1), count(2)
 
     def new_values():
