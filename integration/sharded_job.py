@@ -94,10 +94,12 @@ def agree():
     with_heads(whole)
     torch.manual_seed(rank)
     seen["streamed"] = Streamer()
-    with patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+    with patch.object(dist, "broadcast_object_list", wraps=dist.broadcast_object_list) as broadcast:
         sampled = generate(model, fixed("model", model=tiny()), do_sample=True, streamer=seen["streamed"])
     seen["sampled"], seen["passes"] = sampled.sequences[0].tolist(), sampled.speculation.target_passes
-    seen["broadcasts"] = broadcast.call_count
+    with patch.object(dist, "broadcast_object_list", wraps=dist.broadcast_object_list) as shorter:
+        generate(model, fixed("model", model=tiny()), do_sample=True, max_new_tokens=1)
+    seen["broadcasts"] = broadcast.call_count - shorter.call_count
     seen["plain"] = generate(model, False, do_sample=True).sequences.tolist()
     torch.manual_seed(rank)
     seen["fallback"] = generate(enable(model, "self"), None, do_sample=True).sequences.tolist()

@@ -45,7 +45,7 @@ def test_the_ranks_agree(folder):
         assert first[key] == second[key], key
     assert first["sampled"] != first["afterwards"] == tokens(enable(tiny()))
     assert 9 + 2 < len(first["timed"]) < 9 + 24
-    assert first["broadcasts"] == first["passes"] < 24  # one before each pass but the prompt's, and one to close
+    assert first["broadcasts"] == first["passes"] - 1 < 23  # one for each round, beside those of a call with none
     assert first["streamed"] == [[first["sampled"][:9]], *([token] for token in first["sampled"][9:]), "end"]
     assert second["streamed"] == ["end"]
     assert first["early"].startswith("ValueError") and "Rank 0 stopped with ValueError" in second["early"]

@@ -28,9 +28,6 @@ class Ranks:
         group = compat.tensor_parallel_group(model)
         return None if group is None else cls(group, model.device)
 
-    def broadcast(self, message: Tensor) -> None:
-        dist.broadcast(message, group=self._group, group_src=0)
-
     def share(self, value: T) -> T:
         """Return rank 0's `value` on every rank."""
         box = [value]
