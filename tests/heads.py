@@ -143,7 +143,7 @@ HOT = {"do_sample": True, "temperature": 4.0, "top_k": 0, "max_new_tokens": 16} 
 def assert_logits_match(model, assistant, oracle):
     """`oracle(context, drafted)` gives a draw's logits from scratch. Some rounds accept nothing, and some several.
 
-    A static engine has the head's draft state for a device.
+    A static engine lays the head's KV cache out as on a device.
     """
     gains, static = set(), replace(AssistantConfig.parse(assistant), engine=EngineConfig(static=True))
     for chosen, settings in [(assistant, {"max_new_tokens": 6}), (assistant, HOT), (static, HOT)]:

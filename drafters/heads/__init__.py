@@ -14,9 +14,10 @@ from torch import nn
 from spec_plugins import Call, ConfigError, Drafter, DraftState
 
 from .._shared import Bits, check_device, for_drafting
-from .checkpoint import Checkpoint, head_kind
-from .mtp import MtpState, cached_layers
-from .static.mtp import StaticMtpState
+from .checkpoint import Checkpoint, head_kind, takes_4d_masks
+from .mtp import cached_layers
+from .mtp_rows import MtpRowState
+from .mtp_state import MtpState
 
 if TYPE_CHECKING:
     from .model import HeadModel
@@ -71,16 +72,15 @@ class _TappingDrafter(_HeadDrafter):
             raise ConfigError(f"The option 'target_layers' must be a list of indices, not {self.target_layers!r}.")
 
     @abstractmethod
-    def _classes(self) -> tuple[type["HeadModel"], Any, Any]:
-        """Return three classes: the network, its draft state, and its draft state for rounds on the device."""
+    def _classes(self) -> tuple[type["HeadModel"], Callable[[Call, Any], DraftState]]:
+        """Return the classes of the network and of its draft state."""
 
     def start(self, call: Call) -> DraftState:
-        network, on_host, on_device = self._classes()
+        network, state_class = self._classes()
 
         def build(checkpoint: Checkpoint, device: str) -> "HeadModel":
             return for_drafting(network.load(checkpoint, call.target, self.target_layers, device), self.bits)
 
-        state_class = on_device if call.on_device else on_host
         return state_class(call, self._cached(call, build, network, tuple(self.target_layers)))
 
 
@@ -90,12 +90,11 @@ class Eagle3Drafter(_TappingDrafter):
 
     kinds = ("eagle3",)
 
-    def _classes(self) -> tuple[type["HeadModel"], Any, Any]:
+    def _classes(self) -> tuple[type["HeadModel"], Callable[[Call, Any], DraftState]]:
         from .eagle3 import Eagle3Model
         from .eagle3_state import Eagle3State
-        from .static.eagle3 import StaticEagle3State
 
-        return Eagle3Model, Eagle3State, StaticEagle3State
+        return Eagle3Model, Eagle3State
 
 
 @dataclass(frozen=True)
@@ -104,12 +103,11 @@ class DFlashDrafter(_TappingDrafter):
 
     kinds: ClassVar[tuple[str, ...]] = ("dflash", "dspark")
 
-    def _classes(self) -> tuple[type["HeadModel"], Any, Any]:
+    def _classes(self) -> tuple[type["HeadModel"], Callable[[Call, Any], DraftState]]:
         from .dflash import DFlashModel
         from .dflash_state import DFlashState
-        from .static.dflash import StaticDFlashState
 
-        return DFlashModel, DFlashState, StaticDFlashState
+        return DFlashModel, DFlashState
 
 
 @dataclass(frozen=True)
@@ -126,15 +124,13 @@ class Gemma4Drafter(_HeadDrafter):
     kinds = ("gemma4",)
 
     def start(self, call: Call) -> DraftState:
-        from .gemma4 import Gemma4Assistant, Gemma4State
-        from .static.gemma4 import StaticGemma4State
+        from .gemma4 import Gemma4Assistant
+        from .gemma4_state import Gemma4State
 
         def build(checkpoint: Checkpoint, device: str) -> Gemma4Assistant:
             return Gemma4Assistant(self.model, call.target, self.bits, device)
 
-        assistant = self._cached(call, build, Gemma4Assistant)
-        is_static = call.on_device and _takes_4d_masks(assistant.model)
-        return (StaticGemma4State if is_static else Gemma4State)(call, assistant)
+        return Gemma4State(call, self._cached(call, build, Gemma4Assistant))
 
 
 @dataclass(frozen=True)
@@ -145,9 +141,5 @@ class MtpDrafter(Drafter):
 
     def start(self, call: Call) -> DraftState:
         layers = cached_layers(call, self.bits)
-        is_static = call.on_device and hasattr(layers, "kv_shapes") and _takes_4d_masks(layers)
-        return (StaticMtpState if is_static else MtpState)(call, layers)
-
-
-def _takes_4d_masks(model: Any) -> bool:
-    return model.config.get_text_config()._attn_implementation in ("sdpa", "eager")  # noqa: SLF001
+        is_plain = hasattr(layers, "kv_shapes") and takes_4d_masks(layers)
+        return (MtpState if is_plain else MtpRowState)(call, layers)

@@ -1,54 +1,41 @@
-"""A head's attention and KV cache. A pass packs its rows' tokens end to end, so each weight is read once."""
+"""The attention of EAGLE-3's and DFlash's networks."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-
-class RowCache:
-    """One row's KV cache. Where the draft branches, a slot's position differs from its index."""
-
-    def __init__(self) -> None:
-        self.positions: list[int] = []
-        self._layers: dict[int, Tensor] = {}  # [keys and values, key heads, capacity, head size]
-
-    def truncate(self, length: int) -> None:
-        del self.positions[length:]
-
-    def write(self, layer: int, new: Tensor) -> None:
-        """Fill the last slots with `new` [keys and values, key heads, tokens, head size]."""
-        length = len(self.positions)
-        buffer = self._layers.get(layer, new[:, :, :0])
-        if buffer.shape[2] < length:
-            buffer = F.pad(buffer, (0, 0, 0, length + length // 2 - buffer.shape[2]))
-            self._layers[layer] = buffer
-        buffer[:, :, length - new.shape[2] : length] = new
-
-    def read(self, layer: int) -> Tensor:
-        return self._layers[layer][:, :, : len(self.positions)]
+from .cache import HeadCache, Shapes
 
 
-class Segment(NamedTuple):
-    """One row's tokens in a pass."""
-
-    cache: RowCache
-    positions: Sequence[int]
-    ancestors: Tensor | None = None  # in a tree, bools [tokens, n]: which of the last n slots each token sees
+def kv_shapes(head: Any) -> Shapes:
+    config = head.config
+    return 2 * config.num_hidden_layers * [(config.num_key_value_heads, config.head_dim, head.norm.weight.dtype)]
 
 
-class Pass(ABC):
-    """The tokens of one pass, with their positions and their rows' caches."""
+class Pass:
+    """The tokens of one pass, with their positions and their KV cache. Rows of one width lie end to end."""
 
-    def __init__(self, positions: Tensor, rotary: nn.Module, like: Tensor) -> None:
-        """`positions` is [1, tokens]."""
-        cos, sin = rotary(like, positions)
+    def __init__(self, head: Any, cache: HeadCache, slots: Tensor, key_positions: Tensor, visible: Tensor) -> None:
+        """`slots` [rows, width] are the tokens' own. `key_positions` [rows, capacity] gives the position of each slot.
+
+        `visible` [rows, width or 1, capacity] says which slots a token may see, before causality and any window.
+        """
+        self._cache = cache
+        self._slots = slots
+        self._visible = visible
+        self._keys = key_positions[:, None]
+        self._queries = key_positions.gather(1, slots)[..., None]
+        self._masks: dict[tuple[bool, int | None], Tensor] = {}
+        cos, sin = head.rotary(head.norm.weight, self._queries.view(1, -1))
         self._cos = cos[0, :, None]
         self._sin = sin[0, :, None]
+
+    @classmethod
+    def after(cls, head: Any, cache: HeadCache, starts: Tensor, width: int) -> "Pass":
+        """Return a pass over `width` consecutive positions of each row, from `starts` [rows] on."""
+        keys = torch.arange(cache.capacity, device=starts.device).expand(len(starts), -1)
+        return cls(head, cache, cache.slots(starts, width), keys, (keys < starts[:, None] + width)[:, None])
 
     def rotate(self, x: Tensor) -> Tensor:
         """Apply RoPE to `x` [tokens, heads, head size], or to as much of each head as it covers."""
@@ -57,56 +44,26 @@ class Pass(ABC):
         rotated = x[..., :width] * self._cos + torch.cat([-second, first], dim=-1) * self._sin
         return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], dim=-1)
 
-    @abstractmethod
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Cache `keys` and `values` [tokens, key heads, head size]."""
-
-    @abstractmethod
-    def attend(self, layer: int, queries: Tensor, is_causal: bool, window: int | None) -> Tensor:
-        """Return [tokens, heads * head size] for `queries` [tokens, heads, head size]."""
-
-
-class PackedPass(Pass):
-    """A pass without padding. Creating it takes a slot in the row's KV cache for each token."""
-
-    def __init__(self, segments: Sequence[Segment], head: Any) -> None:
-        self._segments = segments
-        self._device = head.norm.weight.device
-        self._masks: dict[tuple[bool, int | None], list[Tensor]] = {}
-        ends = accumulate((len(segment.positions) for segment in segments), initial=0)
-        self._parts = [slice(*bounds) for bounds in pairwise(ends)]
-        for segment in segments:
-            segment.cache.positions += segment.positions
-        positions = [position for segment in segments for position in segment.positions]
-        super().__init__(torch.tensor([positions], device=self._device), head.rotary, head.norm.weight)
-
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        kv = torch.stack([keys, values]).transpose(1, 2)
-        for segment, part in zip(self._segments, self._parts, strict=True):
-            segment.cache.write(layer, kv[:, :, part])
+        by_row = (new.unflatten(0, self._slots.shape).transpose(1, 2) for new in (keys, values))
+        self._cache.write(layer, self._slots, *by_row)
 
     def attend(self, layer: int, queries: Tensor, is_causal: bool, window: int | None) -> Tensor:
+        """Return [tokens, heads * head size] for `queries` [tokens, key heads, group, head size].
+
+        The query heads that share a key head are folded into the token axis, so no kernel has to repeat the keys.
+        """
+        rows, width = self._slots.shape
+        group = queries.shape[2]
         if (is_causal, window) not in self._masks:
-            self._masks[is_causal, window] = [self._mask(segment, is_causal, window) for segment in self._segments]
-        queries = queries.transpose(0, 1)[None]
-        results = []
-        for segment, part, mask in zip(self._segments, self._parts, self._masks[is_causal, window], strict=True):
-            keys, values = segment.cache.read(layer)[:, None]
-            results.append(F.scaled_dot_product_attention(queries[:, :, part], keys, values, mask, enable_gqa=True))
-        return torch.cat(results, dim=2)[0].transpose(0, 1).flatten(1)
-
-    def _mask(self, segment: Segment, is_causal: bool, window: int | None) -> Tensor:
-        """Return bools [tokens, slots]."""
-        keys = torch.tensor(segment.cache.positions, device=self._device)
-        visible = within_reach(keys[len(keys) - len(segment.positions) :, None], keys, is_causal, window or len(keys))
-        if segment.ancestors is not None:
-            visible[:, -segment.ancestors.shape[1] :] &= segment.ancestors.to(self._device)
-        return visible
-
-
-def within_reach(queries: Tensor, keys: Tensor, is_causal: bool, reach: int) -> Tensor:
-    """Return whether each query attends to each key. `queries` and `keys` are positions, and broadcast together."""
-    return (keys > queries - reach) & (keys <= queries if is_causal else keys < queries + reach)
+            distances = self._queries - self._keys
+            reach = window or self._cache.capacity
+            visible = self._visible & (distances < reach) & (distances >= 0 if is_causal else distances > -reach)
+            self._masks[is_causal, window] = visible.repeat(1, group, 1)[:, None]
+        folded = queries.unflatten(0, (rows, width)).permute(0, 2, 3, 1, 4).flatten(2, 3).contiguous()
+        outputs = self._cache.attend(layer, folded, self._masks[is_causal, window])
+        return outputs.unflatten(2, (group, width)).permute(0, 3, 1, 2, 4).reshape(rows * width, -1)
 
 
 class Attention(nn.Module):
@@ -117,6 +74,7 @@ class Attention(nn.Module):
         self.index = index
         self.is_causal = is_causal
         self.head_size = config.head_dim
+        self.num_key_heads = config.num_key_value_heads
         self.window = config.sliding_window if config.layer_types[index] == "sliding_attention" else None
         q_size = config.num_attention_heads * self.head_size
         kv_size = config.num_key_value_heads * self.head_size
@@ -133,7 +91,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, batch: Pass) -> Tensor:
         """`x` is [tokens, input width]."""
         self.cache(x, batch)
-        queries = batch.rotate(self.q_norm(self._heads(self.q_proj(x))))
+        queries = batch.rotate(self.q_norm(self._heads(self.q_proj(x)))).unflatten(1, (self.num_key_heads, -1))
         return self.o_proj(batch.attend(self.index, queries, self.is_causal, self.window))
 
     def _heads(self, x: Tensor) -> Tensor:

@@ -141,3 +141,7 @@ def target_weight(target: Any, module: Any) -> Tensor:
             f"The head needs the target's {suffix}, which is whole neither here nor in a checkpoint."
         )
     return tensors[min(fitting, key=len)]
+
+
+def takes_4d_masks(model: Any) -> bool:
+    return model.config.get_text_config()._attn_implementation in ("sdpa", "eager")  # noqa: SLF001

@@ -1,15 +1,17 @@
 """Draft a block with a DFlash or DSpark head: one pass for all rows, and then a draw at each position."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from spec_plugins import BatchSampler, Call, DraftRequest
 
-from .attention import PackedPass, RowCache, Segment
+from .attention import Pass, kv_shapes
+from .cache import HeadCache
 from .dflash import DFlashModel
-from .state import HeadState
+from .state import HeadState, Unread, last_of
 
 MIN_SURVIVAL = 0.05  # a draft ends where DSpark's confidence head gives it a lower probability of full acceptance
 
@@ -19,31 +21,31 @@ class DFlashState(HeadState):
     head: DFlashModel
 
     def __init__(self, call: Call, head: DFlashModel) -> None:
-        super().__init__(call, head, head.config.target_layers)
+        super().__init__(call, head, head.config.target_layers, kv_shapes(head))
         self.round_cost = call.cost(head, head.config.block_size)
 
-    def new_cache(self) -> RowCache:
-        return RowCache()
+    def read(self, cache: HeadCache, unread: Unread) -> tuple[()]:
+        batch = Pass.after(self.head, cache, unread.starts, unread.taps.shape[1])
+        self.head.cache_context(unread.taps.flatten(0, 1), batch)
+        return ()
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        head = self.head
-        length = max(request.max_tokens for request in requests)
-        anchors = torch.tensor([request.tokens[-1] for request in requests], device=head.norm.weight.device)
-        logits, hidden = head(anchors, PackedPass(self._blocks(requests), head), length)
-        return draw_block(head, self.call.batch_sampler(requests), anchors, logits, hidden)
+        cache, unread, by_row, rows = self.catch_up(requests, self.head.config.block_size)
+        anchors, logits, hidden = self.workspace.run("block", partial(self._block, cache), *unread)
+        self.commit(requests)
+        drafts = _draw_block(self.head, self.call.batch_sampler(by_row), anchors, logits, hidden)
+        return [drafts[row] for row in rows]
 
-    def _blocks(self, requests: Sequence[DraftRequest]) -> list[Segment]:
-        """Drop the last round's block, cache the new context, and return where each row's next block lies."""
-        contexts = [self.contexts[request.row] for request in requests]
-        taps = torch.cat([context.unread() for context in contexts])
-        segments = [context.next_segment(len(context.tokens)) for context in contexts]
-        if len(taps):
-            self.head.cache_context(taps, PackedPass(segments, self.head))
+    def _block(self, cache: HeadCache, *inputs: Tensor) -> tuple[Tensor, ...]:
+        unread = Unread(*inputs)
         size = self.head.config.block_size
-        return [Segment(context.cache, range(context.num_cached, context.num_cached + size)) for context in contexts]
+        self.read(cache, unread)
+        anchors = last_of(unread.following, unread.counts)
+        batch = Pass.after(self.head, cache, unread.starts + unread.counts, size)
+        return anchors, *self.head(anchors, batch, size)
 
 
-def draw_block(
+def _draw_block(
     head: DFlashModel, sampler: BatchSampler, anchors: Tensor, logits: Tensor, hidden: Tensor
 ) -> list[list[int]]:
     """Return each row's draft, given its newest token and the outputs of `head`. A draw depends on the one before."""

@@ -5,24 +5,20 @@ steps of a draft have the newest token's position. A step reads a token's embedd
 which for the first step is the target's last hidden state.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.gemma4.modeling_gemma4 import apply_rotary_pos_emb
 
-from spec_plugins import Call, ConfigError, DraftRequest
+from spec_plugins import ConfigError
 
 from .._loading import load_whole
 from .._shared import Bits, for_drafting
-from .attention import RowCache
-from .checkpoint import Checkpoint, target_matrix, target_weight
-from .state import Context, HeadState
-
-MAX_DEPTH = 8
+from .checkpoint import Checkpoint, takes_4d_masks, target_matrix, target_weight
 
 
 class SharedLayer:
@@ -58,6 +54,9 @@ class Gemma4Assistant:
         model: Any = source if isinstance(source, nn.Module) else load_whole(source).to(device)
         if problem := _mismatch(model.config, target):
             raise ConfigError(f"The head {name!r} is for another target: {problem}.")
+        if not takes_4d_masks(model):  # a twin on the same weights, since the user's own settings must not change
+            model = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+            model.set_attn_implementation("sdpa")
         self.model = for_drafting(model, bits, widen=False)
         if model.masked_embedding is not None:  # it gathers a few rows of `lm_head`, which must stay unquantized
             self.model.lm_head = model.lm_head
@@ -87,65 +86,10 @@ class Gemma4Assistant:
             return module
         if module not in self._whole_copies:
             weight = target_weight(target, module).to(module.weight.device, module.weight.dtype)
-            copy = nn.Linear(1, 1, False, "meta") if weight.dim() == 2 else type(module)(len(weight), module.eps)
-            copy.weight = nn.Parameter(weight, requires_grad=False)
-            self._whole_copies[module] = copy
+            whole = nn.Linear(1, 1, False, "meta") if weight.dim() == 2 else type(module)(len(weight), module.eps)
+            whole.weight = nn.Parameter(weight, requires_grad=False)
+            self._whole_copies[module] = whole
         return self._whole_copies[module]
-
-
-class Gemma4State(HeadState):
-    expected_acceptance = 0.8
-
-    def __init__(self, call: Call, assistant: Gemma4Assistant) -> None:
-        self._assistant = assistant
-        self._shared = assistant.shared_layers(call.target)
-        super().__init__(call, assistant.model, [*(layer.index for layer in self._shared), -1])
-        self._target_like = torch.empty(0, dtype=call.target.dtype, device=call.device)
-        self.cost = call.cost(assistant.model)
-
-    def new_cache(self) -> RowCache:
-        return RowCache()
-
-    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        contexts = [self.contexts[request.row] for request in requests]
-        drafts: list[list[int]] = [[] for _ in requests]
-        hidden = torch.stack([self._catch_up(context) for context in contexts])
-        tokens = [request.tokens[-1] for request in requests]
-        inputs = self._shared_inputs(contexts)
-        for _ in range(MAX_DEPTH):
-            rows = [row for row, request in enumerate(requests) if request.sampler.wants_more()]
-            if not rows:
-                break
-            embeddings = self._assistant.step_input(torch.tensor(tokens, device=hidden.device), hidden)
-            output = self.head(inputs_embeds=embeddings, **inputs)
-            hidden = output.last_hidden_state[:, 0]
-            for row in rows:
-                tokens[row] = requests[row].sampler.draw(output.logits[row, 0])
-                drafts[row].append(tokens[row])
-        return drafts
-
-    def _catch_up(self, context: Context) -> Tensor:
-        """Cache the keys and values of the unread positions. Return the target's last hidden state."""
-        *layer_inputs, last = context.unread().chunk(len(self.target_layers), dim=-1)
-        positions = context.next_segment(len(last)).positions
-        context.cache.positions += positions
-        for layer, hidden in zip(self._shared, layer_inputs, strict=True):
-            kv = layer(hidden.to(self._target_like)[None], torch.tensor([positions], device=hidden.device))
-            context.cache.write(layer.index, torch.cat(kv).to(self._like))
-        return last[-1]
-
-    def _shared_inputs(self, contexts: Sequence[Context]) -> dict[str, Any]:
-        """Return the model inputs that all steps of a round share, with the rows padded on the left."""
-        lengths = [context.num_cached for context in contexts]
-        states = {}
-        for layer in self._shared:
-            length = min(max(lengths), self._assistant.reach.get(layer.kind, max(lengths)))
-            rows = [context.cache.read(layer.index)[:, None, :, -length:] for context in contexts]
-            kv = torch.cat([F.pad(row, (0, 0, length - row.shape[3], 0)) for row in rows], 1) if rows[1:] else rows[0]
-            states[layer.kind] = kv.unbind()
-        positions = torch.tensor(lengths, device=self._like.device)[:, None]
-        mask = torch.arange(max(lengths), 0, -1, device=positions.device) <= positions
-        return {"shared_kv_states": states, "position_ids": positions, "attention_mask": mask.long()}
 
 
 def _mismatch(config: Any, target: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""Draft with the multi-token prediction layers that transformers leaves in the target's checkpoint.
+"""Load the multi-token prediction layers that transformers leaves in the target's checkpoint.
 
 Layer i at position t reads the output of the layer before it at t, and the token at t + 1 + i. The first reads the
 target's last hidden state. A model with a single such layer drafts further from that layer's output, as EAGLE does.
@@ -6,7 +6,6 @@ target's last hidden state. A model with a single such layer drafts further from
 
 import copy
 import weakref
-from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -15,11 +14,10 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, DynamicLayer
 
-from spec_plugins import Call, ConfigError, DraftRequest, UnsupportedError
+from spec_plugins import Call, ConfigError, UnsupportedError
 
 from .._shared import Bits, for_drafting
 from .checkpoint import Checkpoint, target_matrix
-from .state import Context, HeadState
 
 MAX_DEPTH = 8  # of the draft of a model with a single layer
 
@@ -158,63 +156,3 @@ def _whole(target: Any, output: bool) -> nn.Module:
         plain = nn.Linear(width, vocab, bias=False) if output else nn.Embedding(vocab, width)
     plain.weight = nn.Parameter(matrix, requires_grad=False)
     return plain
-
-
-class MtpState(HeadState):
-    """Runs the MTP layers on one row at a time, with a transformers KV cache for each row."""
-
-    expected_acceptance = 0.8
-
-    def __init__(self, call: Call, layers: Any) -> None:
-        super().__init__(call, layers, [-1])
-        self._depth = len(layers.layers)
-        self._workspace = call.workspace(layers, [])
-        self.cost = call.expected_rows * call.cost(layers)  # each row has its own pass
-
-    def new_cache(self) -> Any:
-        cache = DynamicCache(config=self.head.config)  # `MtpCache` shifts its masks, which misaligns an indexer's keys
-        cache.activate_past_recording()
-        for layer in cache.layers:
-            if hasattr(layer, "recurrent_states_to_keep"):  # since transformers 5.25
-                layer.recurrent_states_to_keep = max(MAX_DEPTH, self._depth)
-        return cache
-
-    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        contexts = [self.contexts[request.row] for request in requests]
-        sampler = self.call.batch_sampler(requests)
-        following = (
-            torch.tensor([*context.tokens[1:], request.tokens[-1]], device="cpu")
-            for context, request in zip(contexts, requests, strict=True)
-        )
-        tokens = self._workspace.run(None, lambda *moved: moved, *following)  # moves them to the device
-        hidden = [context.unread() for context in contexts]
-        drawn = tokens[0].new_zeros((len(requests), 1))
-        is_drawing = True
-        for layer in range(self._depth):  # every layer must cache the context, whether or not it drafts
-            hidden = [self._forward(layer, *row, 0) for row in zip(contexts, hidden, tokens, strict=True)]
-            is_drawing = is_drawing and sampler.wants_more()
-            if is_drawing:
-                last = torch.stack([states[-1] for states in hidden])
-                drawn = sampler.draw(logits_of(self.head, layer, last))[:, None]
-            tokens = tuple(torch.cat([ids[1:], token]) for ids, token in zip(tokens, drawn, strict=True))
-        extra_steps = 0
-        while self._depth == 1 and is_drawing and extra_steps < MAX_DEPTH - 1 and sampler.wants_more():
-            hidden = [
-                self._forward(0, context, states[-1:], ids, len(context.tokens) + extra_steps)
-                for context, states, ids in zip(contexts, hidden, drawn, strict=True)
-            ]
-            drawn = sampler.draw(logits_of(self.head, 0, torch.cat(hidden)))[:, None]
-            extra_steps += 1
-        for context in contexts:
-            # The last layer has read a draft token at up to `depth - 1` positions, so the next round reads them again.
-            provisional = min(len(context.tokens), self._depth)
-            context.cache.crop(-(provisional + extra_steps))
-            context.commit(len(context.tokens) - provisional)
-        return sampler.finish()[0]
-
-    def _forward(self, layer: int, context: Context, hidden: Tensor, ids: Tensor, offset: int) -> Tensor:
-        """`offset` counts from the row's first unread position."""
-        start = context.num_cached + 1 + layer + offset
-        positions = torch.arange(start, start + len(ids), device=hidden.device)[None]
-        input_ids = ids.clamp_min(0)[None]
-        return self.head.forward_layer(layer, hidden[None], positions, context.cache, input_ids=input_ids)[0]

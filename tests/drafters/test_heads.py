@@ -11,8 +11,8 @@ from heads import HOT, KINDS, recorded_draws, save
 from helpers import PROMPT, assert_same, batch, fixed, generate, tiny, tokens
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
-from spec_drafters.heads import eagle3_state
 from spec_drafters.heads.checkpoint import Checkpoint
+from spec_drafters.heads.eagle3_state import Eagle3State
 from transformers import AutoModelForCausalLM
 
 from spec_plugins import ConfigError, UnsupportedError, enable, quantize, stateless
@@ -192,38 +192,34 @@ def test_other_ways_to_save_it(model, tmp_path, files):
     torch.testing.assert_close(draft_logits(model, fixed("model", model=folder)), expected)  # alignment moves bits
 
 
-def test_a_branch_has_the_logits_that_it_would_have_as_the_trunk(model, tmp_path, monkeypatch, large):
+@pytest.mark.parametrize("engine", [{}, {"static": True}], ids=["host", "device"])
+def test_a_branch_has_the_probability_that_it_would_have_after_the_trunk(model, tmp_path, monkeypatch, engine):
+    def noting(state, requests):
+        drafts.extend(found := propose(state, requests))
+        return found
+
     config, tensors = heads.eagle3()
-    folder, grow, seen = save(tmp_path, config, tensors), eagle3_state._Tree.grow, {}
+    tensors["lm_head.weight"] *= 3  # so that some branches are likely enough to grow
+    assistant = fixed("eagle3", 12, model=save(tmp_path, config, tensors), engine=engine)
+    drafts, propose, paths = [], Eagle3State.propose_batch, []
+    monkeypatch.setattr(Eagle3State, "propose_batch", noting)
+    generate(model, assistant, max_new_tokens=6)
+    for token, parent in zip(drafts[0].tokens, drafts[0].parents, strict=True):
+        paths.append((*(paths[parent] if parent >= 0 else ()), token))
+    branches = {path: value for path, value in zip(paths, drafts[0].confidence, strict=True) if value > 0}
+    assert any(path[:-1] in branches for path in branches)
+    for (*before, token), confidence in branches.items():
 
-    def noting(tree, logits, *rest, **width):
-        for node, own in zip(tree.frontier, logits, strict=True):
-            path = []
-            while node.parent is not None:
-                path, node = [node.token, *path], node.parent
-            seen.setdefault((*tree.request.tokens, None, *path), []).append(own)
-        grow(tree, logits, *rest, **width)
-
-    monkeypatch.setattr(eagle3_state._Tree, "grow", noting)
-    monkeypatch.setattr(eagle3_state, "MIN_EXPANDED", 0)
-    monkeypatch.setattr(eagle3_state, "MIN_PROPOSED", 0)
-    generate(model, fixed("eagle3", 3, model=folder), max_new_tokens=5)
-    branches = {key: found[0] for key, found in seen.items() if key.index(None) == len(PROMPT[0]) + 1}
-    assert len(branches) == 1 + 4 + 4
-    for key, logits in branches.items():
-        path = key[key.index(None) + 1 :]
-
-        def force(ids, scores, path=path):
-            """Make the draws follow `path`. The first new token is the target's own."""
+        def force(ids, scores, before=before):
+            """Make the draws follow the path. The first new token is the target's own."""
             depth = ids.shape[1] - len(PROMPT[0]) - 1
-            return scores.index_fill(1, torch.tensor(path[depth]), 1e4) if 0 <= depth < len(path) else scores
+            return scores.index_fill(1, torch.tensor(before[depth]), 1e4) if 0 <= depth < len(before) else scores
 
         with recorded_draws() as draws:
-            assistant = fixed("eagle3", 3, model=folder)
-            generate(model, assistant, max_new_tokens=5, logits_processor=[stateless(force)])
-        forced = draws[len(path)]
-        assert tuple(forced.drafted) == path
-        torch.testing.assert_close(logits, forced.logits, atol=1e-4, rtol=0)
+            generate(model, assistant, max_new_tokens=6, logits_processor=[stateless(force)])
+        forced = draws[len(before)]
+        assert forced.drafted == before
+        assert float(forced.logits.softmax(-1)[token]) == pytest.approx(confidence, abs=1e-4)
 
 
 @pytest.mark.parametrize(("logit", "length"), [(-30.0, 1), (-0.4, 3), (30.0, 5)])

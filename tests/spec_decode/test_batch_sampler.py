@@ -1,11 +1,8 @@
 """Draws that stay on the device, from drafters that keep the rules and from some that do not."""
 
-import heads
 import pytest
 import torch
 from helpers import VOCAB, Scripted, batch, fixed, generate, tiny, tokens
-from spec_drafters.heads.eagle3_state import Eagle3State
-from spec_drafters.heads.static.eagle3 import StaticEagle3State
 
 from spec_plugins import Drafter, PluginError, enable
 from spec_plugins.conformance import distribution
@@ -74,25 +71,3 @@ def test_a_finished_sampler_draws_no_more(model):
 
     with pytest.raises(PluginError, match="after `finish`"):
         tokens(model, fixed(Drawing(late), engine=STATIC))
-
-
-def test_a_static_heads_branches_have_the_confidence_that_they_have_on_the_host(tmp_path, monkeypatch):
-    def branches(state, engine):
-        def noting(self, requests):
-            drafts.extend(found := propose(self, requests))
-            return found
-
-        drafts, propose, paths = [], state.propose_batch, []
-        monkeypatch.setattr(state, "propose_batch", noting)
-        tokens(model, fixed("model", 12, model=head, engine=engine), max_new_tokens=6)
-        for token, parent in zip(drafts[0].tokens, drafts[0].parents, strict=True):
-            paths.append((*(paths[parent] if parent >= 0 else ()), token))
-        return {path: value for path, value in zip(paths, drafts[0].confidence, strict=True) if value > 0}
-
-    monkeypatch.setattr("spec_drafters.heads.eagle3_state.MIN_EXPANDED", 0)  # a static level is always full
-    config, tensors = heads.eagle3()
-    tensors["lm_head.weight"] *= 3  # so that some branches are likely enough to grow
-    model, head = enable(heads.target()), heads.save(tmp_path, config, tensors)
-    on_host, static = branches(Eagle3State, {}), branches(StaticEagle3State, STATIC)
-    assert static == pytest.approx(on_host, abs=1e-4)
-    assert any(path[:-1] in static for path in static)

@@ -1,4 +1,4 @@
-"""Draft with a Gemma 4 assistant model. Each step attends to the workspace's whole capacity."""
+"""Draft with a Gemma 4 assistant model. The KV cache holds copies of the target's two shared layers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,12 +8,15 @@ from torch import Tensor
 
 from spec_plugins import Call, DraftRequest
 
-from ..gemma4 import MAX_DEPTH, Gemma4Assistant, Gemma4State
-from .state import StaticHeadState, Unread, additive, last_of, slots_from, write
+from .cache import HeadCache
+from .gemma4 import Gemma4Assistant
+from .state import HeadState, Unread, additive, last_of
+
+MAX_DEPTH = 8
 
 
-class StaticGemma4State(StaticHeadState):
-    expected_acceptance = Gemma4State.expected_acceptance
+class Gemma4State(HeadState):
+    expected_acceptance = 0.8
 
     def __init__(self, call: Call, assistant: Gemma4Assistant) -> None:
         self._assistant = assistant
@@ -23,43 +26,40 @@ class StaticGemma4State(StaticHeadState):
         super().__init__(call, assistant.model, [*(layer.index for layer in self._shared), -1], shapes)
         self.cost = call.cost(assistant.model)
 
-    def read(self, buffers: Sequence[Tensor], unread: Unread) -> tuple[Tensor, ...]:
+    def read(self, cache: HeadCache, unread: Unread) -> tuple[Tensor, ...]:
         """Return each row's length, its newest token, and the target's last hidden state."""
         *layer_inputs, last = unread.taps.chunk(len(self.target_layers), dim=-1)
-        slots = slots_from(unread.starts, last.shape[1], buffers[0].shape[2])
+        slots = cache.slots(unread.starts, last.shape[1])
         for index, (layer, hidden) in enumerate(zip(self._shared, layer_inputs, strict=True)):
-            kv = layer(hidden.to(self._target_like), slots.to(self._target_like.device))
-            for buffer, new in zip(buffers[2 * index :], kv, strict=False):
-                write(buffer, slots, new.to(buffer.device))
+            cache.write(index, slots, *layer(hidden.to(self._target_like), slots.to(self._target_like.device)))
         return unread.starts + unread.counts, last_of(unread.following, unread.counts), last_of(last, unread.counts)
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        buffers, unread, by_row = self.catch_up(requests, spare=0)
+        cache, unread, by_row, rows = self.catch_up(requests, spare=0)
         # This pass is never captured: it runs the target's own modules, and a graph would miss a change to them.
-        lengths, tokens, hidden = self.workspace.run(None, partial(self._read, buffers), *unread)
+        lengths, tokens, hidden = self.run_read(cache, unread)
         self.commit(requests)
+        states = {layer.kind: cache.read(index) for index, layer in enumerate(self._shared)}
         sampler = self.call.batch_sampler(by_row)
         for _ in range(MAX_DEPTH):
             if not sampler.wants_more():
                 break
-            logits, hidden = self.workspace.run("step", partial(self._step, buffers), lengths, tokens, hidden)
+            logits, hidden = self.workspace.run("step", partial(self._step, states), lengths, tokens, hidden)
             tokens = sampler.draw(logits)
         drafts = sampler.finish()[0]
-        return [drafts[request.row] for request in requests]
+        return [drafts[row] for row in rows]
 
     def _step(
-        self, buffers: Sequence[Tensor], lengths: Tensor, tokens: Tensor, hidden: Tensor
+        self, states: dict[str, tuple[Tensor, Tensor]], lengths: Tensor, tokens: Tensor, hidden: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return the logits, and the next step's hidden state. The model's own `forward` would sync with the host."""
         model = self.head
         lengths = lengths[:, None]
-        distances = (lengths - torch.arange(buffers[0].shape[2], device=lengths.device))[:, None]
-        states = {}
         masks = {}
-        for index, layer in enumerate(self._shared):
-            reach = self._assistant.reach.get(layer.kind, distances.shape[2])
-            states[layer.kind] = buffers[2 * index], buffers[2 * index + 1]
-            masks[layer.kind] = additive((distances > 0) & (distances <= reach), hidden.dtype)
+        for kind, (keys, _) in states.items():
+            distances = (lengths - torch.arange(keys.shape[2], device=lengths.device))[:, None]
+            reach = self._assistant.reach.get(kind, keys.shape[2])
+            masks[kind] = additive((distances > 0) & (distances <= reach), hidden.dtype)
         inputs = model.pre_projection(self._assistant.step_input(tokens, hidden))
         options = {"attention_mask": masks, "position_ids": lengths, "shared_kv_states": states, "use_cache": False}
         output = model.model(inputs_embeds=inputs, **options).last_hidden_state[:, 0]

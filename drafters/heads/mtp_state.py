@@ -1,4 +1,4 @@
-"""Draft with multi-token prediction layers whose cache is plain keys and values, all rows in one pass."""
+"""Draft with multi-token prediction layers whose KV cache is plain keys and values, all rows in one pass."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,28 +9,27 @@ from torch import Tensor
 
 from spec_plugins import Call, DraftRequest
 
-from ..mtp import MAX_DEPTH, MtpState, logits_of
-from .state import StaticHeadState, Unread, additive, last_of, slots_from, write
+from .cache import HeadCache
+from .mtp import MAX_DEPTH, logits_of
+from .state import HeadState, Unread, additive, last_of
 
 
 class _Cache:
     """Stands in for a transformers KV cache in one pass. `_masks` in heads/mtp.py hands its `masks` to the layer."""
 
-    def __init__(self, buffers: Sequence[Tensor], slots: Tensor, dtype: torch.dtype) -> None:
-        self._buffers = buffers
+    def __init__(self, cache: HeadCache, slots: Tensor, dtype: torch.dtype) -> None:
+        self._cache = cache
         self._slots = slots
-        keys = torch.arange(buffers[0].shape[2], device=slots.device)
+        keys = torch.arange(cache.capacity, device=slots.device)
         self.masks = {"attention_mask": additive(keys <= slots[..., None], dtype)}
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        pair = self._buffers[2 * layer], self._buffers[2 * layer + 1]
-        for buffer, new in zip(pair, (keys, values), strict=True):
-            write(buffer, self._slots, new)
-        return pair
+        self._cache.write(layer, self._slots, keys, values)
+        return self._cache.read(layer)
 
 
-class StaticMtpState(StaticHeadState):
-    expected_acceptance = MtpState.expected_acceptance
+class MtpState(HeadState):
+    expected_acceptance = 0.8
 
     def __init__(self, call: Call, layers: Any) -> None:
         super().__init__(call, layers, [-1], layers.kv_shapes)
@@ -39,19 +38,19 @@ class StaticMtpState(StaticHeadState):
         self.lookahead = self._depth - 1
         self.cost = call.cost(layers)
 
-    def read(self, buffers: Sequence[Tensor], unread: Unread) -> tuple[()]:
+    def read(self, cache: HeadCache, unread: Unread) -> tuple[()]:
         hidden = unread.taps
         for layer in range(self._depth):
-            hidden = self._layer(buffers, layer, hidden, unread.following, unread.starts, unread.counts)[0]
+            hidden = self._layer(cache, layer, hidden, unread.following, unread.starts, unread.counts)[0]
         return ()
 
     def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
-        buffers, unread, by_row = self.catch_up(requests, MAX_DEPTH)
+        cache, unread, by_row, rows = self.catch_up(requests, MAX_DEPTH)
         hidden, tokens, starts, counts = self.workspace.run(None, lambda *moved: moved, *unread)
         sampler = self.call.batch_sampler(by_row)
         is_drawing = True
         for layer in range(self._depth):  # every layer must cache the context, whether or not it drafts
-            function = partial(self._layer, buffers, layer)
+            function = partial(self._layer, cache, layer)
             hidden, last, logits = self.workspace.run(layer, function, hidden, tokens, starts, counts)
             is_drawing = is_drawing and sampler.wants_more()
             if is_drawing:
@@ -62,19 +61,19 @@ class StaticMtpState(StaticHeadState):
         extra_steps = 0
         while self._depth == 1 and is_drawing and extra_steps < MAX_DEPTH - 1 and sampler.wants_more():
             inputs = last[:, None], drawn, starts + counts + extra_steps, torch.ones_like(counts)
-            _, last, logits = self.workspace.run(0, partial(self._layer, buffers, 0), *inputs)
+            _, last, logits = self.workspace.run(0, partial(self._layer, cache, 0), *inputs)
             drawn = sampler.draw(logits)[:, None]
             extra_steps += 1
         drafts = sampler.finish()[0]
-        return [drafts[request.row] for request in requests]
+        return [drafts[row] for row in rows]
 
     def _layer(
-        self, buffers: Sequence[Tensor], layer: int, hidden: Tensor, tokens: Tensor, starts: Tensor, counts: Tensor
+        self, cache: HeadCache, layer: int, hidden: Tensor, tokens: Tensor, starts: Tensor, counts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the layer's output [rows, width, ...], and each row's output and logits at its last real token."""
-        slots = slots_from(starts, hidden.shape[1], buffers[0].shape[2])
+        slots = cache.slots(starts, hidden.shape[1])
         ids = tokens[:, layer : layer + hidden.shape[1]].clamp_min(0)
-        cache = _Cache(buffers, slots, hidden.dtype)
-        hidden = self.head.forward_layer(layer, hidden, slots + 1 + layer, cache, input_ids=ids)
+        hf_cache = _Cache(cache, slots, hidden.dtype)
+        hidden = self.head.forward_layer(layer, hidden, slots + 1 + layer, hf_cache, input_ids=ids)
         last = last_of(hidden, counts)
         return hidden, last, logits_of(self.head, layer, last)
