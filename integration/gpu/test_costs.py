@@ -7,13 +7,14 @@ import pytest
 import simdevice
 import torch
 from accelerator import DEVICE, IS_SIMULATED, llm_int8, new, only_simulated
-from helpers import fixed, generate, oracle, save_with_tokenizer, tiny, tokens
+from helpers import Scripted, fixed, generate, oracle, save_with_tokenizer, tiny, tokens
 
-from spec_plugins import quantized_copy, stateless
+from spec_plugins import Drafter, quantized_copy, stateless
 from spec_plugins.cli import main
 from spec_plugins.conformance.device import exactness, speed
 from spec_plugins.kernels import quantized
-from spec_plugins.runner import calibration, device_rates
+from spec_plugins.probe import timing
+from spec_plugins.runner import calibration
 from spec_plugins.runner.costs import PASS_TOKENS
 
 
@@ -24,9 +25,7 @@ def files(monkeypatch, tmp_path, no_calibration):
     monkeypatch.setattr(calibration, "MIN_BYTES", 0)
     if IS_SIMULATED:
         clock = type("Clock", (), {"perf_counter": lambda: 1e-5 * simdevice.operators.total()})
-        monkeypatch.setattr(device_rates, "time", clock)
-        monkeypatch.setattr(device_rates, "_READ_BYTES", 1 << 24)
-        monkeypatch.setattr(device_rates, "_PRODUCT_SIZES", (256,))
+        monkeypatch.setattr(timing, "time", clock)
 
     def of_kind(key):
         return [path for path in tmp_path.glob("costs-*.json") if key in json.loads(path.read_text())]
@@ -42,14 +41,14 @@ def test_they_are_measured_once_for_each_path_and_touch_nothing(files, monkeypat
     model, hooked = new(), []
     model.lm_head.register_forward_hook(stateless(lambda *_: hooked.append(1)))
     assert generate(model, "ngram", max_new_tokens=4).speculation.target_passes == len(hooked)
-    (rates,), (passes,) = files("graphs"), files("model")
+    (passes,) = files("model")
     assert json.loads(passes.read_text())["rows"] == list(PASS_TOKENS)
-    assert seconds(passes) == sorted(seconds(passes)) and min(seconds(rates)) > 0
+    assert seconds(passes) == sorted(seconds(passes)) and min(seconds(passes)) > 0
     generate(new(), {"engine": {"graphs": True}}, max_new_tokens=4)
     (graphed,) = set(files("model")) - {passes}
     if IS_SIMULATED:
         assert 5 * seconds(graphed)[0] < seconds(passes)[0]
-    monkeypatch.delattr(device_rates, "steady_seconds")
+    monkeypatch.delattr(timing, "_steady_seconds")
     assert tokens(new(seed=1), "ngram") == tokens(new(seed=1))
 
 
@@ -67,6 +66,21 @@ def test_the_kept_costs_set_the_length_of_a_draft_and_whether_a_draft_model_runs
     assert stats(lambda count: 1, {"model": new()}).accepted < 8  # its step costs the target's, so it is only tried
 
 
+def test_a_drafter_that_is_not_timed_costs_the_same_share_on_a_slow_device(files):
+    class Priced(Drafter):
+        def start(self, call):
+            shares.append(call.cost(head))
+            return Scripted(lambda request: [])
+
+    model, shares = new(), []
+    head = new().model  # like a trained head, it has no `generate`
+    generate(model, Priced(), max_new_tokens=2)
+    (path,) = files("model")
+    path.write_text(json.dumps({"seconds": [20 * duration for duration in seconds(path)]}))
+    generate(model, Priced(), max_new_tokens=2)
+    assert shares[0] == shares[1] > 0.5
+
+
 def test_llm_int8_is_priced_as_it_runs(files, tmp_path):
     pytest.importorskip("bitsandbytes")
     tiny(initializer_range=0.15).save_pretrained(tmp_path)
@@ -81,7 +95,7 @@ def test_llm_int8_is_priced_as_it_runs(files, tmp_path):
 @only_simulated
 def test_timings_that_do_not_agree_are_not_kept(files, monkeypatch):
     ticks = iter(sum(0.2 / 1.3 ** (each % 32) for each in range(count)) for count in range(10**6))
-    monkeypatch.setattr(device_rates.time, "perf_counter", ticks.__next__)
+    monkeypatch.setattr(timing.time, "perf_counter", ticks.__next__)
     model = new()
     with pytest.warns(UserWarning, match="spec-plugins calibrate"):
         assert tokens(model, "ngram", max_new_tokens=4) == tokens(model, max_new_tokens=4)
@@ -89,10 +103,10 @@ def test_timings_that_do_not_agree_are_not_kept(files, monkeypatch):
 
 
 def test_they_are_measured_outside_the_callers_modes_and_warn_of_nothing(files, monkeypatch):
-    modes, steady = [], device_rates.steady_seconds
+    modes, steady = [], timing._steady_seconds
     monkeypatch.setattr(
-        device_rates,
-        "steady_seconds",
+        timing,
+        "_steady_seconds",
         lambda run: modes.append(torch.overrides._get_current_function_mode()) or steady(run),
     )
     model = new(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
@@ -105,7 +119,7 @@ def test_the_command_shows_them(files, tmp_path, capsys):
     folder = save_with_tokenizer(tiny(), tmp_path / "target")
     assert main(["calibrate", "--model", folder, "--device", DEVICE]) == 0
     printed = capsys.readouterr().out
-    assert "GB/s" in printed and len(files("seconds")) == 2
+    assert "  ms  " in printed and len(files("seconds")) == 1
     assert all(str(path) in printed for path in files("seconds"))
 
 

@@ -4,11 +4,9 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from spec_plugins.cli import settings
 from spec_plugins.config import AssistantConfig
-from spec_plugins.runner import cost_files, device_rates
+from spec_plugins.runner import cost_files
 from spec_plugins.utils.terminal import printable
 from spec_plugins.workload import Workload
 
@@ -32,16 +30,12 @@ def _assistant(args: Namespace, saved: object) -> AssistantConfig:
 
 
 def _report(measurement: cost_files.Measurement) -> list[str]:
-    timed = measurement.timed
     seconds = measurement.stored
-    lines = [str(timed) if isinstance(timed, torch.device) else _model_name(timed)]
+    lines = [_model_name(measurement.model)]
     if measurement.failure:
         lines.append(f"  not measured: {measurement.failure}")
     if seconds:
         lines.append(f"  {'stored earlier' if measurement.failure else 'stored'} in {measurement.path}")
-    if seconds and isinstance(timed, torch.device):
-        lines.append(f"  {device_rates.Rates.from_seconds(seconds)}")
-    elif seconds:
         lines.append("  rows" + "".join(f"{rows:8}" for rows in measurement.rows))
         lines.append("  ms  " + "".join(f"{1000 * duration:8.1f}" for duration in seconds))
     return lines

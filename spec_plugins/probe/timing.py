@@ -3,6 +3,8 @@
 There a pass is bound as often by the host as by the weights, so timing its layers alone would say little.
 """
 
+import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,7 +18,7 @@ from spec_plugins.errors import describe
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.probe.stand_in import stand_in
-from spec_plugins.runner import calibration, cost_files, device_rates
+from spec_plugins.runner import calibration, cost_files
 from spec_plugins.runner.costs import PASS_TOKENS
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.interface import ForwardBatch, RowRunner
@@ -30,6 +32,10 @@ from spec_plugins.utils.generators import OwnGenerators
 
 _CONTEXT = 8  # tokens before each timed block; the cost model adds attention over a longer text
 _STEEP = 8  # once a pass takes so many single steps, larger ones are taken to grow with their tokens
+_AGREEING = 3  # so many samples must lie within `_AGREEMENT` times the quickest
+_AGREEMENT = 1.25
+_MAX_SAMPLES = 15
+_LONG_SAMPLE = 0.25  # seconds; one of these is enough
 
 
 def pass_seconds(traits: ModelTraits, engine: EngineConfig, weight_bytes: int) -> list[float] | None:
@@ -45,7 +51,8 @@ def pass_seconds(traits: ModelTraits, engine: EngineConfig, weight_bytes: int) -
     engine = replace(engine, static=is_static, auto_static=False, graphs=is_graphed, compile=False)
     layers = {kind: len(group) for kind, group in calibration.linear_layers(traits).items()}
     subject = {
-        "machine": [device_rates.machine(device) for device in traits.devices],
+        "devices": list(map(calibration.device_name, traits.devices)),
+        "host": [calibration.cpu_name(), str(torch.__version__), compat.VERSION],  # which launches the operators
         "model": [traits.name, str(model.dtype), compat.attention_backend(model), weight_bytes, layers],
         "path": {"static": is_static, "graphs": is_graphed},
     }
@@ -83,13 +90,27 @@ def _measure(original: ModelTraits, engine: EngineConfig) -> list[float] | None:
             with OwnGenerators() if traits.model.training else nullcontext():  # for dropout
                 if not runners[rows].cache.max_length:
                     runners[rows].forward(_batch(traits, rows, _CONTEXT))
-                found = device_rates.steady_seconds(partial(_pass, runners[rows], _batch(traits, rows, width)))
+                found = _steady_seconds(partial(_pass, runners[rows], _batch(traits, rows, width)))
             if found is None:
                 return None
             seconds.append(found)
     except Exception as error:  # from the model's own code, or a lack of memory
         raise cost_files.Untimed(f"its pass failed ({describe(error)})") from None
     return list(accumulate(reversed(seconds), min))[::-1]  # noise only adds time, and more tokens never take less
+
+
+def _steady_seconds(run: Callable[[], Tensor]) -> float | None:
+    """Return the least time until the result of `run` can be read, or None if too few samples come near it."""
+    samples: list[float] = []
+    for index in range(1 + _MAX_SAMPLES):
+        start = time.perf_counter()
+        run().flatten()[:1].cpu()
+        if index:  # the first may plan, compile or capture
+            samples = sorted([*samples, time.perf_counter() - start])
+            agree = len(samples) >= _AGREEING and samples[_AGREEING - 1] <= _AGREEMENT * samples[0]
+            if agree or samples[0] > _LONG_SAMPLE:
+                return samples[0]
+    return None
 
 
 def _batch(traits: ModelTraits, rows: int, width: int) -> ForwardBatch:

@@ -177,3 +177,8 @@ def _kind(layer: Any) -> str:
 def cpu_name() -> str:
     cpu = native.cpu()
     return f"{platform.machine()} {cpu.name if cpu else torch.backends.cpu.get_cpu_capability()}"
+
+
+def device_name(device: torch.device) -> str:
+    name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return device.type if name is None else name(device)

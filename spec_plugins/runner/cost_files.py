@@ -30,10 +30,10 @@ class Untimed(Exception):
 
 @dataclass(frozen=True)
 class Measurement:
-    """What `afresh` did for one model or device."""
+    """What `afresh` did for one model."""
 
-    timed: Any
-    rows: Sequence[Any]  # what each of the seconds is for
+    model: Any
+    rows: Sequence[int]  # the tokens of the pass that each of the seconds is for
     path: Path | None  # None for a model that is not timed
     failure: str | None  # why nothing new was stored
 
@@ -48,7 +48,7 @@ _given_up: set[Path] = set()  # this process plans from estimates for these, so 
 
 @contextmanager
 def afresh() -> Iterator[list[Measurement]]:
-    """Measure each model and device that a call inside plans for, whatever is stored."""
+    """Measure each model that a call inside plans for, whatever is stored."""
     measurements: list[Measurement] = []
     token = _afresh.set(measurements)
     try:
@@ -65,9 +65,9 @@ def untimed(model: Any, reason: str) -> list[float] | None:
 
 
 def stored_seconds(
-    timed: Any,
+    model: Any,
     subject: dict[str, Any],
-    rows: Sequence[Any],
+    rows: Sequence[int],
     measure: Measure,
     is_stale: Callable[[list[float]], bool] = lambda stored: False,
 ) -> list[float] | None:
@@ -77,13 +77,13 @@ def stored_seconds(
     path = files.cache_folder() / f"costs-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
     stored = _read(path, len(rows))
     is_missing = stored is None or is_stale(stored)
-    if measurements is not None and any(each.timed == timed for each in measurements):
-        measurements = None  # several models share a device
+    if measurements is not None and any(measurement.model is model for measurement in measurements):
+        measurements = None  # it has just been measured
     if measurements is not None or (is_missing and path not in _given_up):
         failure = _store(path, subject | {"rows": rows}, measure, outdated=stored)
         _given_up.update([path] if failure and is_missing else [])
         if measurements is not None:
-            measurements.append(Measurement(timed, rows, path, failure))
+            measurements.append(Measurement(model, rows, path, failure))
         elif failure == _BUSY:
             advice = "Run `spec-plugins calibrate` when it is idle."
             warnings.warn(f"Planning from estimates: {_BUSY}. {advice}", stacklevel=1)
@@ -118,7 +118,7 @@ def _outside_function_modes(measure: Measure) -> list[float] | None:
 
 def _read(path: Path, count: int) -> list[float] | None:
     try:
-        seconds = [float(each) for each in json.loads(path.read_bytes())["seconds"]]
+        seconds = list(map(float, json.loads(path.read_bytes())["seconds"]))
     except (KeyError, OSError, RecursionError, TypeError, ValueError):
         return None
-    return seconds if len(seconds) == count and all(each > 0 for each in seconds) else None
+    return seconds if len(seconds) == count and all(duration > 0 for duration in seconds) else None

@@ -1,17 +1,15 @@
-"""What a forward pass costs: from a kept calibration, or from a model's size and the device's features."""
+"""What a forward pass costs: from a measured table of seconds by tokens, or else from a prior and the model's size."""
 
 from bisect import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
-
-import torch
 
 from spec_plugins.config import EngineConfig
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import routing
-from spec_plugins.runner import calibration, device_rates
+from spec_plugins.runner import calibration
 from spec_plugins.runner.static import buckets
 
 _OFFLOAD_FACTOR = 4  # fetching an offloaded weight and reading it, against reading it
@@ -22,8 +20,6 @@ ASKING_SECONDS = 2e-4  # to ask one drafter for one row, and to weigh its answer
 _CONTEXT_STEP = 128  # tokens after which the costs are worked out again
 _LOGITS_BYTES = 96 << 20  # that the logits of one pass may take
 
-# Counted on a Llama: the launches of one layer, and of drawing or verifying a batch's tokens.
-_LAYER_OPERATORS, _SAMPLING_OPERATORS = 42, 20
 # LLM.int8's launches, against those of a float step: for one token, and for a block with one more for each token.
 _INT8_STEP, _INT8_BLOCK = 1.3, 2.3
 
@@ -40,15 +36,11 @@ class _Device:
     token_seconds: float = 0  # to process and sample one entry of a row's logits
     sampling_seconds: float = 0  # to launch that for a whole batch
 
-    @classmethod
-    def accelerator(cls, device: torch.device, engine: EngineConfig) -> "_Device":
-        rates = device_rates.measured(device, engine.graphs) if engine.calibrate else device_rates.TYPICAL
-        operator = rates.graphed_operator_seconds if engine.graphs else rates.operator_seconds
-        sampling = _SAMPLING_OPERATORS * rates.operator_seconds
-        return cls(rates.bytes_a_second, rates.flops, _LAYER_OPERATORS * operator, sampling_seconds=sampling)
 
-
-_CPU = _Device(14e9, 1e11, 1.2e-3, token_seconds=2e-8)  # a typical one; only ratios matter
+# The prior: typical devices. Only ratios matter. A Llama launches 42 operators for a layer, and 20 to sample.
+_CPU = _Device(14e9, 1e11, 1.2e-3, token_seconds=2e-8)
+_ACCELERATOR = _Device(2e12, 1e14, 42 * 6e-6, sampling_seconds=20 * 6e-6)
+_WITH_GRAPHS = replace(_ACCELERATOR, layer_seconds=42 * 2e-6)
 
 
 class ModelCost:
@@ -58,7 +50,7 @@ class ModelCost:
         self, traits: ModelTraits, engine: EngineConfig, is_native: bool, time_passes: TimePasses | None = None
     ) -> None:
         config, self._on_cpu = traits.config, traits.input_device.type == "cpu"
-        self._device = device = _CPU if self._on_cpu else _Device.accelerator(traits.input_device, engine)
+        self._device = device = _CPU if self._on_cpu else _WITH_GRAPHS if engine.graphs else _ACCELERATOR
         layers = getattr(config, "num_hidden_layers", 1)
         self._overhead = layers * device.layer_seconds
         if is_native:
@@ -88,13 +80,13 @@ class ModelCost:
         self._cache_read = 2 * layers * width * (shared + copies) * traits.model.dtype.itemsize / device.bytes_a_second
         self._attending = 4 * layers * width / device.flops
 
-    def __call__(self, rows: int, width: int, context: int) -> float:
+    def __call__(self, rows: int, width: int, context: int, from_prior: bool = False) -> float:
         """Return them for `rows` rows that hold `context` tokens, and read `width` more."""
         width = buckets.width_for(width) if self._pads else width
         tokens = rows * width
         attention = rows * context * (self._cache_read + width * self._attending)
         sampling = rows * self._sampling + self._device.sampling_seconds
-        if self._pass_seconds is not None:
+        if self._pass_seconds is not None and not from_prior:
             return _interpolated(PASS_TOKENS, self._pass_seconds, tokens) + attention + sampling
         work = self._linear(tokens) + self._experts * (1 - self._unused_experts**tokens) + attention
         overhead = self._overhead * (1 + _BLOCK_SHARE * (width > 1))
@@ -162,7 +154,7 @@ def _weight_bytes(traits: ModelTraits) -> tuple[int, int, int]:
     """Return the bytes in memory, offloaded, and in fused experts. A step reads only one row of the embedding."""
     embedding, experts = traits.model.get_input_embeddings(), _expert_count(traits.config)
     modules = (module for module in traits.decoder_modules if module is not embedding)
-    tensors = chain.from_iterable(chain(m._parameters.values(), m._buffers.values()) for m in modules)
+    tensors = chain.from_iterable(chain(module._parameters.values(), module._buffers.values()) for module in modules)
     sizes = [0, 0, 0]
     for tensor in tensors:
         if tensor is not None:

@@ -77,9 +77,12 @@ class DraftCall(Call):
         return self.runners.forked(self._factory.traits(model))
 
     def cost(self, model: Any, tokens: int = 1) -> float:
-        step = self._factory.cost(self._traits)(self.expected_rows, 1, self.prompt_length)
-        cost = self._factory.cost(self._factory.traits(model))
-        return cost(self.expected_rows, tokens, max(0, self.prompt_length - tokens // 2)) / step
+        target = self._factory.cost(self._traits)
+        draft = self._factory.cost(self._factory.traits(model))
+        # Accelerators differ twentyfold in speed, so the prior is compared only with itself.
+        from_prior = target.is_timed_whole != draft.is_timed_whole
+        step = target(self.expected_rows, 1, self.prompt_length, from_prior)
+        return draft(self.expected_rows, tokens, max(0, self.prompt_length - tokens // 2), from_prior) / step
 
     def batch_sampler(self, requests: Sequence[DraftRequest | None]) -> BatchSampler:
         return batch_sampler(requests)

@@ -12,22 +12,19 @@ import torch
 
 from spec_plugins.conformance import verdict
 from spec_plugins.conformance.device import exactness, speed
-from spec_plugins.runner import calibration, device_rates
+from spec_plugins.runner import calibration
 from spec_plugins.runner.static import graphs
 
 
 def setting(device: torch.device) -> Iterator[tuple[str, str]]:
     """Yield what a bug report has to say of the machine."""
-    yield "device", f"{device}: {device_rates.device_name(device)}"
+    yield "device", f"{device}: {calibration.device_name(device)}"
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         cudnn = torch.backends.cudnn.version()
         runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}, cuDNN {cudnn}"
         capability = f"{properties.major}.{properties.minor}"
         yield "", f"{properties.total_memory / 2**30:.0f} GB, capability {capability}, {runtime}"
-    if device.type != "cpu":
-        rates = device_rates.measured(device, with_graphs=False)
-        yield "rates", "not measured" if rates is device_rates.TYPICAL else str(rates)
     yield "host", f"{platform.system()}, {calibration.cpu_name()}, Python {platform.python_version()}"
     yield "versions", ", ".join(f"{name} {version(name)}" for name in ("spec-plugins", "torch", "transformers"))
 
