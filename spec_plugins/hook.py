@@ -64,7 +64,9 @@ class Generate:
         return {"_model": self._model, "_previous": self._previous, "_default": self._default}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._model, self._previous, self._default = state["_model"], state["_previous"], state["_default"]
+        self._model = state["_model"]
+        self._previous = state["_previous"]
+        self._default = state["_default"]
         self._resources = Resources()
         self._warned: set[str] = set()
         self._local = threading.local()  # whether this thread is in transformers' own `generate_batch`
@@ -183,7 +185,8 @@ class ContinuousBatching:
     """Stands in for a method of transformers' continuous batching, whose loop never calls `generate`."""
 
     def __init__(self, hook: Generate, name: str) -> None:
-        self._hook, self._name = hook, name
+        self._hook = hook
+        self._name = name
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

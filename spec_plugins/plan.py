@@ -113,7 +113,7 @@ def _lacks_choose_block(verifier: Verifier | None) -> str | None:
     """A subclass that overrides only `choose` means its own rule, not its parent's `choose_block`."""
     if verifier is None:
         return None
-    owner = next(each for each in type(verifier).__mro__ if {"choose", "choose_block"} & vars(each).keys())
+    owner = next(base for base in type(verifier).__mro__ if {"choose", "choose_block"} & vars(base).keys())
     has_its_own = owner is not Verifier and "choose_block" in vars(owner)
     return None if has_its_own else f"{type(verifier).__name__} has no choose_block"
 
@@ -128,7 +128,9 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
 
     `plan` holds the outcome of the rules so far.
     """
-    traits, engine, verdict = call.traits, call.engine, call.verdict
+    traits = call.traits
+    engine = call.engine
+    verdict = call.verdict
     yield "the model fails the probe with a block", tuple(Feature), verdict.blocks
     device = traits.input_device
     misreads = call.batch_size > 1 and device.type == "mps" and torch.__version__ < "2.13"  # pytorch 184180
@@ -150,7 +152,8 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     yield "LLM.int8 picks its outliers anew in each pass", _OWN_MASKS, traits.has_llm_int8
     yield "the model is offloaded", (STATIC,), traits.is_offloaded
     yield "engine.compile is on for a sharded model", (STATIC,), engine.compile and traits.is_sharded
-    attention, windows = compat.attention_backend(traits.model), set(traits.cache_windows.values()) - {None}
+    attention = compat.attention_backend(traits.model)
+    windows = set(traits.cache_windows.values()) - {None}
     yield "the attention back end is neither sdpa nor eager", _OWN_MASKS, attention not in ("sdpa", "eager")
     yield "the model makes its own masks", _OWN_MASKS, not traits.supports_4d_masks
     yield "the layers have windows of several lengths", _OWN_MASKS, len(windows) > 1

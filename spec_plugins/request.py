@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -51,17 +52,41 @@ class EncoderInput(NamedTuple):
     token_ids: list[int]  # without padding; empty unless the input is text
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """How the target's logits become a request's next token."""
+
+    pipeline: LogitsPipeline
+    verifier: Verifier
+    generator: AbstractContextManager[Any] = field(default_factory=nullcontext)  # wraps each random draw
+    noise: Noise | None = None  # if the request samples, with a verifier that `shares_noise`
+
+
+@dataclass
+class Drafting:
+    """What the drafters know of a request."""
+
+    states: dict[str, DraftState] = field(default_factory=dict)  # by the drafter's name
+    token_ids: list[int] = field(default_factory=list)  # their copy of the prompt and the output, without padding
+
+
+@dataclass
+class Usage:
+    """What a request has cost, and what it was spared."""
+
+    num_cached: int = 0  # prompt tokens that came from the prefix cache
+    num_passes: int = 0  # of the target, in which the request gained a token that was not forced
+    by_drafter: dict[str, Tally] = field(default_factory=dict)
+
+
 @dataclass(eq=False, kw_only=True)
 class Request:
     inputs: ModelInputs  # the call that it is a row of
     prompt: Prompt
-    row: int = 0  # its row in `inputs` and in `noise`
+    row: int = 0  # its row in `inputs` and in the noise
     params: SamplingParams
-    pipeline: LogitsPipeline
-    verifier: Verifier
+    sampling: Sampling
     stopping_criteria: Any  # a scheduler calls them after each token
-    generator: AbstractContextManager[Any] = field(default_factory=nullcontext)  # wraps each of its random draws
-    noise: Noise | None = None  # if it samples, with a verifier that `shares_noise`
     encoder_input: EncoderInput | None = None
     encoder_output: Tensor | None = None  # of the target's encoder: [1, positions, width]
     prediction: Sequence[int] = ()
@@ -75,12 +100,12 @@ class Request:
     forced_token: int | None = None  # once set, every further token is this one, and nothing is drafted
     finish_reason: FinishReason | None = None
     error: Exception | None = None  # what ended it, if its `finish_reason` is "error"
-    prompt_ids: list[int] = field(default_factory=list)  # without padding, once it is prefilled
-    num_cached: int = 0  # of those, that came from the prefix cache
-    by_drafter: dict[str, Tally] = field(default_factory=dict)
-    num_passes: int = 0  # of the target, in which it gained a token that was not forced
-    draft_states: dict[str, DraftState] = field(default_factory=dict)  # by the drafter's name
-    drafter_ids: list[int] = field(default_factory=list)  # the drafters' copy of its prompt and output, unpadded
+    drafting: Drafting = field(default_factory=Drafting)
+    usage: Usage = field(default_factory=Usage)
+
+    @cached_property
+    def prompt_ids(self) -> list[int]:
+        return self.prompt.unpadded_ids
 
     @property
     def cache_length(self) -> int:
@@ -90,7 +115,8 @@ class Request:
     @property
     def draws_from_own_generator(self) -> bool:
         """Whether its drafts and its verifier do. With shared noise, they draw nothing."""
-        return self.params.do_sample and self.noise is None and not isinstance(self.generator, nullcontext)
+        sampling = self.sampling
+        return self.params.do_sample and sampling.noise is None and not isinstance(sampling.generator, nullcontext)
 
     def append(self, token: int, origin: Origin, output: TokenOutput) -> None:
         self.output_ids.append(token)
@@ -104,7 +130,7 @@ def by_settings(requests: Sequence[Request]) -> list[list[Request]]:
     """Return groups that one call of each processor, of the sampler and of the verifier can serve."""
     groups: dict[Hashable, list[Request]] = {}
     for request in requests:
-        settings = request.pipeline.settings
+        settings = request.sampling.pipeline.settings
         call = id(request.inputs) if settings is None or request.draws_from_own_generator else None
-        groups.setdefault((call, settings, id(request.verifier), request.params.do_sample), []).append(request)
+        groups.setdefault((call, settings, id(request.sampling.verifier), request.params.do_sample), []).append(request)
     return list(groups.values())

@@ -49,10 +49,10 @@ def run_at_random(model, assistant, seed, count=10, start=(), **options):
                 engine.add(request)
             if cases and rng.random() < 0.15:
                 engine.abort(rng.choice(list(cases)))
-            passes = [request.num_passes for request in cases]
+            passes = [request.usage.num_passes for request in cases]
             finished += engine.step()
             running.append(
-                sum(request.num_passes > max(1, before) for request, before in zip(cases, passes, strict=True))
+                sum(request.usage.num_passes > max(1, before) for request, before in zip(cases, passes, strict=True))
             )
     assert Counter(finished) == Counter(each for each in cases if each.finish_reason != "abort")
     for request, (prompt, own) in cases.items():
@@ -60,7 +60,7 @@ def run_at_random(model, assistant, seed, count=10, start=(), **options):
         assert request.output_ids == (
             expected[: len(request.output_ids)] if request.finish_reason == "abort" else expected
         )
-        assert not request.draft_states
+        assert not request.drafting.states
     return engine, running
 
 

@@ -116,14 +116,14 @@ def recorded_draws():
 
     def noting(sampler, logits):
         drafted, request = [node.token for node in sampler.path[1:]], sampler.request
-        draws.append(Draw(request.slot, list(request.drafter_ids), drafted, logits.clone()))
+        draws.append(Draw(request.slot, list(request.drafting.token_ids), drafted, logits.clone()))
         return draw(sampler, logits)
 
     def noting_all(sampler, logits, allowed=None):
         for group in sampler._groups:
             for index, (row, each) in enumerate(zip(group.rows, group.samplers, strict=True)):
                 drafted, request = [int(tokens[index]) for tokens, _ in group.steps], each.request
-                draws.append(Draw(request.slot, list(request.drafter_ids), drafted, logits[row].clone().cpu()))
+                draws.append(Draw(request.slot, list(request.drafting.token_ids), drafted, logits[row].clone().cpu()))
         return draw_all(sampler, logits, allowed)
 
     with patch.object(DraftSampler, "draw", noting), patch.object(DeviceSampler, "draw", noting_all):

@@ -24,7 +24,7 @@ from spec_plugins.engine.core import Engine
 from spec_plugins.engine.scheduler import Scheduler
 from spec_plugins.kv_cache.block_pool import BlockPool
 from spec_plugins.plan import ExecutionPlan, Feature
-from spec_plugins.request import Request, SamplingParams
+from spec_plugins.request import Request, Sampling, SamplingParams
 from spec_plugins.runner.costs import ASKING_SECONDS, RoundCosts
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput
 from spec_plugins.sampling.noise import Noise
@@ -190,11 +190,13 @@ def run_batch(scenario: Scenario, outputs: Sequence[Output], clock: Clock, seed:
                 inputs=SimpleNamespace(ids=ids),
                 prompt=Prompt.of(output.prompt),
                 params=SamplingParams(samples, len(output.logits["target"])),
-                pipeline=LogitsPipeline(processors, ids),
-                verifier=VERIFIERS[scenario.mode],
                 stopping_criteria=lambda ids, scores: False,
-                generator=generators if scenario.mode == "random" else nullcontext(),
-                noise=Noise(1, ids.device, generators.on(ids.device)) if scenario.mode == "coupled" else None,
+                sampling=Sampling(
+                    LogitsPipeline(processors, ids),
+                    VERIFIERS[scenario.mode],
+                    generator=generators if scenario.mode == "random" else nullcontext(),
+                    noise=Noise(1, ids.device, generators.on(ids.device)) if scenario.mode == "coupled" else None,
+                ),
             )
         )
     for request, output in zip(requests, outputs, strict=True):

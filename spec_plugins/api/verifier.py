@@ -60,13 +60,15 @@ class Block:
         """All zero after a row's draft."""
         import torch  # this module loads without it
 
-        guessed, width = self._one_hot(self.draft_tokens), self.draft_tokens.shape[1]
-        given = (each for draft in self.drawn_from for each in (*draft, *[None] * (width - len(draft))))
+        guessed = self._one_hot(self.draft_tokens)
+        width = self.draft_tokens.shape[1]
+        given = (probs for draft in self.drawn_from for probs in (*draft, *[None] * (width - len(draft))))
         pairs = zip(given, guessed.flatten(0, 1).unbind(), strict=True)
         return torch.stack([one_hot if drawn is None else drawn for drawn, one_hot in pairs]).view_as(guessed)
 
     def _one_hot(self, tokens: Tensor) -> Tensor:
-        probs, tokens = self.target_scores.new_zeros(self.target_scores.shape), tokens[..., None]
+        probs = self.target_scores.new_zeros(self.target_scores.shape)
+        tokens = tokens[..., None]
         return probs.scatter_(-1, tokens.clamp_min(0), (tokens >= 0).to(probs.dtype))
 
 

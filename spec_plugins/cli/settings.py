@@ -41,7 +41,8 @@ def assistant_config(args: Namespace, chosen: str | None, default: Any) -> Assis
     if chosen is not None and chosen.lstrip().startswith(("{", "[")):
         if args.config:
             raise ConfigError("Give the whole setting either as JSON in --assistant, or in --config.")
-        default, chosen = _from_json(chosen), None
+        default = _from_json(chosen)
+        chosen = None
     config = AssistantConfig.parse(load_config(args.config) if args.config else chosen or default)
     if chosen is not None:
         flag = AssistantConfig.parse(chosen)

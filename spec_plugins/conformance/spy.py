@@ -96,7 +96,7 @@ class _SpyState(DraftState):
         try:
             hook(features)
         except KeyError as error:
-            layer = error.args[0]
+            layer = error.args[0] if error.args else None
             if isinstance(layer, int) and layer not in features.hidden_states:
                 raise Failure(f"it reads hidden state {layer}, which is not among its target_layers") from error
             raise

@@ -148,7 +148,9 @@ class EngineBuilder:
         target: Target,
         layers: Sequence[int],
     ) -> Engine:
-        traits, call, draft_tokens = self.traits, self._call, self._config.draft_tokens
+        traits = self.traits
+        call = self._call
+        draft_tokens = self._config.draft_tokens
         policy: DraftPolicy
         if draft_tokens == "auto":
             # The policy first weighs each drafter's start against the whole call, in which the batch may shrink.

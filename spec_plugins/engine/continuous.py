@@ -78,7 +78,8 @@ class ContinuousScheduler(Scheduler):
         chunks: dict[Request, Chunk] = {}
         budget = self._limits.prefill_chunk * (1 if self.running else IDLE_CHUNKS)
         for request in sorted(self._prefills, key=priority):
-            prefill, start = self._prefills[request], starts[request]
+            prefill = self._prefills[request]
+            start = starts[request]
             if any(self._should_wait_for(request, start, earlier) for earlier in chunks):
                 continue
             stop = prefill.prompt.length
@@ -87,7 +88,7 @@ class ContinuousScheduler(Scheduler):
             if not self._reserve_prefill(request, stop, is_alone=not (self.running or chunks)):
                 break  # or shorter prompts would keep the memory from this one for good
             if not request.output_ids:  # what lies between two chunks came from the prefix cache
-                request.num_cached += start - prefill.num_read
+                request.usage.num_cached += start - prefill.num_read
             prefill.num_read = stop
             chunks[request] = Chunk(stop, self._reserve_twins(request) if stop == prefill.prompt.length else ())
             self._num_prefilled += stop - start
@@ -105,7 +106,8 @@ class ContinuousScheduler(Scheduler):
 
     def _should_wait_for(self, request: Request, start: int, earlier: Request) -> bool:
         """Return whether `earlier` is the request's twin, or is about to compute its next block."""
-        prompt, earlier_prompt = self._prefills[request].prompt, self._prefills[earlier].prompt
+        prompt = self._prefills[request].prompt
+        earlier_prompt = self._prefills[earlier].prompt
         stop = start - start % BLOCK_SIZE + BLOCK_SIZE
         can_share = self._limits.shares_prefixes and request.scope == earlier.scope and stop < prompt.length
         return prompt is earlier_prompt or (can_share and prompt.token_ids[:stop] == earlier_prompt.token_ids[:stop])
@@ -119,7 +121,7 @@ class ContinuousScheduler(Scheduler):
                 continue
             # Paged twins share the blocks, and need no room.
             if self._target.is_paged or self._target.reserve(twin.slot, prompt.length, self._required_length(twin)):
-                twin.num_cached = request.num_cached
+                twin.usage.num_cached = request.usage.num_cached
                 slots.append(twin.slot)
         return slots
 
@@ -180,6 +182,6 @@ class ContinuousScheduler(Scheduler):
         prefill = self._prefills[request]
         prefill.num_read = 0
         if not request.output_ids:
-            request.num_cached = 0
+            request.usage.num_cached = 0
         self._target.free([request.slot], is_intact=True)
         self._target.add(request.slot, prefill.prompt, request.scope)

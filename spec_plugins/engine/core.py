@@ -67,8 +67,7 @@ class Engine:
         if not requests:
             return
         for request in requests:
-            request.prompt_ids = request.prompt.unpadded_ids
-            self.stats.cached_tokens += request.num_cached
+            self.stats.cached_tokens += request.usage.num_cached
             self.proposer.add(request, outputs[request.slot])
         spans = {request.slot: slice(row, row + 1) for row, request in enumerate(requests)}
         output = ForwardOutput(torch.stack([outputs[slot].logits for slot in spans]), spans)
@@ -104,7 +103,8 @@ class Engine:
             for request, chunk in scheduler.schedule_prefills().items():
                 self._prefill_alone(request, chunk)
             finished += self._remove_finished()
-            groups, chunks = scheduler.schedule(), {}
+            groups = scheduler.schedule()
+            chunks = {}
         if groups:
             self._run_round(groups, chunks)
         elif chunks:
@@ -140,7 +140,9 @@ class Engine:
             self.finish_prefills(outputs)
 
     def _run_round(self, groups: Groups, chunks: Mapping[Request, Chunk]) -> None:
-        scheduler, target, stats = self.scheduler, self.target, self.stats
+        scheduler = self.scheduler
+        target = self.target
+        stats = self.stats
         with timed(stats, "draft"):
             deepest = target.max_query_len - 1
             requests = [request for group in groups for request in group]
@@ -178,7 +180,7 @@ class Engine:
         """Emit tokens from the root down, up to the first that a tree does not hold: a recovered or a bonus token."""
         for request in group:
             if request.forced_token is None:  # or the request has stopped, and is only fed padding
-                request.num_passes += 1
+                request.usage.num_passes += 1
         try:
             while True:
                 verification.emit(strategy, group, trees, output)

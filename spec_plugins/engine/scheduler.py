@@ -53,7 +53,8 @@ class Scheduler:
     def fail(self, group: Sequence[Request], error: Exception) -> None:
         """End the requests whose own prompt, processors or criteria have raised. The others go on."""
         for request in group:
-            request.finish_reason, request.error = "error", error
+            request.finish_reason = "error"
+            request.error = error
 
     def schedule(self) -> list[list[Request]]:
         """Return the requests of the next round, in groups. A rejection in one request ends the round for its group."""
@@ -70,15 +71,15 @@ class Scheduler:
         """Return the scores [group, vocab] of each request's next token."""
         scores = []
         for request, row in zip(group, logits.split(1), strict=True):
-            with request.generator:
-                scores.append(request.pipeline.process(request.output_ids, row))
+            with request.sampling.generator:
+                scores.append(request.sampling.pipeline.process(request.output_ids, row))
         return scores[0] if len(scores) == 1 else torch.cat(scores)
 
     def update(self, group: Sequence[Request]) -> None:
         """Check whether the token that each request has just gained ends it."""
         for request in group:
-            if request.noise:
-                request.noise.forget(len(request.output_ids) - 1)
+            if request.sampling.noise:
+                request.sampling.noise.forget(len(request.output_ids) - 1)
             stops = _criteria_stop(request)
             if len(request.output_ids) >= request.params.max_new_tokens:
                 request.finish_reason = "stop" if request.output_ids[-1] in request.params.stop_tokens else "length"
@@ -93,13 +94,14 @@ class Scheduler:
 
 def _criteria_stop(request: Request) -> bool:
     """Call the request's stopping criteria, where possible without the device."""
-    criteria, params = request.stopping_criteria, request.params
+    criteria = request.stopping_criteria
+    params = request.params
     if are_predictable(criteria):  # the length limit is the caller's to check
         return request.output_ids[-1] in params.stop_tokens
     if take_host_ids(criteria):
         ids = torch.tensor([request.prompt_ids + request.output_ids], device="cpu")
     else:
-        ids = request.pipeline.input_ids(request.output_ids)
+        ids = request.sampling.pipeline.input_ids(request.output_ids)
     scores = tuple(output.scores[None] for output in request.outputs) if params.output_scores else None
-    with request.generator:
+    with request.sampling.generator:
         return bool(criteria(ids, scores))

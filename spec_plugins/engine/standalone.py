@@ -109,7 +109,8 @@ def standalone_engine(
             builder.layers, builder.pool.max_idle_bytes = ranks.share((builder.layers, builder.pool.max_idle_bytes))
         verifier = resolve(config, False, resources.plugins)[1]
         setup = _set_up(builder, verifier, max_num_seqs, max_length, IDLE_CHUNKS * prefill_chunk)
-        plan, target = setup.plan, setup.target
+        plan = setup.plan
+        target = setup.target
         if slowdown := builder.slowdown(plan):
             warnings.warn(slowdown, stacklevel=1)
         if max_num_seqs > 1 and (reason := plan.reasons.get(Feature.JOIN)):
@@ -188,8 +189,10 @@ def _prepare(traits: ModelTraits, prompts: Sequence[Sequence[int]], settings: di
     for name, value in settings.items():
         if isinstance(value, Tensor) or name in ("streamer", *compat.CACHE_KEYS):
             raise UnsupportedError(f"A request takes token ids, and no {name}.")
-    model, ids = traits.model, torch.tensor(prompts, device=traits.input_device)
-    generate, named = type(model).generate.__get__(model), {"attention_mask": torch.ones_like(ids), **settings}
+    model = traits.model
+    ids = torch.tensor(prompts, device=traits.input_device)
+    generate = type(model).generate.__get__(model)
+    named = {"attention_mask": torch.ones_like(ids), **settings}
     given = named.pop("generation_config", None)
     config, arguments = compat.resolve_generation_config(model, given, named)
     check_supported(traits, generate, config, arguments | {"inputs": ids})

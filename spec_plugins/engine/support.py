@@ -41,7 +41,8 @@ def check_supported(traits: ModelTraits, generate: Any, config: Any, arguments: 
 
 
 def _model(traits: ModelTraits, generate: Any) -> Iterator[str]:
-    model, name = traits.model, traits.name
+    model = traits.model
+    name = traits.name
     if not compat.has_standard_loop(model, generate):
         yield f"{name}, which has a generate or a decoding loop of its own"
     if not traits.scores_blocks_causally:
@@ -82,7 +83,7 @@ def _weights(traits: ModelTraits, config: Any, arguments: dict[str, Any]) -> Ite
     if traits.is_sharded:
         if compat.tensor_parallel_group(model) is None:
             yield "a target that is sharded over processes by anything but transformers' tensor-parallel plan"
-        guides = any(isinstance(each, _GUIDANCE) for each in arguments.get("logits_processor") or ())
+        guides = any(isinstance(processor, _GUIDANCE) for processor in arguments.get("logits_processor") or ())
         if guides or config.guidance_scale not in (None, 1):
             yield "guidance_scale on a sharded target, since only rank 0 runs processors"
         if arguments.get("return_token_timestamps"):
@@ -125,7 +126,9 @@ def _differs_without_cache(traits: ModelTraits, config: Any, longest: int) -> bo
 
 def _longest(config: Any, arguments: dict[str, Any]) -> int:
     """Return a bound on the positions that the call can reach."""
-    ids, cache, mask = _prompt(arguments), compat.given_cache(arguments), arguments.get("attention_mask")
+    ids = _prompt(arguments)
+    cache = compat.given_cache(arguments)
+    mask = arguments.get("attention_mask")
     if mask is not None:  # it covers the cache too
         start = mask.shape[-1]
     else:

@@ -43,17 +43,17 @@ def generate_batch(
     **others: Any,
 ) -> dict[str, Any]:
     """Take the arguments of transformers' method, and return what it does. Nothing here needs a `warmup`."""
-    traits, batching, config = (
-        ModelTraits(model),
-        continuous_batching_config,
-        generation_config or model.generation_config,
-    )
+    traits = ModelTraits(model)
+    batching = continuous_batching_config
+    config = generation_config or model.generation_config
     if cause := _unsupported_reason(traits, persistent_manager, others):
         raise UnsupportedError(f"Speculative decoding does not serve generate_batch with {cause}.")
     if not inputs:
         return {}
-    copies, seed = config.num_return_sequences or 1, getattr(batching, "seed", None)
-    with_logprobs, limit = getattr(batching, "return_logprobs", False), max_new_tokens or config.max_new_tokens
+    copies = config.num_return_sequences or 1
+    seed = getattr(batching, "seed", None)
+    with_logprobs = getattr(batching, "return_logprobs", False)
+    limit = max_new_tokens or config.max_new_tokens
     settings = _settings(model, config) | {"return_dict_in_generate": with_logprobs, "output_scores": with_logprobs}
     max_length = min(traits.context_length, max(map(len, inputs)) + (limit or sys.maxsize))
     if limit and max_length < max(map(len, inputs)) + limit:
@@ -74,7 +74,8 @@ def generate_batch(
                     length = limit or max(1, make.max_length - len(ids))
                     request = make(ids, None if seed is None else seed + len(order), max_new_tokens=length, **settings)
                 except ConfigError as error:
-                    output.status, output.error = RequestStatus.FAILED, str(error)
+                    output.status = RequestStatus.FAILED
+                    output.error = str(error)
                     continue
                 request.prompt = prompts.setdefault(tuple(ids), request.prompt)
                 request.on_token = _noting(request, output)
@@ -90,7 +91,7 @@ def generate_batch(
         for failure in engine.proposer.failures:
             warnings.warn(failure, stacklevel=1)
         engine.stats.origins += [request.origins for request in results]
-        engine.stats.row_passes += [request.num_passes for request in results]
+        engine.stats.row_passes += [request.usage.num_passes for request in results]
         engine.stats.new_tokens = sum(len(request.output_ids) for request in results)
     return {output.request_id: output for output in order}
 
@@ -113,7 +114,8 @@ def _settings(model: Any, config: Any) -> dict[str, Any]:
 
     That takes nothing from the model's own config, has no default top-k, and drops a repetition penalty.
     """
-    neutral, given = compat.default_settings(), config.to_diff_dict()
+    neutral = compat.default_settings()
+    given = config.to_diff_dict()
     changed = {name for name in given.keys() & neutral.keys() if given[name] != (neutral[name] or False)}
     if others := changed - {*_SAMPLING, *_OTHER_KNOWN, "repetition_penalty"}:
         raise UnsupportedError(f"Speculative decoding does not serve generate_batch with {min(others)}.")
@@ -134,7 +136,8 @@ def _unsupported_reason(traits: ModelTraits, persistent_manager: bool, others: d
 
 def _noting(request: Request, output: Any) -> Any:
     def on_token() -> None:
-        now, token = time.perf_counter(), request.output_ids[-1]
+        now = time.perf_counter()
+        token = request.output_ids[-1]
         output.lifespan = output.lifespan[0] if output.generated_tokens else now, now
         output.generated_tokens.append(token)
         if output.timestamps is not None:

@@ -46,7 +46,10 @@ class Decoding:
     ) -> None:
         """Raises `UnsupportedError`, on every rank, if a drafter cannot serve. `arguments` are those of `generate`."""
         self.stats = Speculation()
-        self._traits, self._config, self._resources, self._warn_once = traits, config, resources, warn_once
+        self._traits = traits
+        self._config = config
+        self._resources = resources
+        self._warn_once = warn_once
         self._streamer = arguments.get("streamer")  # transformers does not hand it on
         self._cache_is_given = compat.given_cache(arguments) is not None
         self._shape = _call_shape(traits, arguments, settings)
@@ -88,7 +91,8 @@ class Decoding:
         if self._traits.is_encoder_decoder and self._shape.has_encoder_input:
             source = inputs_tensor.repeat_interleave(len(input_ids) // len(inputs_tensor), 0)
         call = PreparedCall(input_ids, model_kwargs, generation_config, logits_processor, stopping_criteria, source)
-        builder, self._builder = self._builder or self._new_builder(), None
+        builder = self._builder or self._new_builder()
+        self._builder = None
         with closing(builder):
             model_kwargs, result = self._decode(builder, call)
         if ranks is not None:
@@ -107,7 +111,8 @@ class Decoding:
     @torch.no_grad()
     def _decode(self, builder: EngineBuilder, call: PreparedCall) -> tuple[dict[str, Any], tuple[Any, ...]]:
         """Return the model's inputs with the final cache, and what `OutputProcessor.finish` does, or () on a worker."""
-        params, stats = call.params, self.stats
+        params = call.params
+        stats = self.stats
         verifier = resolve(self._config, params.do_sample, self._resources.plugins)[1]
         returns_cache = self._cache_is_given or bool(call.generation_config.return_dict_in_generate)
         probe = builder.probe(call, reads_cache=self._cache_is_given and self._callbacks_hold_cache(call))
@@ -124,7 +129,8 @@ class Decoding:
             has_observer=has_observer(call.criteria, self._streamer),
         )
         prefilled = CallPrefiller(builder, probe, call, returns_cache, self._uses_prefixes(call, probe)).run(make_plan)
-        plan, target = prefilled.plan, prefilled.target
+        plan = prefilled.plan
+        target = prefilled.target
         with probe.noting_faults(), ExitStack() as stack:
             stack.callback(target.close, 0)  # the cache may be the caller's; the engine closes it if it gets that far
             if self._ranks is not None and not self._ranks.is_driver:
@@ -146,7 +152,7 @@ class Decoding:
             vocab_size = len(prefilled.outputs[0].logits)
             with closing(builder.build(plan, scheduler, vocab_size, params.max_new_tokens, target, layers)) as engine:
                 for row, num_cached in zip(rows, prefilled.num_cached, strict=True):
-                    row.num_cached = num_cached
+                    row.usage.num_cached = num_cached
                     scheduler.admit(row)
                 engine.finish_prefills(prefilled.outputs)
                 prefilled.outputs.clear()  # a long prompt's hidden states are large

@@ -21,8 +21,11 @@ def has_observer(criteria: Any, streamer: Any) -> bool:
 class OutputProcessor:
     def __init__(self, call: PreparedCall, prompt_states: Sequence[Tensor], streamer: Any, on_host: bool) -> None:
         """`on_host` moves the ids to the host, where reading them needs no sync, unless a criterion may mind."""
-        params, criteria = call.params, call.criteria
-        self._device, self._criteria, self._streamer = call.ids.device, criteria, streamer
+        params = call.params
+        criteria = call.criteria
+        self._device = call.ids.device
+        self._criteria = criteria
+        self._streamer = streamer
         self.ids = call.ids  # [batch, prompt + num_emitted]
         if on_host and take_host_ids(criteria):
             self.ids = self.ids.cpu()
@@ -44,7 +47,7 @@ class OutputProcessor:
             self._logits = None if self._logits is None else (*self._logits, torch.stack(logits))
             if self._hidden_states is not None and index:  # the first column has the whole prompt's
                 by_layer = zip(*states, strict=True)
-                self._hidden_states.append(tuple(torch.stack(each, -2).unsqueeze(-2) for each in by_layer) or None)
+                self._hidden_states.append(tuple(torch.stack(states, -2).unsqueeze(-2) for states in by_layer) or None)
         self.ids = torch.cat([self.ids, to_device(column[:, None], self.ids.device)], dim=1)
         self.num_emitted += 1
         stops = self._criteria(self.ids, self._scores).tolist()

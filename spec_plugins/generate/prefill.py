@@ -56,7 +56,8 @@ class CallPrefiller:
         self._uses_prefixes = uses_prefixes
 
     def run(self, make_plan: MakePlan) -> PrefilledCall:
-        call, model = self._call, self._traits.model
+        call = self._call
+        model = self._traits.model
         if not self._probe.is_native:
             return self._rows(make_plan)
         chunks = compat.prefill_inputs(model, call.ids, call.generation_config, call.model_kwargs)
@@ -80,7 +81,8 @@ class CallPrefiller:
 
     def _paged(self, inputs: dict[str, Any], last_chunk_len: int, plan: ExecutionPlan) -> PrefilledCall:
         """Plain decoding returns the hidden states of only its `last_chunk_len` positions."""
-        builder, call = self._builder, self._call
+        builder = self._builder
+        call = self._call
         cache = call.model_kwargs.get(compat.CACHE_KEY)
         cache = caches.default(self._traits.model) if cache is None else cache
         start = call.past_length
@@ -117,14 +119,17 @@ class CallPrefiller:
         return PrefilledCall(plan, target, prompts, outputs, num_cached, model_kwargs, states)
 
     def _rows(self, make_plan: MakePlan) -> PrefilledCall:
-        builder, call, probe = self._builder, self._call, self._probe
+        builder = self._builder
+        call = self._call
+        probe = self._probe
         rows = range(len(call.ids))
         wants_rows = self._uses_prefixes or self._has_twins()
         if wants_rows and not probe.verdict.whole_prompts:
             prefixes = builder.row_prefixes() if self._uses_prefixes else None
             prefill, num_cached = self._row_by_row(prefixes)
         else:
-            prefixes, num_cached = None, [0] * len(rows)
+            prefixes = None
+            num_cached = [0] * len(rows)
             prefill = probe.prefill(call.params.output_hidden_states or bool(builder.layers))
             builder.check_layers(len(prefill.hidden_states[-1]) if prefill.hidden_states else 0)
         plan = make_plan(**prefill.conditions(call.params.max_new_tokens))
@@ -139,7 +144,8 @@ class CallPrefiller:
 
     def _has_twins(self) -> bool:
         """Return whether most rows repeat another, as with `num_return_sequences`, and may share its prefill."""
-        call, traits = self._call, self._traits
+        call = self._call
+        traits = self._traits
         if (
             len(call.ids) == 1
             or traits.is_encoder_decoder
@@ -152,7 +158,8 @@ class CallPrefiller:
         return not reuse.unsupported_reason(traits, call, call.criteria.max_length)
 
     def _row_by_row(self, prefixes: RowPrefixCache | None) -> tuple[Prefill, list[int]]:
-        builder, call = self._builder, self._call
+        builder = self._builder
+        call = self._call
         builder.check_layers(self._traits.config.num_hidden_layers + 1)
         mask = call.model_kwargs.get("attention_mask")
         paddings = [0] * len(call.ids) if mask is None else (mask == 0).sum(1).tolist()
@@ -180,7 +187,8 @@ def _native_prompts(call: PreparedCall, inputs: dict[str, Any], length: int, ski
     num_rows, count = _input_tensor(inputs).shape[:2]
     given = inputs.get("position_ids")
     position_ids = torch.arange(length - count, length, device="cpu") if given is None else given
-    mask, embeddings = call.model_kwargs.get("attention_mask"), inputs.get("inputs_embeds")
+    mask = call.model_kwargs.get("attention_mask")
+    embeddings = inputs.get("inputs_embeds")
     masks = np.ones((num_rows, length), dtype=bool) if mask is None else (mask != 0).cpu().numpy()
     distinct: dict[Hashable, Prompt] = {}
     prompts = []

@@ -16,7 +16,11 @@ def note_paths(stats: Speculation, plan: ExecutionPlan, rows: Sequence[Request])
     parts = [("verify", Feature.DEVICE_VERIFY, "device", "host"), ("shape", Feature.TREES, "tree", "chain")]
     if len(rows) > 1:
         parts.append(("rows", Feature.RAGGED, "apart", "in step"))
-    if rows[0].verifier.needs_whole_draft and rows[0].params.do_sample and not plan.allows(Feature.DEVICE_VERIFY):
+    if (
+        rows[0].sampling.verifier.needs_whole_draft
+        and rows[0].params.do_sample
+        and not plan.allows(Feature.DEVICE_VERIFY)
+    ):
         parts.append(("rule", Feature.BLOCK_VERIFY, "block", "position"))
     for part, feature, on, off in parts:
         note_path(stats, part, on if plan.allows(feature) else off, plan.reasons.get(feature))
@@ -26,10 +30,10 @@ def note_paths(stats: Speculation, plan: ExecutionPlan, rows: Sequence[Request])
 
 def note_counts(stats: Speculation, call: PreparedCall, rows: Sequence[Request], num_columns: int) -> None:
     """Classifier-free guidance makes a pass of its own for each token."""
-    guides = sum(isinstance(each, UnbatchedClassifierFreeGuidanceLogitsProcessor) for each in call.processors)
+    guides = sum(isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor) for processor in call.processors)
     stats.new_tokens += sum(len(row.origins) for row in rows)
     stats.target_passes += num_columns * guides
-    stats.row_passes += [row.num_passes + len(row.origins) * guides for row in rows]
+    stats.row_passes += [row.usage.num_passes + len(row.origins) * guides for row in rows]
 
 
 def note_unused(

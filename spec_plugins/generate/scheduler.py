@@ -24,7 +24,10 @@ class ColumnScheduler(Scheduler):
         self, rows: Sequence[Request], processors: Any, output: OutputProcessor, lockstep: bool, returns_cache: bool
     ) -> None:
         super().__init__()
-        self._rows, self._processors, self._output, self._lockstep = rows, processors, output, lockstep
+        self._rows = rows
+        self._processors = processors
+        self._output = output
+        self._lockstep = lockstep
         # Plain decoding feeds a stopped row pad tokens. That matters only where a processor or the cache shows it.
         self._feeds_padding = lockstep or returns_cache
         self._stopped: set[Request] = set()  # by a criterion, in an emitted column
@@ -47,7 +50,7 @@ class ColumnScheduler(Scheduler):
         length = request.params.max_new_tokens
         if request.forced_token is not None and all(row.forced_token is not None for row in self._rows):
             length = max(self._output.num_emitted + 1, *(len(row.origins) for row in self._rows))
-        if request.noise:
+        if request.sampling.noise:
             length = min(length, max(self._output.num_emitted + MAX_NOISE_LEAD, len(request.output_ids) + 1))
         return length - len(request.output_ids) - 1
 
@@ -68,10 +71,11 @@ class ColumnScheduler(Scheduler):
 
     def end_round(self) -> None:
         """Emit each column that every row has reached."""
-        output, rows = self._output, self._rows
+        output = self._output
+        rows = self._rows
         while len(self._stopped) < len(rows) and all(map(self._has_next_column, rows)):
-            if rows[0].noise:
-                rows[0].noise.forget(output.num_emitted)
+            if rows[0].sampling.noise:
+                rows[0].sampling.noise.forget(output.num_emitted)
             for row, stops in zip(rows, output.emit_column(rows), strict=True):
                 if stops and row not in self._stopped:
                     self._stopped.add(row)

@@ -46,10 +46,13 @@ def map_cross_attention(cache: Any, function: Callable[[Tensor], Tensor]) -> Any
     """Return a shallow copy of `cache` with `function` applied to the encoder's keys and values."""
     if not isinstance(cache, EncoderDecoderCache):
         return cache
-    pair, cross = copy.copy(cache), copy.copy(cache.cross_attention_cache)
-    pair.cross_attention_cache, cross.layers = cross, list(map(copy.copy, cross.layers))
+    pair = copy.copy(cache)
+    cross = copy.copy(cache.cross_attention_cache)
+    pair.cross_attention_cache = cross
+    cross.layers = list(map(copy.copy, cross.layers))
     for layer in filter(compat.holds_keys, cross.layers):
-        layer.keys, layer.values = function(layer.keys), function(layer.values)
+        layer.keys = function(layer.keys)
+        layer.values = function(layer.values)
     return pair
 
 
@@ -62,7 +65,8 @@ def shallow_copy(cache: Any) -> Any:
 
 def contents(layer: Any, length: int) -> tuple[Tensor, Tensor, int]:
     """Return the keys and values of a layer that has read `length` tokens, and the first position that it holds."""
-    keys, values = layer.keys[..., :length, :], layer.values[..., :length, :]
+    keys = layer.keys[..., :length, :]
+    values = layer.values[..., :length, :]
     return keys, values, length - keys.shape[-2]
 
 
@@ -119,7 +123,8 @@ def shortest_window(cache: Any) -> int | None:
 
 def unsupported_reason(model: Any, cache: Any, static: bool) -> str | None:
     """Return why `cache` cannot be rolled back. `static` says that `generate` will make a static one like it."""
-    name, cache = type(model).__name__, self_attention(cache)
+    name = type(model).__name__
+    cache = self_attention(cache)
     static = static or type(cache) is StaticCache
     if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
         return f"a cache of type {type(cache).__name__}, or an offloaded one"

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
@@ -117,7 +117,8 @@ def prefill_inputs(model: Any, ids: Tensor, generation_config: Any, model_kwargs
 def for_another_prompt(generation_config: Any) -> Any:
     """Return a copy for `prefill` to read a short prompt with, which holds no token that is cached."""
     config = copy.copy(generation_config)
-    config.prefill_chunk_size, config._mask_length = None, -1
+    config.prefill_chunk_size = None
+    config._mask_length = -1
     return config
 
 
@@ -154,14 +155,15 @@ def is_repeating_kv() -> bool:
         return False
     frame = sys._getframe(2)
     callers = frame, frame.f_back or frame
-    return frame.f_code.co_name == "repeat_kv" and all(each.f_globals is vars(sdpa_attention) for each in callers)
+    return frame.f_code.co_name == "repeat_kv" and all(caller.f_globals is vars(sdpa_attention) for caller in callers)
 
 
-def has_grouped_keys(*query_and_key: Tensor) -> bool:
+def has_grouped_keys(args: Sequence[Tensor]) -> bool:
     """Whether an attention's keys have fewer heads than its queries, as they do once that copy has been skipped."""
-    return [tensor.dim() for tensor in query_and_key] == [4, 4] and query_and_key[0].shape[1] > query_and_key[1].shape[
-        1
-    ]
+    if len(args) < 2:  # they came as keywords, and so not from transformers
+        return False
+    queries, keys = args[:2]
+    return queries.dim() == keys.dim() == 4 and queries.shape[1] > keys.shape[1]
 
 
 def first_layer_config(config: Any) -> Any:
@@ -258,7 +260,8 @@ def is_sharded(model: Any) -> bool:
 
 def tensor_parallel_group(model: Any) -> Any:
     """The process group of a model that is sharded by transformers' tensor-parallel plan and in no other way."""
-    mesh, size = getattr(model, "_device_mesh", None), getattr(model, "_tp_size", None) or 1
+    mesh = getattr(model, "_device_mesh", None)
+    size = getattr(model, "_tp_size", None) or 1
     if mesh is None or size == 1 or mesh.size() != size:
         return None
     return mesh.get_group() if mesh.ndim == 1 else mesh.get_group("tp")

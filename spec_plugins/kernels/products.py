@@ -38,7 +38,8 @@ class Weight:
         require(fits(N, K), _SHAPES)
         require((scales is None) == (scales_layout is None), "scales with integer codes, and none with floats")
         require(not input_scales or (scales and K >= MIN_INTEGER_WIDTH), "a wide quantized weight for integer inputs")
-        self._format, self._codes = fmt, codes.expect(*codes_layout)
+        self._format = fmt
+        self._codes = codes.expect(*codes_layout)
         self._scales = scales.expect(*scales_layout) if scales and scales_layout else None
         self._input_scales = input_scales and input_scales.expect(torch.float32, K)
         in_pairs = fmt == "bfloat16" and (machine := native.cpu()) and machine.multiplies_bfloat16
@@ -48,7 +49,7 @@ class Weight:
     @classmethod
     def of(cls, fmt: Format, *tensors: Tensor | None) -> "Weight":
         """Return the weight with these codes, scales and input scales."""
-        return cls(fmt, Operand(tensors[0]), *(None if each is None else Operand(each) for each in tensors[1:]))
+        return cls(fmt, Operand(tensors[0]), *(None if tensor is None else Operand(tensor) for tensor in tensors[1:]))
 
     @property
     def packing(self) -> object:
@@ -96,11 +97,14 @@ class Weight:
         This runs within eager passes. So it builds no `Program`, and offsets addresses itself, in tensors that it has
         allocated or measured.
         """
-        width, depth = y.shape[-1], self.K
+        width = y.shape[-1]
+        depth = self.K
         height = min(x.numel() // depth, max(1, _MAX_PACKED_BYTES // (4 * depth)))
         buffer = x.new_empty((height, depth))
-        inputs, outputs, packed = (Operand(each).address for each in (x, y, buffer))
-        pack, product, threads = self._operators["pack"], self._operators["product"], torch.get_num_threads()
+        inputs, outputs, packed = (Operand(tensor).address for tensor in (x, y, buffer))
+        pack = self._operators["pack"]
+        product = self._operators["product"]
+        threads = torch.get_num_threads()
         scales = self._scales.address if self._scales else 0
         input_scales = self._input_scales.address if self._input_scales else 0
         words = array("q")
@@ -137,7 +141,8 @@ class TransposedWeight:
         """Return `x @ weight + bias` in the dtype of `x`, or raise a `LayoutError`."""
         source, y = _operands(x, self.K, self.N)
         if num_rows := source.numel() // self.K:
-            inputs, outputs = Operand(source).view(num_rows, self.K), Operand(y).view(num_rows, self.N)
+            inputs = Operand(source).view(num_rows, self.K)
+            outputs = Operand(y).view(num_rows, self.N)
             Program(self.calls(inputs, None, outputs, Count(num_rows))).run()
         return _finished(y, bias, x.dtype)
 

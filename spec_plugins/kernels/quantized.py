@@ -74,7 +74,8 @@ class DequantizingLinear(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (weight := state_dict.pop(prefix + "weight", None)) is not None:
             rounded = self._rounded((weight.T if self.saved_transposed else weight).to(self.codes.device))
-            state_dict[prefix + "codes"], state_dict[prefix + "scales"] = rounded.codes, rounded.scales
+            state_dict[prefix + "codes"] = rounded.codes
+            state_dict[prefix + "scales"] = rounded.scales
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ class _NativeRouter(FunctionMode):
                 return args[0][:, :, 0]
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and compat.has_grouped_keys(*args[:2]):
+        if func is F.scaled_dot_product_attention and compat.has_grouped_keys(args):
             kwargs = kwargs | {"enable_gqa": True}
         if _is_plain_inference(*args, *kwargs.values()):
             try:

@@ -232,7 +232,8 @@ class BlockManager:
         for table in tables:
             for block in filter(None, table):
                 self.pool.acquire(block)
-        old, sequence.tables = sequence.tables, tables
+        old = sequence.tables
+        sequence.tables = tables
         for index in reversed(range(max(map(len, old), default=0))):
             for table in old:
                 if index < len(table) and (held := table[index]):

@@ -91,7 +91,8 @@ class BlockPool:
                 return
             if equal := self.children(prefix_key).get(tokens):
                 self._unpublish(equal)
-            block.prefix_key, block.tokens = prefix_key, tokens
+            block.prefix_key = prefix_key
+            block.tokens = tokens
             self._published.setdefault(prefix_key, {})[tokens] = block
 
     def children(self, prefix_key: Hashable) -> Mapping[Tokens, Block]:

@@ -94,5 +94,6 @@ class HybridCache(RaggedKVCache):
 
         if any(steps):
             states = {index: {name: by_row(index, name) for name in names} for index, names in self.states.items()}
-            self.states, self._state_lengths = states, dict(self.lengths)
+            self.states = states
+            self._state_lengths = dict(self.lengths)
         self._recorded_width = 0

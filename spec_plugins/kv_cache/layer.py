@@ -25,7 +25,8 @@ class GrowingLayer(DynamicLayer):
 
     def __init__(self, window: int | None = None, start: int = 0) -> None:
         super().__init__()
-        self.window, self.is_sliding = window, window is not None
+        self.window = window
+        self.is_sliding = window is not None
         self.kv_buffers: tuple[Tensor, ...] = ()  # keys and values, [batch, heads, capacity, head_size]
         self.with_spare_rows: tuple[Tensor, ...] = ()  # of which they are the first rows, once requests have joined
         self.start = start  # the position at index 0 of the buffers; a window has dropped those before it
@@ -44,18 +45,22 @@ class GrowingLayer(DynamicLayer):
         layer = cls(window, start)
         layer.update(keys, values)
         if type(original) is DynamicLayer:  # so the prompt is held once, and no interrupt can find the original empty
-            original.keys, original.values = layer.keys, layer.values
+            original.keys = layer.keys
+            original.values = layer.values
         return layer
 
     def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
         """Start with no position, and with no upload."""
-        self.keys, self.values = (each.new_empty((*each.shape[:-2], 0, each.shape[-1])) for each in (keys, values))
-        self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
+        self.keys, self.values = (new.new_empty((*new.shape[:-2], 0, new.shape[-1])) for new in (keys, values))
+        self.dtype = keys.dtype
+        self.device = keys.device
+        self.is_initialized = True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-        first, stop = self._first_visible(), self.end + keys.shape[-2]
+        first = self._first_visible()
+        stop = self.end + keys.shape[-2]
         self.reserve((keys, values), stop)
         for buffer, block in zip(self.kv_buffers, (keys, values), strict=True):
             buffer[..., self.end - self.start : stop - self.start, :] = block
@@ -81,9 +86,11 @@ class GrowingLayer(DynamicLayer):
             start = max(start, self.committed_len - self.window - BLOCK_SIZE)
         size = _capacity(stop - start)
         allocate = Tensor.new_zeros if len(like[0]) > 1 else Tensor.new_empty  # a mask does not hide a NaN in a gap
-        buffers = tuple(allocate(each, (*each.shape[:-2], size, each.shape[-1])) for each in like)
+        buffers = tuple(allocate(tensor, (*tensor.shape[:-2], size, tensor.shape[-1])) for tensor in like)
         self.copy_into(buffers, start, self.end)
-        self.kv_buffers, self.with_spare_rows, self.start = buffers, (), start
+        self.kv_buffers = buffers
+        self.with_spare_rows = ()
+        self.start = start
 
     def span(self, first: int, stop: int) -> list[Tensor]:
         return [buffer[..., first - self.start : stop - self.start, :] for buffer in self.kv_buffers]
@@ -96,14 +103,16 @@ class GrowingLayer(DynamicLayer):
 
     def move(self, moves: Tensor) -> None:
         """`moves` [3, count] holds rows, positions in them, and the positions to copy those to."""
-        rows, (sources, targets) = moves[0], moves[1:] - self.start
+        rows = moves[0]
+        (sources, targets) = moves[1:] - self.start
         for buffer in self.kv_buffers:
             by_position = buffer.transpose(1, -2)
             by_position[rows, targets] = by_position[rows, sources]
 
     def use_first_rows(self, buffers: tuple[Tensor, ...], count: int) -> None:
         """Hold the entries in the first `count` rows of `buffers`. The others are spare."""
-        self.kv_buffers, self.with_spare_rows = tuple(buffer[:count] for buffer in buffers), buffers
+        self.kv_buffers = tuple(buffer[:count] for buffer in buffers)
+        self.with_spare_rows = buffers
 
     def select_rows(self, rows: Sequence[int], stop: int) -> None:
         """Move `rows`, which are in ascending order, to the front of the buffers, and drop the others."""
@@ -118,7 +127,8 @@ class GrowingLayer(DynamicLayer):
         if not self.kv_buffers:
             return
         keys = self.kv_buffers[0]
-        rows, capacity = len(keys), _capacity(max(0, stop - self.start))
+        rows = len(keys)
+        capacity = _capacity(max(0, stop - self.start))
         if keys.untyped_storage().nbytes() > 2 * padded_rows(rows) * capacity * keys[0, ..., 0, :].nbytes:
             buffers = tuple(_zeros(buffer, rows, capacity) for buffer in self.kv_buffers)
             self.copy_into(buffers, self.start, max(stop, self.start))
@@ -127,20 +137,24 @@ class GrowingLayer(DynamicLayer):
 
     def add_rows(self, stop: int, other: "GrowingLayer", other_stop: int) -> None:
         """Append the rows of `other`. Spare rows are kept, so that most joins copy no other row."""
-        start, count, whole = min(self.start, other.start), len(self.kv_buffers[0]), self.with_spare_rows
-        rows, stop_of_both = count + len(other.kv_buffers[0]), max(stop, other_stop)
+        start = min(self.start, other.start)
+        count = len(self.kv_buffers[0])
+        whole = self.with_spare_rows
+        rows = count + len(other.kv_buffers[0])
+        stop_of_both = max(stop, other_stop)
         is_current = whole and whole[0].data_ptr() == self.kv_buffers[0].data_ptr() and start == self.start
         length = stop_of_both - start  # and buffers that a long row has left behind are given up
         if not (is_current and rows <= len(whole[0]) and length <= whole[0].shape[-2] <= 2 * _capacity(length)):
             shape = padded_rows(rows), _capacity(length)
-            whole = tuple(_zeros(each, *shape) for each in self.kv_buffers)  # a mask does not hide a NaN in a gap
+            whole = tuple(_zeros(buffer, *shape) for buffer in self.kv_buffers)  # a mask does not hide a NaN in a gap
             self.copy_into([buffer[:count] for buffer in whole], start, stop)
         else:
             for buffer in whole:
                 buffer[count:rows] = 0  # of the request that has left
         other.copy_into([buffer[count:rows] for buffer in whole], start, other_stop)
         self.use_first_rows(whole, rows)
-        self.start, self.committed_len = start, 0
+        self.start = start
+        self.committed_len = 0
 
     def _first_visible(self) -> int:
         return 0 if self.window is None else max(0, self.end - self.window + 1)

@@ -30,7 +30,9 @@ class RaggedKVCache:
     is_ragged = True
 
     def __init__(self, hf_cache: Any, lengths: dict[int, int], original: Any = None) -> None:
-        self.hf_cache, self.lengths, self._original = hf_cache, lengths, original
+        self.hf_cache = hf_cache
+        self.lengths = lengths
+        self._original = original
         self._dropped: dict[int, int] = {}  # as `num_dropped` was when the buffers last came to start earlier
         self._slab: KVSlab | None = None  # the last one that it was moved to
 
@@ -68,7 +70,8 @@ class RaggedKVCache:
     def append(self, counts: Sequence[int], num_undoable: int, shifts: Tensor | None) -> Iterator[None]:
         end = self.max_length
         for layer in self._layers():
-            layer.end, layer.shifts = end, shifts
+            layer.end = end
+            layer.shifts = shifts
         yield
         if {layer.end for layer in self._layers() if layer.kv_buffers} != {end + max(counts)}:
             raise UnsupportedError("The model did not cache one position for each token, so it cannot be rolled back.")
@@ -140,20 +143,23 @@ class RaggedKVCache:
                     caches.extend(self._original, index, first, *layer.span(first, length))
                 # Free one layer before the next is copied.
                 layer.kv_buffers = layer.with_spare_rows = ()
-                layer.keys, layer.values = self._original.layers[index].keys, self._original.layers[index].values
+                layer.keys = self._original.layers[index].keys
+                layer.values = self._original.layers[index].values
 
     def empty_original(self) -> None:
         """For a cache that no one will read. It shares the first buffers, and would keep them when outgrown."""
         for layer in self._original.layers:
             if type(layer) is DynamicLayer and compat.holds_keys(layer):
-                layer.keys, layer.values = layer.keys[..., :0, :].clone(), layer.values[..., :0, :].clone()
+                layer.keys = layer.keys[..., :0, :].clone()
+                layer.values = layer.values[..., :0, :].clone()
 
     def reserve(self, count: int, shapes: Sequence[tuple[int, int, torch.dtype]]) -> list[GrowingLayer]:
         """Return a layer for each of `shapes`, with capacity for `count` more positions.
 
         One that is empty is made on the CPU, and takes its heads, head size and dtype from there.
         """
-        layers, end = self.hf_cache.layers, self.max_length
+        layers = self.hf_cache.layers
+        end = self.max_length
         layers += (GrowingLayer() for _ in range(len(shapes) - len(layers)))
         for index, (heads, size, dtype) in enumerate(shapes):
             if not getattr(layers[index], "kv_buffers", ()):
@@ -172,12 +178,14 @@ class RaggedKVCache:
 
     def move_to(self, slab: KVSlab) -> None:
         """Hold the entries in the first rows of `slab` from now on. Its index 0 is position 0."""
-        self._dropped, self._slab = {slot: self.num_dropped(slot) for slot in self.lengths}, slab
+        self._dropped = {slot: self.num_dropped(slot) for slot in self.lengths}
+        self._slab = slab
         for layer, pair in zip(self.hf_cache.layers, slab.layers, strict=True):
             if pair:
-                layer.copy_into([each[: len(self.lengths)] for each in pair], 0, self.max_length)
+                layer.copy_into([buffer[: len(self.lengths)] for buffer in pair], 0, self.max_length)
                 layer.use_first_rows(pair, len(self.lengths))
-                layer.start, (layer.keys, layer.values) = 0, layer.kv_buffers
+                layer.start = 0
+                (layer.keys, layer.values) = layer.kv_buffers
 
     def lies_in(self, slab: KVSlab) -> bool:
         """Return False once an eager pass or a new row has outgrown `slab`."""
@@ -204,7 +212,7 @@ class RaggedKVCache:
         if slab := self._current_slab():
             return slab.move(indices)
         layers = [layer for layer in self._layers() if layer.kv_buffers]
-        by_device = {device: to_device(indices, device) for device in {each.kv_buffers[0].device for each in layers}}
+        by_device = {device: to_device(indices, device) for device in {layer.kv_buffers[0].device for layer in layers}}
         for layer in layers:
             layer.move(by_device[layer.kv_buffers[0].device])
 

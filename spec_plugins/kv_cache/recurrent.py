@@ -20,7 +20,9 @@ class RecurrentStateCache:
 
     def __init__(self, hf_cache: Any, lengths: dict[int, int], survives_errors: bool = False) -> None:
         """A cache that `survives_errors` copies its states before each pass, and restores them if the pass raises."""
-        self.hf_cache, self.lengths, self._survives_errors = hf_cache, lengths, survives_errors
+        self.hf_cache = hf_cache
+        self.lengths = lengths
+        self._survives_errors = survives_errors
         self._min_length = self.max_length
         self._saved_length: int | None = None  # before the last pass
         self._saved_layers: list[Any] = []
@@ -33,12 +35,14 @@ class RecurrentStateCache:
 
     @contextmanager
     def append(self, counts: Sequence[int], num_undoable: int, shifts: Tensor | None) -> Iterator[None]:
-        count, layers = counts[0], self.hf_cache.layers
+        count = counts[0]
+        layers = self.hf_cache.layers
         # Recorded tokens go through the very step that plain decoding uses. The others go through a parallel scan,
         # which in Mamba ignores the state that it starts from.
         num_recorded = count if self.max_length else 0
         if self._survives_errors:
-            self._saved_length, self._saved_layers = self.max_length, [_copied(layer) for layer in layers]
+            self._saved_length = self.max_length
+            self._saved_layers = [_copied(layer) for layer in layers]
         for layer in layers:
             compat.record_states(layer, num_recorded)
         try:
@@ -56,12 +60,14 @@ class RecurrentStateCache:
         return min(lengths.values()) >= self._min_length
 
     def truncate(self, lengths: Mapping[int, int], committed_len: int = 0) -> None:
-        length, current = max(lengths.values()), self.max_length
+        length = max(lengths.values())
+        current = self.max_length
         if length == self._saved_length:  # Mamba overwrites the first state that it records
             self._restore()
             current = length
         self.hf_cache.crop(length - current)
-        self._saved_length, self._saved_layers = None, []
+        self._saved_length = None
+        self._saved_layers = []
         self.lengths = dict.fromkeys(self.lengths, length)
         self._min_length = length
 

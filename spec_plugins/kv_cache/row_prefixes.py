@@ -94,7 +94,8 @@ class RowPrefixCache:
                 for index in range(math.ceil(first / BLOCK_SIZE), block_range(0, length).stop):
                     if nbytes > self._pool.max_idle_bytes or not self._pool.has_room(0):
                         return  # the pool would evict further blocks at once
-                    key, block_tokens = tokens.prefix_key(owner, group, index), tokens.block(index, length)
+                    key = tokens.prefix_key(owner, group, index)
+                    block_tokens = tokens.block(index, length)
                     if block := self._pool.children(key).get(block_tokens):
                         self._pool.acquire(block)
                     else:

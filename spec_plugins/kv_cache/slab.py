@@ -1,6 +1,6 @@
 """Keys and values of all layers, preallocated at fixed addresses."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -31,16 +31,16 @@ class KVSlab:
     def __init__(self, shape: SlabShape) -> None:
         self.shape = shape
         self._stacks: list[Tensor] = []  # [buffers, rows, heads, capacity, head_size]
-        counts: dict[BufferShape, int] = defaultdict(int)
-        for each in (each for layer in shape.layers for each in layer):
-            counts[each] += 1
+        counts = Counter(kind for layer in shape.layers for kind in layer)
         with torch.inference_mode(False):  # a later call may run outside it
-            buffers = {each: self._allocate(each, count) for each, count in counts.items()}
-            self.layers = [tuple(next(buffers[each]) for each in layer) for layer in shape.layers]
+            buffers = {kind: self._allocate(kind, count) for kind, count in counts.items()}
+            self.layers = [tuple(next(buffers[kind]) for kind in layer) for layer in shape.layers]
 
     def first_rows(self, count: int) -> list[tuple[Tensor, ...]]:
         """Return each layer's buffers, cut to `count` rows."""
-        return self.layers if count == self.shape.rows else [tuple(each[:count] for each in x) for x in self.layers]
+        if count == self.shape.rows:
+            return self.layers
+        return [tuple(buffer[:count] for buffer in layer) for layer in self.layers]
 
     def clear(self) -> None:
         """Zero all of it: a mask would not hide a leftover NaN."""
@@ -55,7 +55,8 @@ class KVSlab:
         """`moves` [3, count] holds rows, positions in them, and the positions to copy those to."""
         indices = {device: to_device(moves, device) for device in {stack.device for stack in self._stacks}}
         for stack in self._stacks:
-            (rows, sources, targets), by_position = indices[stack.device], stack.permute(1, 3, 0, 2, 4)
+            (rows, sources, targets) = indices[stack.device]
+            by_position = stack.permute(1, 3, 0, 2, 4)
             by_position[rows, targets] = by_position[rows, sources]
 
     def _allocate(self, shape: BufferShape, count: int) -> Iterator[Tensor]:

@@ -32,7 +32,8 @@ AVOIDABLE = _AUTOCAST, _REPLACED, _DROPOUT  # what a trainer leaves behind, and 
 
 def unsupported_reason(traits: ModelTraits) -> str | None:
     """Return what would make the model's own forward differ from its builder's program. The graph checks tensors."""
-    model, modules = traits.model, traits.modules
+    model = traits.model
+    modules = traits.modules
     source = type(model).__module__
     if not traits.is_whole_on_cpu:
         return "the model does not lie whole in this CPU's memory"

@@ -48,7 +48,8 @@ class Decoder:
         self.dtype: torch.dtype = model.dtype
         self._rounds_inputs = rounds_inputs
         self._head = linear(model.lm_head)
-        self.vocab_size, self.width = self._head.weight.N, self._head.weight.K
+        self.vocab_size = self._head.weight.N
+        self.width = self._head.weight.K
         self._graph = Graph(_buffer(MAX_TOKENS, self.width), rounds_inputs)
         self.builder = BUILDERS[traits.name](traits, self._graph)
         # Without `layer_types`, the one key of `mask_windows` is every layer's type.

@@ -207,7 +207,8 @@ class Probe:
         return verdict
 
     def _trial(self, make: Maker, max_length: int, seed: int, shallow: bool) -> tuple[Verdict, bool]:
-        model, self._has_run = stand_in(self._traits, shallow), True
+        model = stand_in(self._traits, shallow)
+        self._has_run = True
         try:
             with self._routed():
                 trial = Trial(model, self._engine, make(model, seed), max_length, seed)

@@ -29,7 +29,8 @@ WIDE = 32  # the longest block of `draft_tokens="auto"`
 STEPS = 3
 
 # The distance between two vectors of logits that rounding may explain: a share of their spread, and one of their norm.
-FLOAT32_TOLERANCE, ROUGH_TOLERANCE = (2e-3, 1e-5), (0.1, 1e-2)
+FLOAT32_TOLERANCE = (2e-3, 1e-5)
+ROUGH_TOLERANCE = (0.1, 1e-2)
 _EARLY_TOLERANCE = 0.0, 0.025
 
 
@@ -42,9 +43,13 @@ class Trial:
 
     def __init__(self, model: Any, engine: EngineConfig, sample: samples.Sample, max_length: int, seed: int) -> None:
         """No pass goes past `max_length` positions."""
-        self._traits, self._engine, self._sample, self._rows = ModelTraits(model), engine, sample, len(sample.ids)
-        self._text, self._junk = (samples.tokens(model, self._rows, WIDE, seed + each) for each in (1, 2))
-        self._ranks, self._thorough = Ranks.of(model), not sample.is_long
+        self._traits = ModelTraits(model)
+        self._engine = engine
+        self._sample = sample
+        self._rows = len(sample.ids)
+        self._text, self._junk = (samples.tokens(model, self._rows, WIDE, seed + offset) for offset in (1, 2))
+        self._ranks = Ranks.of(model)
+        self._thorough = not sample.is_long
         plain, prefilled, _ = self._start(Verdict(blocks="it is the reference"))
         affordable = costs.max_query_len(self._rows, self._traits.config.vocab_size)
         self._width = min(WIDE, max(2 * STEPS, affordable), max_length - prefilled.length)
@@ -186,8 +191,9 @@ class Trial:
 
 def agree(logits: Tensor, expected: Tensor, tolerance: tuple[float, float]) -> bool:
     """Both are [..., width]. A model may bar tokens with its lowest value, which is left out."""
-    logits, expected = (each.float().masked_fill(~(each.abs() < 1e4), 0) for each in (logits, expected))
-    spread, (of_spread, of_norm) = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1), tolerance
+    logits, expected = (scores.float().masked_fill(~(scores.abs() < 1e4), 0) for scores in (logits, expected))
+    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+    (of_spread, of_norm) = tolerance
     return bool(((logits - expected).norm(dim=-1) <= of_spread * spread + of_norm * expected.norm(dim=-1)).all())
 
 

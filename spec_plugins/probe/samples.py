@@ -19,7 +19,8 @@ PROMPT_LENGTH = 5
 
 _PADDING = 2  # of each row but the first
 # A trial holds three copies of its cache. Each may take so many bytes, or a 32nd of the weights' if that is more.
-_CACHE_BYTES, _CACHE_SHARE = 48 << 20, 32
+_CACHE_BYTES = 48 << 20
+_CACHE_SHARE = 32
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ def _empty_cache(model: Any) -> Any:
 
 def tokens(model: Any, rows: int, count: int, seed: int) -> list[list[int]]:
     """Return ordinary tokens, with no use of PyTorch's shared generator."""
-    vocab_size, barred = (traits := ModelTraits(model)).config.vocab_size, traits.placeholders
+    vocab_size = (traits := ModelTraits(model)).config.vocab_size
+    barred = traits.placeholders
     choices = [
         token for token in range(vocab_size // 16, min(vocab_size, vocab_size // 16 + 512)) if token not in barred
     ]
@@ -93,10 +95,13 @@ def long(model: Any, seed: int, call: Sample, rows: int, length: int) -> Sample:
     compat.prefill(model, sample.ids, sample.generation_config, dict(inputs))
     layers = list(filter(compat.holds_keys, caches.self_attention(inputs[compat.CACHE_KEY]).layers))
     position_bytes = sum(layer.keys[..., :1, :].nbytes + layer.values[..., :1, :].nbytes for layer in layers)
-    budget = max(_CACHE_BYTES, sum(each.numel() * each.element_size() for each in model.parameters()) // _CACHE_SHARE)
+    budget = max(
+        _CACHE_BYTES, sum(weight.numel() * weight.element_size() for weight in model.parameters()) // _CACHE_SHARE
+    )
     length = min(length, max(2 * PROMPT_LENGTH, budget // position_bytes))
     for layer in layers:
-        indices, stored = torch.arange(length - PROMPT_LENGTH, device=layer.keys.device), layer.keys.shape[-2]
+        indices = torch.arange(length - PROMPT_LENGTH, device=layer.keys.device)
+        stored = layer.keys.shape[-2]
         # Values repeat at another period than keys, so that it matters which indices a query attends to.
         layer.update(layer.keys[..., indices % stored, :], layer.values[..., indices * stored // len(indices), :])
     mask = inputs.get(ModelTraits(model).mask_key)

@@ -44,10 +44,8 @@ def pass_seconds(traits: ModelTraits, engine: EngineConfig, weight_bytes: int) -
     if reason := _untimed_reason(traits) or calibration.too_small(weight_bytes):
         return cost_files.untimed(model, reason)
     # The stand-in would be compiled anew, which takes minutes.
-    is_static, is_graphed = (
-        engine.is_static_on(traits.input_device),
-        engine.graphs and not graphs.unsupported_reason(traits),
-    )
+    is_static = engine.is_static_on(traits.input_device)
+    is_graphed = engine.graphs and not graphs.unsupported_reason(traits)
     engine = replace(engine, static=is_static, auto_static=False, graphs=is_graphed, compile=False)
     layers = {kind: len(group) for kind, group in calibration.linear_layers(traits).items()}
     subject = {
@@ -75,7 +73,8 @@ def _untimed_reason(traits: ModelTraits) -> str | None:
 def _measure(original: ModelTraits, engine: EngineConfig) -> list[float] | None:
     """Run on a stand-in, so that no hook sees the passes and the model keeps no trace of them."""
     traits = ModelTraits(stand_in(original, shallow=False))
-    factory, seconds = RunnerFactory(StaticContext(engine, WorkspacePool(), Speculation()), traits), list[float]()
+    factory = RunnerFactory(StaticContext(engine, WorkspacePool(), Speculation()), traits)
+    seconds = list[float]()
     runners: dict[int, RowRunner] = {}  # by batch size; only the latest is kept
     try:
         for index, count in enumerate(PASS_TOKENS):

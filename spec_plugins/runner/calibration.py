@@ -30,11 +30,14 @@ ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 64)
 MIN_BYTES = 1 << 26  # smaller weights stay in the CPU's caches, and their step's time goes elsewhere
 
 _JUDGED_BYTES = MIN_BYTES  # of a model whose stored costs are judged again when they are read
-_SAMPLES, _MAX_ATTEMPTS = 5, 15
+_SAMPLES = 5
+_MAX_ATTEMPTS = 15
 _NATIVE_SAMPLE_WEIGHTS = 1 << 23
 _LONG_SAMPLE = 0.1  # seconds; one of these is enough
 _MAX_LOST_SECONDS = 2.0  # that other work may take from a measurement before it is given up
-_SLOW_LAYER, _SLOW_BYTES_A_SECOND = 5e-4, 2e9  # no idle machine takes so long for one row, unless more rows take longer
+# No idle machine is so slow for one row, unless more rows take longer.
+_SLOW_LAYER = 5e-4  # seconds
+_SLOW_BYTES_A_SECOND = 2e9
 
 
 def linear_seconds(
@@ -104,11 +107,14 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], is_
 
     A sample in which this thread was off its core is taken again. Returns None if too many were.
     """
-    model, routed, llm_int8 = traits.model, routing.routed(traits, kernels), traits.has_llm_int8
+    model = traits.model
+    routed = routing.routed(traits, kernels)
+    llm_int8 = traits.has_llm_int8
 
     def sample(layers: Iterator[Any], rows: int) -> tuple[float, float]:
         """Return the seconds that the next layer took, and how long the thread was off its core."""
-        layer, count = next(layers), 1
+        layer = next(layers)
+        count = 1
         if is_native:  # starting a program takes as long as a small layer does
             count = min(32, math.ceil(_NATIVE_SAMPLE_WEIGHTS / math.prod(_shape(layer))))
             run = _native_products([layer, *islice(layers, count - 1)], rows)
@@ -117,7 +123,8 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], is_
             x = torch.arange(rows * _shape(layer)[1], device="cpu").sin().view(1, rows, -1).to(dtype)
             run = partial(layer.forward, x)
         with OwnGenerators() if model.training else nullcontext(), routed(), as_steps(rows, llm_int8):  # for dropout
-            start, running = time.perf_counter(), time.thread_time()
+            start = time.perf_counter()
+            running = time.thread_time()
             run()
             seconds = time.perf_counter() - start
         # Windows counts a thread's time in steps of 16 ms, and on macOS a product may run while this thread sleeps.
@@ -133,7 +140,8 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], is_
 
     groups = [working for layers in groups if (working := list(filter(runs, layers)))]
     samples: list[dict[int, list[float]]] = [{rows: [] for rows in ROWS} for _ in groups]
-    turns, lost = list(map(cycle, groups)), 0.0
+    turns = list(map(cycle, groups))
+    lost = 0.0
     for _, rows, (turn, found) in product(range(_MAX_ATTEMPTS), ROWS, zip(turns, samples, strict=True)):
         if len(found[rows]) < _SAMPLES and sum(found[rows]) < _LONG_SAMPLE:
             seconds, waited = sample(turn, rows)
@@ -141,7 +149,7 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], is_
                 found[rows].append(seconds)
             elif (lost := lost + waited) > _MAX_LOST_SECONDS:
                 return None
-    if not all(each for found in samples for each in found.values()):
+    if not all(durations for found in samples for durations in found.values()):
         return None
     pairs = list(zip(groups, samples, strict=True))
     totals = [sum(len(layers) * statistics.median_low(found[rows]) for layers, found in pairs) for rows in ROWS]
@@ -150,7 +158,8 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], is_
 
 def _native_products(layers: list[Any], rows: int) -> Callable[[], None]:
     """Return the products of `layers`, which have one shape, as the native runner makes them: in one program."""
-    weights, count = [linear(layer).weight for layer in layers], Count(rows)
+    weights = [linear(layer).weight for layer in layers]
+    count = Count(rows)
     x = torch.arange(rows * weights[0].K, dtype=torch.float32, device="cpu").sin().view(rows, -1)
     inputs, packed, y = map(Operand, (x, x.clone(), x.new_zeros((rows, weights[0].N))))
     return Program(call for w in weights for call in (w.pack(inputs, packed, count), w.product(packed, y, count))).run

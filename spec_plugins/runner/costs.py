@@ -21,7 +21,8 @@ _CONTEXT_STEP = 128  # tokens after which the costs are worked out again
 _LOGITS_BYTES = 96 << 20  # that the logits of one pass may take
 
 # LLM.int8's launches, against those of a float step: for one token, and for a block with one more for each token.
-_INT8_STEP, _INT8_BLOCK = 1.3, 2.3
+_INT8_STEP = 1.3
+_INT8_BLOCK = 2.3
 
 PASS_TOKENS = (*buckets.WIDTHS, 2 * buckets.WIDTHS[-1], 4 * buckets.WIDTHS[-1])
 # From a model, its settings and the bytes of its weights to the seconds of a whole pass for each of `PASS_TOKENS`.
@@ -49,7 +50,8 @@ class ModelCost:
     def __init__(
         self, traits: ModelTraits, engine: EngineConfig, is_native: bool, time_passes: TimePasses | None = None
     ) -> None:
-        config, self._on_cpu = traits.config, traits.input_device.type == "cpu"
+        config = traits.config
+        self._on_cpu = traits.input_device.type == "cpu"
         self._device = device = _CPU if self._on_cpu else _WITH_GRAPHS if engine.graphs else _ACCELERATOR
         layers = getattr(config, "num_hidden_layers", 1)
         self._overhead = layers * device.layer_seconds
@@ -73,7 +75,8 @@ class ModelCost:
         elif engine.calibrate and time_passes:
             self._pass_seconds = time_passes(traits, engine, held + experts)
         self.is_timed_whole = self._pass_seconds is not None
-        width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", None) or 1
+        width = getattr(config, "hidden_size", 0)
+        heads = getattr(config, "num_attention_heads", None) or 1
         shared = (getattr(config, "num_key_value_heads", None) or heads) / heads if isinstance(heads, int) else 1
         # Outside a graph, transformers writes a copy of the keys for each query head, and attention reads that.
         copies = 2 * (shared < 1 and not self._on_cpu and (engine.compile or not engine.graphs))
@@ -117,14 +120,19 @@ class RoundCosts:
         self, cost: Callable[[int, int, int], float], batch_size: int, prompt_length: int, is_timed_whole: bool = False
     ) -> None:
         """If it `is_timed_whole`, `cost` comes from the model's own passes, with their overhead."""
-        self._cost, self._prompt_length, self.is_timed_whole = cost, prompt_length, is_timed_whole
-        self._batch_size, self._context = batch_size, prompt_length
+        self._cost = cost
+        self._prompt_length = prompt_length
+        self.is_timed_whole = is_timed_whole
+        self._batch_size = batch_size
+        self._context = prompt_length
         self._seconds: dict[int, float] = {}
 
     def resize(self, batch_size: int, prompt_length: int, new_tokens: int) -> None:
         context = max(prompt_length, self._prompt_length) + new_tokens - new_tokens % _CONTEXT_STEP
         if (batch_size, context) != (self._batch_size, self._context):
-            self._batch_size, self._context, self._seconds = batch_size, context, {}
+            self._batch_size = batch_size
+            self._context = context
+            self._seconds = {}
 
     def __call__(self, query_len: int) -> float:
         return self._seconds_for(query_len) / self._seconds_for(1)
@@ -136,7 +144,8 @@ class RoundCosts:
 
     def slope(self, query_len: int) -> float:
         """Return what one more token costs a pass of about this length."""
-        low, high = max(1, query_len - 1), query_len + 2
+        low = max(1, query_len - 1)
+        high = query_len + 2
         return (self(high) - self(low)) / (high - low)
 
     def _seconds_for(self, query_len: int) -> float:
@@ -152,7 +161,8 @@ def max_query_len(rows: int, vocab_size: int) -> int:
 
 def _weight_bytes(traits: ModelTraits) -> tuple[int, int, int]:
     """Return the bytes in memory, offloaded, and in fused experts. A step reads only one row of the embedding."""
-    embedding, experts = traits.model.get_input_embeddings(), _expert_count(traits.config)
+    embedding = traits.model.get_input_embeddings()
+    experts = _expert_count(traits.config)
     modules = (module for module in traits.decoder_modules if module is not embedding)
     tensors = chain.from_iterable(chain(module._parameters.values(), module._buffers.values()) for module in modules)
     sizes = [0, 0, 0]

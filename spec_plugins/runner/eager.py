@@ -21,7 +21,9 @@ class EagerRunner:
     def __init__(self, traits: ModelTraits, state: DecoderState, kernels: Kernels, is_target: bool = False) -> None:
         self.state = state
         self.cache = state.cache
-        self._traits, self._model, self._kernels = traits, traits.model, kernels
+        self._traits = traits
+        self._model = traits.model
+        self._kernels = kernels
         self._routed = routed(traits, kernels)
         self._stepwise = is_target and traits.has_llm_int8  # a draft's block need not equal its single steps
         self._group_sizes = traits.index_group_sizes if is_target else ()
@@ -29,10 +31,14 @@ class EagerRunner:
         self._keeps_some_logits = compat.keeps_some_logits(traits.model)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
-        cache, device, query_len = self.state.cache, self._traits.input_device, batch.query_len
-        slots, lengths = list(cache.lengths), list(cache.lengths.values())
+        cache = self.state.cache
+        device = self._traits.input_device
+        query_len = batch.query_len
+        slots = list(cache.lengths)
+        lengths = list(cache.lengths.values())
         blocks = [batch.tokens.get(slot, ()) for slot in slots]
-        ids, shifts = pad_tokens(blocks, query_len, 0, device), None
+        ids = pad_tokens(blocks, query_len, 0, device)
+        shifts = None
         if min(lengths) < max(lengths) and max(lengths) + query_len > self._traits.max_length_with_gaps:
             shifts = upload([max(lengths) - length for length in lengths], device)
         inputs = self.state.positions.for_block(lengths, list(map(batch.depths, slots)), shifts, device)
@@ -66,11 +72,14 @@ class EagerRunner:
 
     def _for_trees(self, batch: ForwardBatch, ids: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
         """Replace the 2D mask with a 4D one. The cache writes every row's block after the longest row."""
-        cache, (rows, query_len) = self.state.cache, ids.shape
-        end, mask = cache.max_length, inputs["attention_mask"]
+        cache = self.state.cache
+        (rows, query_len) = ids.shape
+        end = cache.max_length
+        mask = inputs["attention_mask"]
         visible = F.pad(ids.new_ones((rows, end)), (0, query_len)) if mask is None else mask
         ancestors = to_device(batch.ancestor_table(list(cache.lengths), query_len), ids.device)
         first_keys = masks.first_keys(self._traits, cache.hf_cache.layers)
-        starts, windows = ids.new_full((rows, 1), end), self._traits.mask_windows
+        starts = ids.new_full((rows, 1), end)
+        windows = self._traits.mask_windows
         mask = masks.tree_mask(visible != 0, starts, ancestors, windows, self._model.dtype, first_keys)
         return inputs | {"input_ids": ids, "attention_mask": mask, "use_cache": True}

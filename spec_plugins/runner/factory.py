@@ -27,7 +27,9 @@ class RunnerFactory:
     """Serves one call, and notes in its `stats` which path each model takes."""
 
     def __init__(self, context: StaticContext, target: ModelTraits, time_passes: TimePasses | None = None) -> None:
-        self.engine, self._stats, self.static_context = context.engine, context.stats, context
+        self.engine = context.engine
+        self._stats = context.stats
+        self.static_context = context
         self._time_passes = time_passes
         self._traits = {target.model: target}
         self._costs: dict[ModelTraits, ModelCost] = {}

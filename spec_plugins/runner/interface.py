@@ -72,11 +72,12 @@ class ForwardOutput:
         cls, batch: ForwardBatch, slots: Sequence[int], logits: Tensor, states: Sequence[Tensor], skipped: int = 0
     ) -> "ForwardOutput":
         """Flatten `logits` [rows, width, vocab], which omit `skipped` tokens, and the `states` of `batch.layers`."""
-        width, spans = logits.shape[1], {}
+        width = logits.shape[1]
+        spans = {}
         for row, slot in enumerate(slots):
             if slot in batch.tokens and (first := batch.first_output(slot)) < len(batch.tokens[slot]):
                 spans[slot] = slice(row * width + first - skipped, row * width + len(batch.tokens[slot]) - skipped)
-        flat = (each[..., -width:, :].flatten(-3, -2) for each in states)
+        flat = (state[..., -width:, :].flatten(-3, -2) for state in states)
         return cls(logits.flatten(0, 1), spans, dict(zip(batch.layers, flat, strict=True)))
 
     def logits_of(self, slot: int) -> Tensor:

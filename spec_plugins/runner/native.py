@@ -167,7 +167,8 @@ class NativeRowRunner:
         self._inner.close()
 
     def _forward(self, decoder: Decoder, batch: ForwardBatch) -> ForwardOutput:
-        cache, positions = self.cache, self.state.positions
+        cache = self.cache
+        positions = self.state.positions
         assert isinstance(cache, RaggedKVCache)
         flat = FlatBatch()
         for row, (slot, length) in enumerate(cache.lengths.items()):

@@ -29,7 +29,9 @@ class Positions:
         cls, traits: ModelTraits, model_kwargs: Mapping[str, Any], batch_size: int, length: int, explicit: bool
     ) -> "Positions":
         """With `explicit`, missing position ids count from 0. A padded prompt's are still left to the model."""
-        mask, given, offsets = model_kwargs.get(traits.mask_key), model_kwargs.get(traits.position_key), None
+        mask = model_kwargs.get(traits.mask_key)
+        given = model_kwargs.get(traits.position_key)
+        offsets = None
         if given is not None:
             offsets = given[..., -1:].cpu() + 1 - length
         elif explicit and traits.takes_position_ids and (mask is None or mask.all()):
@@ -66,10 +68,11 @@ class Positions:
 
     def concat(self, other: "Positions") -> "Positions":
         """Return the positions of both batches, which have no token types."""
-        device, both = self.traits.input_device, (self, other)
+        device = self.traits.input_device
+        both = (self, other)
         mask = offsets = None
-        if given := [each.mask.shape[1] for each in both if each.mask is not None]:
-            mask = torch.cat([each.padded_mask(max(given), device) for each in both])
+        if given := [part.mask.shape[1] for part in both if part.mask is not None]:
+            mask = torch.cat([part.padded_mask(max(given), device) for part in both])
         if self.offsets is not None:
             offsets = torch.tensor(self.row_offsets + other.row_offsets, device="cpu")[:, None]
         return replace(self, batch_size=self.batch_size + other.batch_size, mask=mask, offsets=offsets)
@@ -103,7 +106,8 @@ class Positions:
         end = max(lengths)
         if min(lengths) == end:
             return None if self.mask is None else self.padded_mask(end + query_len, device)
-        mask, indices = self.padded_mask(end, device), torch.arange(end, device=device)
+        mask = self.padded_mask(end, device)
+        indices = torch.arange(end, device=device)
         if shifts is None:
             mask = mask * (indices < upload(lengths, device)[:, None])
         else:

@@ -67,7 +67,8 @@ class Prefill:
 
 
 def prefill(traits: ModelTraits, kernels: Kernels, inputs: ModelInputs, with_hidden_states: bool = False) -> Prefill:
-    model, ids = traits.model, inputs.ids
+    model = traits.model
+    ids = inputs.ids
     model_kwargs = dict(inputs.model_kwargs)
     if with_hidden_states:
         model_kwargs |= traits.hidden_state_kwargs

@@ -32,10 +32,15 @@ class Metrics:
         ProcessCollector(registry=registry)
 
     def note_end(self, choice: Choice) -> None:
-        request, now = choice.request, time.monotonic()
+        request = choice.request
+        now = time.monotonic()
         self._finished.labels(request.finish_reason).inc()
         if count := len(request.output_ids):
-            for kind, tokens in (("prompt", choice.prompt_length), ("cached", request.num_cached), ("output", count)):
+            for kind, tokens in (
+                ("prompt", choice.prompt_length),
+                ("cached", request.usage.num_cached),
+                ("output", count),
+            ):
                 self._tokens.labels(kind).inc(tokens)
         if choice.first_token_at:
             self._first_token.observe(choice.first_token_at - choice.arrived_at)

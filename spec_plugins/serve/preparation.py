@@ -152,7 +152,7 @@ class Preparer:
     def _settings(self, body: Sampling, with_logits: bool) -> dict[str, Any]:
         def chosen(name: str, default: Any) -> Any:
             return next(
-                each for each in (getattr(body, name), getattr(self._defaults, name), default) if each is not None
+                value for value in (getattr(body, name), getattr(self._defaults, name), default) if value is not None
             )
 
         settings: dict[str, Any] = {**ONE_SEQUENCE, "do_sample": chosen("temperature", 1.0) >= MIN_TEMPERATURE}

@@ -49,12 +49,12 @@ class Reply(ABC):
         requests = [choice.request for choice in self._choices]
         prompt = sum(choice.prompt_length for choice in firsts)
         new = sum(len(request.output_ids) for request in requests)
-        predicted = [request.by_drafter.get("prediction", Tally()) for request in requests]
+        predicted = [request.usage.by_drafter.get("prediction", Tally()) for request in requests]
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.request.num_cached for choice in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(choice.request.usage.num_cached for choice in firsts)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": sum(tally.accepted for tally in predicted),
                 "rejected_prediction_tokens": sum(tally.drafted - tally.accepted for tally in predicted),

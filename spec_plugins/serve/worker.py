@@ -29,7 +29,8 @@ class EngineWorker:
         self._open_engine = open_engine
         self._inbox: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
         self._choices: dict[Request, Choice] = {}  # from their submission to their end
-        self._lock, self._has_stopped = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._has_stopped = False
 
     def check_is_running(self) -> None:
         if self._has_stopped:
@@ -62,7 +63,8 @@ class EngineWorker:
     def _serve(self, on_ready: Callable[[RequestFactory], None] | None) -> bool:
         """Run one engine. Return True if a round has failed, and a new engine is to take the waiting requests."""
         with self._open_engine() as (engine, make_request):
-            self.metrics.stats, reported = engine.stats, set[str]()
+            self.metrics.stats = engine.stats
+            reported = set[str]()
             if on_ready:
                 on_ready(make_request)
             try:
@@ -79,7 +81,7 @@ class EngineWorker:
                 waiting = [self._choices[request] for request in engine.scheduler.waiting]
                 engine.scheduler.waiting.clear()
                 self._inbox.put(partial(self._add, waiting))
-                for request in [each for each in list(self._choices) if each.slot >= 0]:
+                for request in [request for request in list(self._choices) if request.slot >= 0]:
                     self._end(request, error)
                 return True
 

@@ -64,14 +64,14 @@ class DeviceSampler:
         self._step.finish_device_draws()
         self._num_left = self._step.num_device_draws()
         self._step.device_sampler = self
-        self._device = first.request.pipeline.device
+        self._device = first.request.sampling.pipeline.device
         self._groups: list[_Group] = []
         for requests in by_settings(list(by_request)):
             rows = [by_request[request][0] for request in requests]
             members = [by_request[request][1] for request in requests]
             indices = None if rows == list(range(len(samplers))) else upload(rows, self._device)
             pipeline = BatchPipeline(
-                [request.pipeline for request in requests], [sampler.new_tokens for sampler in members]
+                [request.sampling.pipeline for request in requests], [sampler.new_tokens for sampler in members]
             )
             self._groups.append(_Group(members, rows, indices, pipeline, []))
         self._allowed: list[Tensor | None] = []  # the `allowed` mask of each draw
@@ -135,10 +135,10 @@ class DeviceSampler:
         first = group.samplers[0]
         depth = len(group.steps)
         owners = range(len(group.samplers))
-        by_step = [] if first.request.pipeline.ignores_ids else [tokens.unbind() for tokens, _ in group.steps]
+        by_step = [] if first.request.sampling.pipeline.ignores_ids else [tokens.unbind() for tokens, _ in group.steps]
         drafts = [[tokens[owner] for tokens in by_step] for owner in owners]
         probs = group.pipeline.process(owners, drafts, logits, for_draft=True).softmax(-1)
-        if first.request.noise:
+        if first.request.sampling.noise:
             probs = shifted_by_noise(probs, torch.stack([sampler.noise(depth) for sampler in group.samplers]))
         tokens = draw_from(probs, first.request)[:, 0] if first.is_random else probs.argmax(-1)
         group.steps.append((tokens, probs))

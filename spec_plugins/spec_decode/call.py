@@ -44,9 +44,16 @@ class DraftCall(Call):
         self, traits: ModelTraits, shape: CallShape, factory: RunnerFactory, store: Store, pool: BlockPool
     ) -> None:
         self.expected_rows = shape.expected_rows or shape.batch_size
-        self.target, self.device, self.tokenizer = traits.model, traits.input_device, shape.tokenizer
-        self.rows, self.prompt_length, self.max_new_tokens = shape.batch_size, shape.prompt_length, shape.max_new_tokens
-        self._traits, self._shape, self._factory, self._store = traits, shape, factory, store
+        self.target = traits.model
+        self.device = traits.input_device
+        self.tokenizer = shape.tokenizer
+        self.rows = shape.batch_size
+        self.prompt_length = shape.prompt_length
+        self.max_new_tokens = shape.max_new_tokens
+        self._traits = traits
+        self._shape = shape
+        self._factory = factory
+        self._store = store
         self.runners = DraftRunners(factory, pool)  # for the core alone, as `close` is
         self.on_device = factory.engine.stays_on(self.device)
         self._workspaces: WeakSet[DrafterWorkspace] = WeakSet()
@@ -70,7 +77,8 @@ class DraftCall(Call):
             raise UnsupportedError("A draft model has no cache with gradient checkpointing in training mode.")
         if reason := traits.unsupported_cache_reason() or self._unsupported_encoder_reason(traits):
             raise UnsupportedError(f"A draft model cannot be run with {reason}.")
-        has_encoder, media = traits.is_encoder_decoder or self._lends_encoder_to(traits), self._shape.media
+        has_encoder = traits.is_encoder_decoder or self._lends_encoder_to(traits)
+        media = self._shape.media
         return self.runners.with_own_cache(traits, has_encoder, media if media and media.suits(traits) else None)
 
     def fork(self, model: Any) -> DraftRunner:
@@ -107,7 +115,7 @@ class DraftCall(Call):
         if not draft.is_encoder_decoder:
             return None
         input_name = draft.model.main_input_name
-        bins = {getattr(each.config, "num_mel_bins", None) for each in (draft.model, self.target)}
+        bins = {getattr(model.config, "num_mel_bins", None) for model in (draft.model, self.target)}
         if not self._traits.is_encoder_decoder or input_name != self.target.main_input_name or len(bins) > 1:
             return f"{draft.name}, whose encoder cannot read the target's input"
         if not self._shape.has_encoder_input:

@@ -23,8 +23,10 @@ _MAX_SPREAD = 16  # blocks whose lengths differ by more get their logits in a pa
 
 class DraftBatch(Generic[Runner]):
     def __init__(self, traits: ModelTraits, runner: Runner, tokens: dict[int, list[int]]) -> None:
-        self.runner, self.tokens = runner, tokens
-        self._name, self._vocab_size = traits.name, traits.config.vocab_size
+        self.runner = runner
+        self.tokens = tokens
+        self._name = traits.name
+        self._vocab_size = traits.config.vocab_size
 
     def match_prefix(self, row: int, sequence: list[int], num_logits: int) -> int:
         """Return how much of `sequence` the row's cache can supply. The tokens that need logits are read again."""
@@ -40,7 +42,9 @@ class DraftBatch(Generic[Runner]):
         """Truncate each row to its matching prefix. Return False if the cache cannot go back so far."""
         cache = self.runner.cache
         matched = {
-            row: self.match_prefix(row, each, num_logits) for row, each in sequences.items() if row in self.tokens
+            row: self.match_prefix(row, sequence, num_logits)
+            for row, sequence in sequences.items()
+            if row in self.tokens
         }
         lengths = {row: cache.lengths[row] - len(self.tokens[row]) + count for row, count in matched.items()}
         if not cache.can_truncate(lengths):
@@ -59,7 +63,7 @@ class DraftBatch(Generic[Runner]):
         """Read the rest of each sequence, after `truncate_for`. Return each row's logits [num_logits, vocab]."""
         unread = self._unread(sequences)
         # An id that this model cannot embed is read as another. That spoils the draft, and nothing else.
-        blocks = {row: [each if 0 <= each < self._vocab_size else 0 for each in new] for row, new in unread.items()}
+        blocks = {row: [token if 0 <= token < self._vocab_size else 0 for token in new] for row, new in unread.items()}
         counts = list(map(len, blocks.values()))
         if max(counts) - min(counts) > min(_MAX_SPREAD, max_query_len(len(self.tokens), self._vocab_size)):
             self._forward({row: block[:-1] for row, block in blocks.items() if block[1:]}, num_logits=0)
@@ -89,7 +93,7 @@ class DraftBatch(Generic[Runner]):
             self.tokens[row][-len(draws[row]) :] = draws[row]
 
     def _unread(self, sequences: Sequences) -> dict[int, list[int]]:
-        return {row: each[len(self.tokens[row]) :] for row, each in sequences.items() if row in self.tokens}
+        return {row: sequence[len(self.tokens[row]) :] for row, sequence in sequences.items() if row in self.tokens}
 
     def _forward(self, blocks: Mapping[int, Sequence[Token]], num_logits: int) -> ForwardOutput:
         try:

@@ -13,9 +13,8 @@ from spec_plugins.runner.native import PagedRunner
 from spec_plugins.spec_decode.draft_batch import DraftBatch, Sequences
 from spec_plugins.spec_decode.draft_runner import OwnCacheRunner
 
-_ROLLBACK = (
-    2 * MAX_DRAFT_TOKENS
-)  # sliding windows keep so many more positions; a row that goes back further is read anew
+# Sliding windows keep so many more positions. A row that goes back further is read anew.
+_ROLLBACK = 2 * MAX_DRAFT_TOKENS
 
 
 class PagedDraftRunner(OwnCacheRunner[PagedRunner]):
@@ -38,7 +37,8 @@ class PagedDraftRunner(OwnCacheRunner[PagedRunner]):
         self._batch.runner.close()
 
     def _forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
-        batch, cache = self._batch, self._cache
+        batch = self._batch
+        cache = self._cache
         self._check_scopes(sequences)
         prompts: dict[int, HashedTokens] = {}  # of the rows that have much to read, and so use the prefix cache
         for row, tokens in sequences.items():

@@ -46,7 +46,8 @@ class RowDraftRunner(OwnCacheRunner[RowRunner]):
             cache = batch.runner.cache
             for index, row in enumerate(cache.lengths):
                 if self._prefixes and row in rows:
-                    tokens, contents = batch.tokens[row], RowContents(cache.hf_cache.layers, index)
+                    tokens = batch.tokens[row]
+                    contents = RowContents(cache.hf_cache.layers, index)
                     self._prefixes.save(HashedTokens(tokens), self._row_scopes[row], len(tokens), contents, True)
 
     def free(self, rows: Set[int]) -> None:
@@ -87,7 +88,8 @@ class RowDraftRunner(OwnCacheRunner[RowRunner]):
             logits |= batch.forward(sequences, num_logits)
         if self._is_ragged and self._sources is None and not self._keeps_rows:
             for index in reversed(asked[1:]):
-                merged, added = self._batches[asked[0]], self._batches.pop(index)
+                merged = self._batches[asked[0]]
+                added = self._batches.pop(index)
                 merged.runner.state.allocate(added.runner.state)
                 merged.tokens |= added.tokens
                 added.runner.close()
@@ -123,7 +125,8 @@ class RowDraftRunner(OwnCacheRunner[RowRunner]):
     def _encode(self, requests: Mapping[int, Request], rows: Sequence[int]) -> dict[str, Any]:
         if not requests.keys() >= set(rows):
             raise PluginError("A drafter may run an encoder-decoder only on the rows of the call, once it has begun.")
-        model, model_kwargs = self._traits.model, {}
+        model = self._traits.model
+        model_kwargs = {}
         if self._traits.borrows_encoder:
             outputs = torch.cat([output for row in rows if (output := requests[row].encoder_output) is not None])
             return {"encoder_outputs": (outputs.to(self._traits.input_device, model.dtype),)}

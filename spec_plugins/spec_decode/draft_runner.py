@@ -21,7 +21,9 @@ class BaseRunner(Generic[Runner]):
     """Implements `DraftRunner` on the batches that a subclass provides."""
 
     def __init__(self, traits: ModelTraits, context_length: int, batches: list[DraftBatch[Runner]]) -> None:
-        self._traits, self._context_length, self._batches = traits, context_length, batches
+        self._traits = traits
+        self._context_length = context_length
+        self._batches = batches
         self._guessed: tuple[int, list[int], Tensor] | None = None  # the row, tokens and logits of a pass with a guess
 
     def next_logits(self, sequences: Mapping[int, Sequence[int]], guess: Sequence[int] = ()) -> dict[int, Tensor]:
@@ -41,7 +43,8 @@ class BaseRunner(Generic[Runner]):
     def draw_on_device(self, requests: Sequence[DraftRequest]) -> bool:
         if (sampler := DeviceSampler.of(requests)) is None:
             return False
-        rows, num_read = [request.row for request in requests], 0
+        rows = [request.row for request in requests]
+        num_read = 0
         logits = self.next_logits({request.row: request.tokens for request in requests})
         batches = [batch for batch in self._batches if not batch.tokens.keys().isdisjoint(rows)]
         while True:
@@ -66,7 +69,8 @@ class BaseRunner(Generic[Runner]):
         """Return the end of `tokens` that fits the context. It slides by half a context, since a slide is read anew."""
         if not tokens:
             raise PluginError("A runner needs at least one token in each sequence.")
-        excess, stride = len(tokens) - self._context_length, max(1, self._context_length // 2)
+        excess = len(tokens) - self._context_length
+        stride = max(1, self._context_length // 2)
         return list(tokens[-(-excess // stride) * stride :] if excess > 0 else tokens)
 
 
@@ -106,12 +110,14 @@ class ForkedRunner(BaseRunner[ModelRunner]):
     """Runs a copy of the target on the target's cache, which holds all of each request's tokens but the last."""
 
     def __init__(self, traits: ModelTraits, target: Target, requests: Mapping[int, Request]) -> None:
-        tokens = {slot: request.drafter_ids[:-1] for slot, request in requests.items()}
-        self._shared_lens = {slot: len(each) for slot, each in tokens.items()}
+        tokens = {slot: request.drafting.token_ids[:-1] for slot, request in requests.items()}
+        self._shared_lens = {slot: len(ids) for slot, ids in tokens.items()}
         super().__init__(traits, sys.maxsize, [DraftBatch(traits, target.fork(traits), tokens)])
 
     def _forward(self, sequences: Sequences, num_logits: int) -> dict[int, Tensor]:
-        (batch,), shared, size = self._batches, self._shared_lens, (num_logits, self._traits.config.vocab_size)
+        (batch,) = self._batches
+        shared = self._shared_lens
+        size = (num_logits, self._traits.config.vocab_size)
         # A batch drafter may go on asking about a row that has finished. Nothing reads its draft.
         finished = {row: torch.zeros(size, device=self._traits.input_device) for row in sequences if row not in shared}
         if not (padded := {row: tokens for row, tokens in sequences.items() if row in shared}):
@@ -125,4 +131,4 @@ class ForkedRunner(BaseRunner[ModelRunner]):
                 padded.setdefault(row, (tokens + [0] * extra)[: shared[row] + extra])
         if not batch.truncate_for(padded, num_logits):
             raise PluginError("A forked runner on a recurrent model cannot go back.")
-        return finished | {row: each for row, each in batch.forward(padded, num_logits).items() if row in sequences}
+        return finished | {row: logits for row, logits in batch.forward(padded, num_logits).items() if row in sequences}

@@ -30,14 +30,14 @@ class DraftStates:
             self._shared = state if state.supports_batches else None
             self._shared_slots = set()
         self._shared_slots.add(request.slot)
-        self._serving[request] = request.draft_states[self._name] = state
+        self._serving[request] = request.drafting.states[self._name] = state
         return state
 
     def release(self, request: Request) -> None:
         state = self._serving.pop(request, None)
         if state is None:
             return
-        del request.draft_states[self._name]
+        del request.drafting.states[self._name]
         if any(in_use is state for in_use in self._serving.values()):
             state.on_leave(request.slot)
         else:

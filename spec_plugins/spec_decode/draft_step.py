@@ -128,7 +128,7 @@ class DraftStep:
         ahead = [node.token for node in sampler.path[1:]]
         is_tree = self._context.allow_branches and self.drafter.declared.supports_trees
         return DraftRequest(
-            tokens=request.drafter_ids + ahead if ahead else request.drafter_ids,
+            tokens=request.drafting.token_ids + ahead if ahead else request.drafting.token_ids,
             max_tokens=self._context.max_draft_len if is_tree else sampler.max_tokens,
             sampler=sampler,
             row=request.slot,
@@ -146,11 +146,11 @@ class DraftStep:
             return {}
         by_state: dict[int, list[Request]] = {}
         for request in asked:
-            by_state.setdefault(id(request.draft_states[drafter.name]), []).append(request)
+            by_state.setdefault(id(request.drafting.states[drafter.name]), []).append(request)
         proposals: dict[Request, Any] = {}
         try:
             for requests in by_state.values():
-                state = requests[0].draft_states[drafter.name]
+                state = requests[0].drafting.states[drafter.name]
                 drafts = self._propose(state, [asked[request] for request in requests])
                 proposals.update(zip(requests, drafts, strict=True))
         except ForwardError as error:

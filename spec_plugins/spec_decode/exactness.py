@@ -19,7 +19,7 @@ def may_lead(paths: Paths) -> bool:
 
 def draws_at_random(request: Request) -> bool:
     """Return whether a leading drafter samples. With shared noise, a draw is an argmax and has no `draft_probs`."""
-    return request.params.do_sample and request.noise is None
+    return request.params.do_sample and request.sampling.noise is None
 
 
 def schedule(trees: Mapping[Request, Tree], rankings: Sequence[Ranking], policy: DraftPolicy, grouped: bool) -> None:

@@ -15,9 +15,10 @@ from spec_plugins.utils.transfers import upload
 def of_prompt(request: Request, output: PromptOutput, layers: Sequence[int]) -> Features:
     """Return the features of the positions that the prefill read. It skips those that a given cache holds."""
     if not layers:
-        return Features(tokens=list(request.drafter_ids), hidden_states={}, row=request.slot)
+        return Features(tokens=list(request.drafting.token_ids), hidden_states={}, row=request.slot)
     count = output.hidden_states[layers[0]].shape[-2]
-    ids, mask = request.prompt.token_ids, request.prompt.attended
+    ids = request.prompt.token_ids
+    mask = request.prompt.attended
     ids = ids[len(ids) - count :] if len(ids) >= count else [-1] * count
     unpadded = list(range(count)) if mask is None else mask[-count:].nonzero()[0].tolist()
     states = {layer: _rows(output.hidden_states[layer], unpadded) for layer in layers}
@@ -28,7 +29,8 @@ def of_accepted_path(
     request: Request, tree: Tree, count: int, output: ForwardOutput, layers: Sequence[int]
 ) -> Features:
     """Return the features of the first `count` nodes after which a token was emitted."""
-    path, start = tree.path[:count], output.spans[request.slot].start
+    path = tree.path[:count]
+    start = output.spans[request.slot].start
     states = {layer: _rows(output.hidden_states[layer], [start + index for index in path]) for layer in layers}
     return Features(tokens=[tree.nodes[index].token for index in path], hidden_states=states, row=request.slot)
 

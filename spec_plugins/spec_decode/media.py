@@ -42,7 +42,8 @@ class MediaPrompt:
 
         The draft's own `generate` prepares them, since that is where a family encodes images and counts positions.
         """
-        model, device = draft.model, draft.input_device
+        model = draft.model
+        device = draft.input_device
 
         def moved(value: Any) -> Any:
             is_tensor = isinstance(value, Tensor)
@@ -57,6 +58,7 @@ class MediaPrompt:
         config = GenerationConfig(max_new_tokens=1, do_sample=True, num_return_sequences=self.copies, pad_token_id=0)
         config.update(num_beams=1, use_cache=True, cache_implementation="dynamic")
         done = type(model).generate(model, moved(self.ids), config, custom_generate=only_prefill, **inputs)
-        mask, rows = done.positions.padded_mask(done.ids.shape[1], device), range(len(done.ids))
+        mask = done.positions.padded_mask(done.ids.shape[1], device)
+        rows = range(len(done.ids))
         state = DecoderState.from_hf_cache(done.model_kwargs, done.positions, rows, done.length, is_returned=False)
         return state, {row: done.ids[row, mask[row] != 0].tolist() for row in rows}

@@ -46,18 +46,23 @@ class Proposer:
         stats: Speculation,
     ) -> None:
         """The drafters' own code runs inside `isolation`."""
-        self._policy, self._plan, self._vocabulary, self._drafters = policy, plan, vocabulary, policy.drafters
-        self._runners, self._isolation, self._stats = runners, isolation, stats
+        self._policy = policy
+        self._plan = plan
+        self._vocabulary = vocabulary
+        self._drafters = policy.drafters
+        self._runners = runners
+        self._isolation = isolation
+        self._stats = stats
         for drafter in self._drafters:
             stats.by_drafter.setdefault(drafter.name, Tally())
 
     @property
     def failures(self) -> list[str]:
-        return [each.failure_warning for each in self._drafters if each.failure]
+        return [drafter.failure_warning for drafter in self._drafters if drafter.failure]
 
     def add(self, request: Request, output: PromptOutput) -> None:
         """Give a request that was just prefilled its drafter states."""
-        request.drafter_ids = list(request.prompt_ids)
+        request.drafting.token_ids = list(request.prompt_ids)
         self._runners.add(request)
         with self._isolation:
             for drafter in self._drafters:
@@ -65,7 +70,7 @@ class Proposer:
 
     def extend_ids(self, request: Request, start: int) -> None:
         """Pass the output from `start` on to the drafters' copy."""
-        request.drafter_ids += request.output_ids[start : len(request.origins)]
+        request.drafting.token_ids += request.output_ids[start : len(request.origins)]
 
     def remove(self, requests: Sequence[Request], is_intact: bool) -> None:
         """Unless the draft models' caches are known to be intact, none of them goes into the prefix cache."""
@@ -83,12 +88,12 @@ class Proposer:
         drafts = Drafts(dict(trees), {request: len(request.output_ids) for request in trees})
         max_draft_len = self._policy.begin_round(list(trees), batch_size, grouped) if trees else 0
         drafts.drafters_ran = max_draft_len > 0
-        if depths := {each: depth for each in trees if (depth := min(max_depths[each], max_draft_len))}:
+        if depths := {request: depth for request in trees if (depth := min(max_depths[request], max_draft_len))}:
             branches, on_device = map(self._plan.allows, (Feature.TREES, Feature.DEVICE_DRAFT))
             context = DraftContext(self._policy, self._vocabulary, max_draft_len, branches, on_device, grouped)
             with self._isolation:
                 drafts.cost = self._grow(context, trees, depths)
-            rankings = [tree.rank(branches, max_draft_len, depths.get(each, 0)) for each, tree in trees.items()]
+            rankings = [tree.rank(branches, max_draft_len, depths.get(request, 0)) for request, tree in trees.items()]
             exactness.schedule(trees, rankings, self._policy, grouped)
         draft_len = max((len(tree.nodes) - 1 for tree in trees.values()), default=MAX_DRAFT_TOKENS)
         for request, max_depth in max_depths.items():
@@ -99,7 +104,7 @@ class Proposer:
 
     def prefetch(self, drafts: Drafts, output: ForwardOutput, downloads: Downloads) -> None:
         """Have the top logits that the drafters will read come to the host along with the verifier's choices."""
-        count = max((each.declared.num_top_logits for each in self._drafters), default=0)
+        count = max((drafter.declared.num_top_logits for drafter in self._drafters), default=0)
         if count and drafts.drafters_ran:
             drafts.top = list(map(downloads.add, output.logits.topk(min(count, output.logits.shape[-1]))))
 
@@ -120,12 +125,15 @@ class Proposer:
 
     def _grow(self, context: DraftContext, trees: Mapping[Request, Tree], depths: Mapping[Request, int]) -> float:
         """Run the free drafters, then one costly one, which those before it may help. Return the cost."""
-        roots, cost = {request: [trees[request].root] for request in depths}, 0.0
+        roots = {request: [trees[request].root] for request in depths}
+        cost = 0.0
         costly = [drafter for drafter in self._drafters if not drafter.is_free]
         may_help = len(trees) == 1 and not context.on_device  # a batch fills a drafter's steps by itself
         for index, drafter in enumerate(self._drafters):
             earlier = self._drafters[:index] if may_help else ()
-            drafter.helpers = [each for each in earlier if each.declared.looks_ahead and not each.declared.round_cost]
+            drafter.helpers = [
+                other for other in earlier if other.declared.looks_ahead and not other.declared.round_cost
+            ]
             if drafter.is_free:
                 DraftStep(context, drafter, roots, depths, leads=not costly).run()
         for drafter in self._policy.choose_drafters(costly, roots, max(depths.values())) if costly else ():
@@ -148,13 +156,15 @@ class Proposer:
 
     def _notify(self, request: Request, tree: Tree, drafts: Drafts, output: ForwardOutput) -> None:
         """Call the states' hooks. A request's last round gets only `on_accept`."""
-        start, slot = drafts.lengths[request], request.slot
-        states = [(drafter, request.draft_states[drafter.name]) for drafter in self._drafters]
+        start = drafts.lengths[request]
+        slot = request.slot
+        states = [(drafter, request.drafting.states[drafter.name]) for drafter in self._drafters]
         continues = request.finish_reason is None and request.forced_token is None
         if continues and drafts.drafters_ran and (readers := [state for _, state in states if state.reads_logits]):
-            tokens, logits = [node.token for node in tree.nodes], output.logits_of(slot)
+            tokens = [node.token for node in tree.nodes]
+            logits = output.logits_of(slot)
             scored = Scored(
-                before=request.drafter_ids[:-1], tokens=tokens, parents=tree.parents, logits=logits, row=slot
+                before=request.drafting.token_ids[:-1], tokens=tokens, parents=tree.parents, logits=logits, row=slot
             )
             for state in readers:
                 top = [read()[output.spans[slot], : state.num_top_logits] for read in drafts.top]
@@ -165,11 +175,12 @@ class Proposer:
             if count > 0:
                 state.on_accept(features.of_accepted_path(request, tree, count, output, drafter.layers))
             drafted, accepted = (sum(map(drafter.has_proposed, nodes)) for nodes in (tree.nodes, tree.accepted))
-            tally = request.by_drafter.setdefault(drafter.name, Tally())
-            tally.drafted, tally.accepted = tally.drafted + drafted, tally.accepted + accepted
+            tally = request.usage.by_drafter.setdefault(drafter.name, Tally())
+            tally.drafted = tally.drafted + drafted
+            tally.accepted = tally.accepted + accepted
             if continues:
                 counts = {"drafted": drafted, "accepted": accepted}
-                state.observe(Feedback(tokens=request.drafter_ids, **counts, row=slot, scope=request.scope))
+                state.observe(Feedback(tokens=request.drafting.token_ids, **counts, row=slot, scope=request.scope))
 
 
 def _surest_drafter(node: Node) -> str:

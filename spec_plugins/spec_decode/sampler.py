@@ -79,9 +79,9 @@ class DraftSampler:
 
     def draw(self, logits: Tensor) -> int:
         self.step.finish_device_draws()  # or a drafter could choose where they go in the draft after seeing them
-        logits = self.vocabulary.sanitize(logits.reshape(-1), self.request.pipeline.device)
-        probs = self.request.pipeline.process_draft(self.new_tokens, logits).softmax(-1)
-        if self.request.noise:
+        logits = self.vocabulary.sanitize(logits.reshape(-1), self.request.sampling.pipeline.device)
+        probs = self.request.sampling.pipeline.process_draft(self.new_tokens, logits).softmax(-1)
+        if self.request.sampling.noise:
             probs = shifted_by_noise(probs, self.noise())
         top = probs.topk(min(1 + self.step.num_alternatives, len(probs)))
         drawn = draw_from(probs, self.request) if self.is_random else top.indices[:1]
@@ -102,9 +102,9 @@ class DraftSampler:
     def noise(self, ahead: int = 0) -> Tensor:
         """Return the verifier's noise [vocab] for the next draw, or for the draw `ahead` positions after it."""
         request = self.request
-        assert request.noise is not None
+        assert request.sampling.noise is not None
         index = len(request.output_ids) + self.path[-1].depth + ahead
-        return request.noise.expected(index, self.vocabulary.size)[request.row]
+        return request.sampling.noise.expected(index, self.vocabulary.size)[request.row]
 
     def add_draw(self, probs: Tensor, token: int, prob: float, top_tokens: list[int], top_probs: list[float]) -> int:
         """Add a `token` that came from `probs` [vocab], with its runners-up. Return the token that was added."""
@@ -146,5 +146,5 @@ def shifted_by_noise(probs: Tensor, noise: Tensor) -> Tensor:
 
 def draw_from(probs: Tensor, request: Request) -> Tensor:
     """Draw a token [..., 1] from each row of `probs`. A row that allows nothing is NaN; its draw goes unused."""
-    with CAPTURING, request.generator:
+    with CAPTURING, request.sampling.generator:
         return torch.multinomial(probs.nan_to_num(nan=1), 1)

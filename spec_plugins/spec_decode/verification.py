@@ -34,7 +34,7 @@ def strategy_for(
     sequential = Sequential(trees, output, process)
     if plan.allows(Feature.DEVICE_VERIFY):
         batched = Batched(trees, output, sequential, downloads)
-        for group in by_settings([request for request in trees if request.pipeline.is_stateless]):
+        for group in by_settings([request for request in trees if request.sampling.pipeline.is_stateless]):
             has_all_rows = len(group) == len(trees) and not plan.allows(Feature.LEAVE)
             batched.queue(group, with_branches=True, num_slots=rows if has_all_rows else 0)
         return batched
@@ -75,7 +75,7 @@ class Sequential:
         nodes = [_current(self._trees[request]) for request in group]
         positions = [_position(self._output, request, node) for request, node in zip(group, nodes, strict=True)]
         rows = [self._output.logits[position] for position in positions]
-        logits = torch.stack(rows).to(group[0].pipeline.device, torch.float32)
+        logits = torch.stack(rows).to(group[0].sampling.pipeline.device, torch.float32)
         scores = self._process(group, logits)
         with CAPTURING:
             return list(zip(map(_choose, group, nodes, scores), scores, logits, strict=True))
@@ -117,7 +117,9 @@ class Batched:
             idle = (group[0], [Tree(0).root])
             chains = [by_slot.get(slot, idle) for slot in range(num_slots)]
         try:
-            pipeline = BatchPipeline([request.pipeline for request in group], [request.output_ids for request in group])
+            pipeline = BatchPipeline(
+                [request.sampling.pipeline for request in group], [request.output_ids for request in group]
+            )
             for part in filter(None, (chains, branches)):
                 self._rule_on(part, pipeline, {request: index for index, request in enumerate(group)})
         except Exception as error:
@@ -136,7 +138,7 @@ class Batched:
     def _rule_on(self, chains: Sequence[Chain], pipeline: BatchPipeline, owners: Mapping[Request, int]) -> None:
         first = chains[0][0]
         width = max(len(chain) for _, chain in chains)
-        device = first.pipeline.device
+        device = first.sampling.pipeline.device
         sampling = first.params.do_sample
         shape = (len(chains), width, -1)
         nodes = [(request, chain[min(index, len(chain) - 1)]) for request, chain in chains for index in range(width)]
@@ -147,7 +149,7 @@ class Batched:
                 [owners[request] for request, _ in nodes], [node.draft for _, node in nodes], logits
             )
         except Exception:
-            if first.verifier.needs_whole_draft:  # its rule must not depend on the draft
+            if first.sampling.verifier.needs_whole_draft:  # its rule must not depend on the draft
                 raise
             return  # a draft token may be the cause. If the output gets that far, `fallback` raises the error.
         # Past a rejected token, the processors may allow nothing. Sampling from that would stop the device.
@@ -157,10 +159,12 @@ class Batched:
             sampling=sampling,
             draft_tokens=pad_tokens([[node.token for node in chain[1:]] for _, chain in chains], width, -1, device),
             drawn_from=[[node.draft_probs for node in chain[1:]] for _, chain in chains],
-            noise=torch.stack([_noise(*pair, scores.shape[-1]) for pair in nodes]).view(shape) if first.noise else None,
+            noise=torch.stack([_noise(*pair, scores.shape[-1]) for pair in nodes]).view(shape)
+            if first.sampling.noise
+            else None,
         )
-        with CAPTURING, first.generator if first.draws_from_own_generator else nullcontext():
-            chosen = first.verifier.choose_block(block).flatten()
+        with CAPTURING, first.sampling.generator if first.draws_from_own_generator else nullcontext():
+            chosen = first.sampling.verifier.choose_block(block).flatten()
         if broken is not None:
             chosen = chosen.masked_fill(broken[:, 0], -1)
         ruling = _Ruling(self._downloads.add(chosen), scores, logits)
@@ -177,21 +181,27 @@ def _choose(request: Request, node: Node, scores: Tensor) -> int:
         sampling=request.params.do_sample,
         draft_token=tested.token if tested else None,
         drawn_from=tested.draft_probs if tested else None,
-        noise=request.noise.drawn(len(request.output_ids), len(scores))[request.row] if request.noise else None,
+        noise=request.sampling.noise.drawn(len(request.output_ids), len(scores))[request.row]
+        if request.sampling.noise
+        else None,
     )
-    with request.generator:
-        return int(request.verifier.choose(position))
+    with request.sampling.generator:
+        return int(request.sampling.verifier.choose(position))
 
 
 def _noise(request: Request, node: Node, vocab_size: int) -> Tensor:
     """Return the noise of the token after `node`, before any of the round's tokens is emitted."""
-    assert request.noise is not None
-    return request.noise.drawn(len(request.output_ids) + node.depth, vocab_size)[request.row]
+    assert request.sampling.noise is not None
+    return request.sampling.noise.drawn(len(request.output_ids) + node.depth, vocab_size)[request.row]
 
 
 def _is_whole(request: Request) -> bool:
     """Return whether the request's verifier wants the whole draft, and its processors allow that."""
-    return request.verifier.needs_whole_draft and request.params.do_sample and request.pipeline.is_stateless
+    return (
+        request.sampling.verifier.needs_whole_draft
+        and request.params.do_sample
+        and request.sampling.pipeline.is_stateless
+    )
 
 
 def _current(tree: Tree) -> Node:

@@ -29,7 +29,8 @@ class Prompt:
 
     @property
     def unpadded_ids(self) -> list[int]:
-        ids, mask = self.token_ids, self.attended
+        ids = self.token_ids
+        mask = self.attended
         if mask is None or len(mask) < len(ids):
             return list(ids)
         return list(compress(ids, mask[len(mask) - len(ids) :]))

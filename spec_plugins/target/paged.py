@@ -123,7 +123,8 @@ class PagedTarget:
         return EagerRunner(traits, self._as_rows(), self._factory.engine.kernels)
 
     def close(self, num_committed: int) -> None:
-        caller_cache, self.caller_cache = self.caller_cache, None
+        caller_cache = self.caller_cache
+        self.caller_cache = None
         try:
             if caller_cache is not None:
                 caller_cache.write_back(self.runner, num_committed)
@@ -162,7 +163,8 @@ class PagedTarget:
         self._cache.slide(slot, length)
         if length < row.prompt.length:
             return {}
-        parts, row.hidden_states = row.hidden_states, []
+        parts = row.hidden_states
+        row.hidden_states = []
         states = {layer: torch.cat([part[layer] for part in parts]) for layer in parts[-1]}
         for twin in chunk.twins:
             self._cache.share(slot, twin)

@@ -30,9 +30,14 @@ class RowBatch:
         factory: RunnerFactory,
         returns_cache: bool,
     ) -> None:
-        self._traits, self._ids, self._model_kwargs = prefill.positions.traits, prefill.ids, prefill.model_kwargs
-        self._positions, self._boundaries = prefill.positions, prefill.boundaries
-        self._plan, self._factory, self.returns_cache = plan, factory, returns_cache
+        self._traits = prefill.positions.traits
+        self._ids = prefill.ids
+        self._model_kwargs = prefill.model_kwargs
+        self._positions = prefill.positions
+        self._boundaries = prefill.boundaries
+        self._plan = plan
+        self._factory = factory
+        self.returns_cache = returns_cache
         self._prompt_lens = dict.fromkeys(slots, prefill.length)
         self.new_tokens: dict[int, list[Token]] = {slot: [] for slot in slots}  # a plain step needs them all
         self._trees: ForwardBatch | None = None  # the last pass, until its paths are committed
@@ -125,7 +130,8 @@ class RowBatch:
 
     def _release_cache(self, write_back: int | None) -> None:
         assert self._runner is not None
-        runner, self._runner = self._runner, None
+        runner = self._runner
+        self._runner = None
         try:
             if write_back is not None:
                 runner.state.cache.write_back(write_back)
@@ -134,7 +140,8 @@ class RowBatch:
 
     def _plain_step(self, batch: ForwardBatch) -> ForwardOutput:
         """Make one step exactly as plain decoding does, in which a model may start a new cache."""
-        model, new_tokens = self._traits.model, list(self.new_tokens.values())
+        model = self._traits.model
+        new_tokens = list(self.new_tokens.values())
         ids = torch.cat([self._ids, self._ids.new_tensor(new_tokens)], dim=1)
         model_kwargs = compat.continued(model, self._model_kwargs, len(new_tokens[0]))
         model_kwargs |= self._traits.hidden_state_kwargs if batch.layers else {}

@@ -142,7 +142,8 @@ class RowTarget:
         batch.truncate(
             {slot: length - self._rows[slot].prompt.length for slot, length in lengths.items()}, num_committed
         )
-        output, self._output = self._output, None
+        output = self._output
+        self._output = None
         if self._saves_answers and self._layers and output is not None:
             for slot, path in paths.items():
                 positions = [output.spans[slot].start + index for index in path]
@@ -190,13 +191,15 @@ class RowTarget:
             batch.free(slots)
 
     def _close_batch(self, num_committed: int) -> None:
-        batch, self._batch = self._batch, None
+        batch = self._batch
+        self._batch = None
         if batch is not None:
             batch.close(num_committed)
 
     def _set_reserved(self, lengths: dict[int, int]) -> bool:
         if self._source is not None:
-            pool, size = self._source.pool, self._source.size
+            pool = self._source.pool
+            size = self._source.size
             growth = size.batch_bytes(lengths.values()) - size.batch_bytes(self._reserved.values())
             if growth > 0 and not pool.has_room(growth):
                 return False
@@ -234,14 +237,15 @@ class RowTarget:
                 if chunk.twins:
                     model_kwargs[compat.CACHE_KEY] = caches.shallow_copy(model_kwargs[compat.CACHE_KEY])
                 outputs |= self.join([member], replace(prefill_result, model_kwargs=model_kwargs))
-        except Exception:  # only this request fails; its twins are prefill_result anew
+        except Exception:  # only this request fails; its twins are prefilled anew
             self._leave_batch(list(outputs))
             raise
         return outputs
 
     def _save(self, slot: int) -> None:
         """Put all that a running slot has read into the prefix cache."""
-        batch, row = self._running(), self._rows[slot]
+        batch = self._running()
+        row = self._rows[slot]
         cache = batch.cache
         if self._prefixes is None or not isinstance(cache, RaggedKVCache):
             return

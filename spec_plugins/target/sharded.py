@@ -54,7 +54,8 @@ class ShardedTarget:
 
     def flush(self) -> None:
         """Send what is queued, if only an empty list. An idle driver must, or the workers' wait times out."""
-        calls, self._pending = self._pending, []
+        calls = self._pending
+        self._pending = []
         self._ranks.share(calls)
 
     def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:

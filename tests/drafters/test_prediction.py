@@ -71,7 +71,7 @@ def test_a_request_brings_its_own_and_counts_its_drafts():
             engine.add(request)
         while engine.has_unfinished_requests:
             engine.step()
-    right, wrong, none = (request.by_drafter["prediction"] for request in requests)
+    right, wrong, none = (request.usage.by_drafter["prediction"] for request in requests)
     assert (right.drafted, right.accepted, wrong.accepted, none.drafted) == (4, 4, 2, 0) and wrong.drafted > 3
 
 

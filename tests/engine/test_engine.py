@@ -60,7 +60,7 @@ def test_a_prompt_resumes_where_a_window_has_long_passed(fused):
             while engine.has_unfinished_requests:
                 engine.step()
     assert [request.output_ids for request in requests] == [plain(model, prompt, 0) for prompt in prompts]
-    assert [request.num_cached for request in requests] == [27, 80]
+    assert [request.usage.num_cached for request in requests] == [27, 80]
 
 
 @pytest.mark.parametrize(("requests", "drafts"), [(1, True), (2, True), (12, False)])

@@ -39,7 +39,7 @@ def test_eight_clients_share_passes_and_their_second_turns_reuse_the_first(famil
             assert engine.stats.target_passes - before <= 8 + 11
             for request, prompt in zip(requests, prompts, strict=True):
                 assert request.output_ids == plain(model, prompt, 0, max_new_tokens=12)
-                assert request.num_cached >= 32 if turn else not request.num_cached
+                assert request.usage.num_cached >= 32 if turn else not request.usage.num_cached
             # A chat template may drop the last tokens of the first prompt.
             prompts = [[*request.prompt_ids[:-3], *request.output_ids, 5, 6] for request in requests]
 

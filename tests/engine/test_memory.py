@@ -84,7 +84,7 @@ def crowded(model, assistant, positions, position_bytes=POSITION_BYTES):
 
         finish(engine, on_step)
         assert scheduler.num_preemptions > 1 and pool.used_bytes == 0
-    assert not any(request.error or request.draft_states for request in requests)
+    assert not any(request.error or request.drafting.states for request in requests)
     return requests
 
 
@@ -152,7 +152,7 @@ def test_clients_that_arrive_together_compute_and_store_their_system_prompt_once
             engine.add(request)
         while not all(request.output_ids for request in requests):
             engine.step()
-        assert sorted(request.num_cached for request in requests) == [0] + [320] * 7
+        assert sorted(request.usage.num_cached for request in requests) == [0] + [320] * 7
         if family != "gpt2":  # whose rows are contiguous
             assert engine.pool.used_bytes <= (320 + 8 * 48) * POSITION_BYTES
 

@@ -70,7 +70,9 @@ class _Attention(Emitter):
         self.scores = 2 * lanes + size
 
     def attend(self, call: _Fields) -> None:
-        b, lanes, vector = self.b, self.lanes, self.vector
+        b = self.b
+        lanes = self.lanes
+        vector = self.vector
         self.fields = call
         self.group = b.udiv(call.heads, call.key_heads)
         self.state_floats = self.index(self.ceil_div(call.length, lanes), lanes, self.scores)
@@ -98,9 +100,11 @@ class _Attention(Emitter):
     @contextmanager
     def _queries(self) -> Iterator[tuple[Value, Value, Value]]:
         """Loop over the job's queries. Yield the addresses of each one, of its mask and of its state."""
-        b, call = self.b, self.fields
+        b = self.b
+        call = self.fields
         with self.loop(0, self.count, 1) as step, self.loop(0, self.group, 1) as member:
-            token, head = b.add(self.first, step), self.index(self.key_head, self.group, member)
+            token = b.add(self.first, step)
+            head = self.index(self.key_head, self.group, member)
             x = self.index(self.index(token, call.heads, head), 4 * self.size, call.x)
             mask = self.index(token, call.mask_token_stride, b.mul(head, call.mask_head_stride))
             state = self.index(self.index(step, self.group, member), self.state_floats, self.lanes * (self.size + 1))
@@ -112,7 +116,8 @@ class _Attention(Emitter):
 
         A position that no query sees is not read, since it may hold anything.
         """
-        b, lanes = self.b, self.lanes
+        b = self.b
+        lanes = self.lanes
         start = self.index(row, row_stride, b.mul(self.key_head, head_stride))
         with self.loop(0, self.num_keys, lanes) as position:
             seen = self.variable(ir.VectorType(ir.IntType(1), lanes)(None))
@@ -137,7 +142,8 @@ class _Attention(Emitter):
         """Return the address of the block that holds `position`, and its index there. A contiguous row is one block."""
         if not self.is_paged:
             return base, position
-        b, call = self.b, self.fields
+        b = self.b
+        call = self.fields
         entry = self.index(row, call.table_width, b.udiv(position, I64(BLOCK_SIZE)))
         return b.add(base, self.load(I64, call.block_tables, entry, 8)), b.urem(position, I64(BLOCK_SIZE))
 
@@ -148,7 +154,8 @@ class _Attention(Emitter):
         return b.and_(inside, b.fcmp_unordered(">", self.floats(mask, position), self.vector(HIDDEN)))
 
     def _score(self, position: Value, x: Value, mask: Value, state: Value) -> None:
-        b, vector = self.b, self.vector
+        b = self.b
+        vector = self.vector
         dots = [vector(None)] * self.lanes
         for k in self.parts:
             query = self.floats(x, k)
@@ -164,13 +171,16 @@ class _Attention(Emitter):
         self.store(self.fmax(masked, self.floats(state, self.peaks)), state, self.peaks)
 
     def _add_values(self, position: Value, state: Value) -> None:
-        b, vector, lanes = self.b, self.vector, self.lanes
+        b = self.b
+        vector = self.vector
+        lanes = self.lanes
         scores = self.floats(state, b.add(position, I64(self.scores)))
         weights = self.exp(b.fsub(scores, self.floats(state, self.peaks)))
         weights = b.select(b.fcmp_ordered("==", scores, vector(-math.inf)), vector(None), weights)
         self.store(weights, self.scratch, lanes * self.size)
         self.fence([])  # a broadcast from memory takes none of the ports that the sums need
-        total, at_once = self.floats(state, self.total), self.cpu.registers // 2
+        total = self.floats(state, self.total)
+        at_once = self.cpu.registers // 2
         for start in range(0, len(self.parts), at_once):
             parts = self.parts[start : start + at_once]
             sums = [self.floats(state, self.results + k) for k in parts]

@@ -31,9 +31,11 @@ class _LayerOps(Emitter):
 
     def norm(self, x: Value, weight: Value, y: Value, rows: Value, heads: Value, width: Value, epsilon: Value) -> None:
         """RMS normalization of [rows, heads, width]."""
-        b, vector = self.b, self.vector
+        b = self.b
+        vector = self.vector
         with self.claimed(rows) as row, self.loop(0, heads, 1) as head:
-            squares, start = self.variable(vector(None)), self.index(self.index(row, heads, head), width)
+            squares = self.variable(vector(None))
+            start = self.index(self.index(row, heads, head), width)
             with self.loop(0, width, self.lanes) as k:
                 value = self.floats(x, b.add(start, k))
                 b.store(self.fma(value, value, b.load(squares)), squares)
@@ -57,7 +59,8 @@ class _LayerOps(Emitter):
         b = self.b
         with self.claimed(tokens) as token, self.loop(0, heads, 1) as head, self.loop(0, half, self.lanes) as k:
             offset = self.index(self.index(token, heads, head), size, k)
-            first, second = self.floats(x, offset), self.floats(x, b.add(offset, half))
+            first = self.floats(x, offset)
+            second = self.floats(x, b.add(offset, half))
             c, s = (self.floats(table, self.index(token, b.add(half, half), k)) for table in (cos, sin))
             self.store(b.fsub(b.fmul(first, c), b.fmul(second, s)), x, offset)
             self.store(self.fma(second, c, b.fmul(first, s)), x, b.add(offset, half))
@@ -74,7 +77,8 @@ class _LayerOps(Emitter):
 
     def _gate(self, x: Value, up: Value, rows: Value, width: Value, linear: float, cubic: float) -> None:
         """`x *= sigmoid(linear * x + cubic * x**3) * up`."""
-        b, vector = self.b, self.vector
+        b = self.b
+        vector = self.vector
         with self.claimed(rows) as row, self.loop(0, width, self.lanes) as k:
             value = self.floats(x, offset := self.index(row, width, k))
             inner = b.fmul(value, self.fma(b.fmul(value, value), vector(cubic), vector(linear))) if cubic else value

@@ -42,7 +42,8 @@ class Int4(QuantizedFormat):
         return 5 * registers // 32
 
     def widen(self, emitter: FloatProduct, row: Value, k: Value, part: int) -> Value:
-        b, ints = emitter.b, emitter.ints
+        b = emitter.b
+        ints = emitter.ints
         is_high, offset = divmod(part, GROUP // 2)
         packed = b.zext(emitter.load_bytes(emitter.weight_address(row, k), offset), ints)
         nibbles = b.lshr(packed, ints(4)) if is_high else b.and_(packed, ints(15))

@@ -15,7 +15,7 @@ class GroupedAttention(FunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.reshape and compat.is_repeating_kv():
             return args[0][:, :, 0]
-        if func is F.scaled_dot_product_attention and compat.has_grouped_keys(*args[:2]):
+        if func is F.scaled_dot_product_attention and compat.has_grouped_keys(args):
             func = _attend
         return func(*args, **(kwargs or {}))
 

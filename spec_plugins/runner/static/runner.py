@@ -44,9 +44,15 @@ class StaticRunner:
         A fork runs on the workspace `lent` by its parent, and takes no other.
         """
         assert isinstance(inner.state.cache, RaggedKVCache)
-        self.state, self.part = inner.state, part
-        self._inner, self.cache, self._traits, self._context = inner, inner.state.cache, traits, context
-        self._workspace, self._is_fork, self._pads_rows = lent, lent is not None, pads_rows
+        self.state = inner.state
+        self.part = part
+        self._inner = inner
+        self.cache = inner.state.cache
+        self._traits = traits
+        self._context = context
+        self._workspace = lent
+        self._is_fork = lent is not None
+        self._pads_rows = pads_rows
         self._routed = routed(traits, context.engine.kernels)
         self._options = traits.without_losses(inner.state.model_kwargs)
         self._visible: tuple[Positions, Tensor] | None = None  # the mask [rows, capacity], and what it was made from
@@ -95,10 +101,13 @@ class StaticRunner:
         These passes read only padding. A hook would see them, dropout would move the generator, and the ranks of a
         sharded model might not all make them.
         """
-        traits, rows, widths = self._traits, self._rows, self._foreseen_widths()
+        traits = self._traits
+        rows = self._rows
+        widths = self._foreseen_widths()
         if self._context.max_draft_len is None or self._is_fork or traits.input_device.type == "cpu":
             return
-        warm, shape = self._context.pool.history(traits.model).warm, (rows, workspace.shape.capacity, len(widths))
+        warm = self._context.pool.history(traits.model).warm
+        shape = (rows, workspace.shape.capacity, len(widths))
         if (key := (*shape, tuple(layers), self._context.engine.graphs)) not in warm:
             warm.add(key)
             is_safe = not (traits.is_sharded or traits.has_forward_hooks or traits.model.training)
@@ -106,7 +115,9 @@ class StaticRunner:
                 self._run(workspace, ForwardBatch({}, layers=layers), width)
 
     def _run(self, workspace: Workspace, batch: ForwardBatch, width: int) -> tuple[Tensor, ...]:
-        traits, positions, layers = self._traits, self.state.positions, tuple(batch.layers)
+        traits = self._traits
+        positions = self.state.positions
+        layers = tuple(batch.layers)
         padding = [0] * (self._rows - len(self.cache.lengths))
         slots = [*self.cache.lengths, *[None] * len(padding)]
         blocks = [() if slot is None else batch.tokens.get(slot, ()) for slot in slots]
@@ -135,7 +146,8 @@ class StaticRunner:
 
     def _workspace_for(self, width: int) -> Workspace | None:
         """Return a workspace that holds the cache and a block of `width`. A new one leaves space for any fork's."""
-        end, old = self.cache.max_length, self._workspace
+        end = self.cache.max_length
+        old = self._workspace
         if old is not None and self.cache.lies_in(old) and old.shape.rows >= self._rows:
             free = old.shape.capacity - end
             if free >= width if self._is_fork else free > WIDTHS[-1]:
@@ -155,7 +167,8 @@ class StaticRunner:
 
     def _take(self, shape: SlabShape) -> Workspace | None:
         """Return a new workspace, or note why the pass runs eagerly."""
-        traits, reason = self._traits, "its workspace does not fit in memory"
+        traits = self._traits
+        reason = "its workspace does not fit in memory"
         window = traits.shortest_window if self.part == "target" and not self._context.engine.is_static else None
         if window and shape.capacity > max(_MAX_CAPACITY_WITH_WINDOWS, 2 * window):
             reason = "in a workspace, its sliding windows would hold far more than they need"

@@ -32,7 +32,7 @@ class ServingPolicy(AdaptivePolicy):
         costly = [drafter for drafter in costly if self._load() == 1 or self._repays_reading(drafter, list(roots))]
         chosen = super().choose_drafters(costly, roots, max_depth)
         if chosen:
-            self._num_read[chosen[0]].update({request: len(request.drafter_ids) for request in roots})
+            self._num_read[chosen[0]].update({request: len(request.drafting.token_ids) for request in roots})
         return chosen
 
     def _repays_reading(self, drafter: DrafterSlot, requests: Sequence[Request]) -> bool:
@@ -44,7 +44,8 @@ class ServingPolicy(AdaptivePolicy):
             min(request.params.max_new_tokens - len(request.output_ids), tuning.LIKELY_LENGTH) for request in requests
         )
         unread = sum(
-            len(request.drafter_ids) - self._num_read[drafter].get(request, request.num_cached) for request in requests
+            len(request.drafting.token_ids) - self._num_read[drafter].get(request, request.usage.num_cached)
+            for request in requests
         )
         saved = tokens_left * (1 - 1 / throughput)
         return throughput >= tuning.MIN_GAIN_UNDER_LOAD and saved >= unread * drafter.declared.guess_cost
