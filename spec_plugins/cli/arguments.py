@@ -64,7 +64,7 @@ def parser() -> argparse.ArgumentParser:
     count: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
     add("--max-num-seqs", **count, help="choices that run at once (default: 16 on a CPU, else 64)")
     add("--max-queue", **count, default=128, help="further ones that may wait (default: %(default)s)")
-    add("--max-model-len", **count, help="tokens of a prompt and its answer (default: the model's, up to 32768)")
+    add("--max-model-len", **count, help="tokens of a prompt and its answer (default: the context, up to 32768)")
     add("--prefill-chunk", **count, help="prompt tokens that a step prefills (default: 64 on a CPU, else 2048)")
     add(
         "--kv-cache-gb",
