@@ -14,11 +14,13 @@ from dataclasses import dataclass, fields
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import F32, I32, I64, Emitter, Value
-from spec_plugins.kernels.formats import Format
+from spec_plugins.kernels.formats import FORMATS, Format
 from spec_plugins.kernels.native import Cpu
 from spec_plugins.kernels.sizes import BLOCK_SIZE
 
 HIDDEN = -3e4  # a mask this low hides its key; float16's lowest value is about twice that
+_AHEAD = 2 * BLOCK_SIZE  # positions by which prefetching leads
+_LINE_BYTES = 64
 
 
 def build(cpu: Cpu, fmt: Format, size: int, lanes: int, is_paged: bool) -> str:
@@ -126,7 +128,11 @@ class _Attention(Emitter):
             bits = b.zext(b.bitcast(b.load(seen), ir.IntType(lanes)), I64)
             with b.if_then(b.icmp_signed("!=", bits, I64(0))):
                 block, offset = self._block(row, base, position)
+                last_tile = b.and_(b.sub(self.num_keys, I64(1)), I64(-lanes))
+                later_block, later_offset = self._block(row, base, self.min(b.add(position, I64(_AHEAD)), last_tile))
                 with self.loop(0, lanes, 1) as lane:
+                    if self.is_paged:
+                        self._prefetch(later_block, self.index(b.add(later_offset, lane), stride, start))
                     source = self.index(b.add(offset, lane), stride, start)
                     target = self.index(lane, self.size)
                     with b.if_else(b.trunc(b.lshr(bits, lane), ir.IntType(1))) as branches:
@@ -137,6 +143,13 @@ class _Attention(Emitter):
                                     value = self.floats(block, at, self.fmt) if is_seen else self.vector(None)
                                     self.store(value, self.scratch, b.add(target, I64(k)))
                 yield position
+
+    def _prefetch(self, block: Value, index: Value) -> None:
+        """Fetch one position of one head. The CPU cannot foresee where the next block lies."""
+        itemsize = FORMATS[self.fmt].bits // 8
+        address = self.index(index, itemsize, block)
+        for line in range(0, self.size * itemsize, _LINE_BYTES):
+            self.prefetch(self.b.add(address, I64(line)), level=2)
 
     def _block(self, row: Value, base: Value, position: Value) -> tuple[Value, Value]:
         """Return the address of the block that holds `position`, and its index there. A contiguous row is one block."""
