@@ -1,7 +1,7 @@
 """Draft a tree with an EAGLE-3 head, one pass for each level.
 
-The trunk is drawn through the sampler. Other branches are fixed guesses. A level has a fixed number of nodes: the
-trunk's, and the others whose whole paths are likeliest (EAGLE-2, arXiv 2406.16858).
+The trunk is drawn through the sampler. Other branches are fixed guesses. A level has room for a fixed number of
+nodes: the trunk's, and the others whose whole paths are likeliest (EAGLE-2, arXiv 2406.16858).
 """
 
 import math
@@ -25,6 +25,7 @@ LEVEL_WIDTH = 4  # the nodes of a level that get children, in one row
 HOST_LEVEL_NODES = 4  # the same in all rows together: a CPU runs this many tokens for the price of one
 DEVICE_LEVEL_NODES = 64
 CHILDREN = 4  # of each such node
+MIN_EXPANDED = 0.1  # on the host, the least path probability at which a node gets children
 MIN_PROPOSED = 0.02  # the least path probability at which a node is proposed
 
 
@@ -108,15 +109,20 @@ class Eagle3State(HeadState):
         slots = (roots + depth * width + torch.arange(width, device=device)).clamp_max(len(keys) - 1)
         visible = visible[parents] | (keys == slots[..., None])
         positions = torch.where(keys < roots, keys, roots + (keys - roots) // width)
-        batch = Pass(self.head, cache, slots, positions, visible)
-        logits, features = self.head(tokens.flatten(), features[parents].flatten(0, 1), batch)
+        # The host can afford to look, and runs only the nodes that are worth children. They come first.
+        live = width if self.call.on_device else 1 + int((branch_paths >= MIN_EXPANDED).any(0).sum())
+        batch = Pass(self.head, cache, slots[:, :live], positions, visible[:, :live])
+        logits, features = self.head(tokens[:, :live].flatten(), features[parents][:, :live].flatten(0, 1), batch)
 
-        logits = logits.unflatten(0, (rows, width))
+        logits = logits.unflatten(0, (rows, live))
         confidences, children = logits.float().softmax(-1).nan_to_num().topk(count)
         if self.head.target_ids is not None:
             children = self.head.target_ids[children]
-        frontier = features.unflatten(0, (rows, width)), visible, paths, confidences, children
-        return self.head.in_target_vocab(logits[:, 0]), picks, *frontier
+        outputs = [features.unflatten(0, (rows, live)), confidences, children]
+        if live < width:
+            outputs = [F.pad(output, (0, 0, 0, width - live)) for output in outputs]
+        features, confidences, children = outputs
+        return self.head.in_target_vocab(logits[:, 0]), picks, features, visible, paths, confidences, children
 
     @property
     def _vocab_size(self) -> int:

@@ -153,7 +153,7 @@ class HeadState(FeatureState):
         pairs = list(zip(requests, contexts, strict=True))
         counts = [min(limit, len(context.tokens)) if request else 0 for request, context in pairs]
         width = self._layout.width(max(counts), limit)
-        parts = []
+        parts: list[Tensor] = []
         indices = []  # of each position's taps in `parts`; padding repeats a real one
         following = []
         for (request, context), count in zip(pairs, counts, strict=True):

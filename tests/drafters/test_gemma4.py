@@ -1,5 +1,7 @@
 """Gemma 4's assistant models, against transformers' module on the keys and values that the target shares."""
 
+import copy
+
 import heads
 import pytest
 import torch
@@ -7,6 +9,7 @@ import transformers
 from heads import assert_logits_match, recorded_draws
 from helpers import batch, fixed, generate, tiny, tokens
 from peft import LoraConfig, get_peft_model
+from transformers import AttentionInterface
 
 from spec_plugins import ConfigError, enable, quantize
 
@@ -38,6 +41,15 @@ def test_its_logits(target, own, tmp_path):
     model, assistant = heads.gemma4(target, **own)
     assistant.save_pretrained(tmp_path)
     assert_logits_match(enable(model), fixed("model", 3, model=tmp_path), oracle_for(model, assistant))
+
+
+def test_one_whose_attention_takes_no_4d_mask_drafts_alike_and_keeps_its_setting():
+    model, assistant = heads.gemma4()
+    twin = copy.deepcopy(assistant)
+    AttentionInterface.register("unusable", lambda *_, **__: pytest.fail("it was given a 4D mask"))
+    twin.set_attn_implementation("unusable")
+    assert_logits_match(enable(model), fixed("model", 3, model=twin), oracle_for(model, assistant))
+    assert twin.model.config._attn_implementation == "unusable"
 
 
 def test_its_first_draft_is_that_of_transformers_own_drafter():
