@@ -66,6 +66,16 @@ def ask(client: openai.OpenAI, model: str, length: int, prompt: str) -> Timing:
     return Timing(first, time.perf_counter() - start, tokens, text)
 
 
+def prompt_texts(sources: list[str], max_characters: int) -> list[str]:
+    """Return the prompts of the files and of their tasks in turns."""
+    files = []
+    for path, skip, limit in (each.rsplit(":", 2) for each in sources):
+        chosen = prompts.select(prompts.read(path), int(skip), int(limit))
+        by_turn = sorted(chosen, key=lambda prompt: [each for each in chosen if each.task == prompt.task].index(prompt))
+        files.append([prompt.text for prompt in by_turn if len(prompt.text) <= max_characters])
+    return [text for turn in zip(*files, strict=False) for text in turn]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="gains a line of JSON for each server and level")
@@ -76,13 +86,8 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--max-characters", type=int, default=600, help="longer prompts are left out")
     args = parser.parse_args()
-    files = []
-    for path, skip, limit in (each.rsplit(":", 2) for each in args.prompts):
-        chosen = prompts.select(prompts.read(path), int(skip), int(limit))
-        by_turn = sorted(chosen, key=lambda prompt: [each for each in chosen if each.task == prompt.task].index(prompt))
-        files.append([prompt.text for prompt in by_turn if len(prompt.text) <= args.max_characters])
     for name, command in (each.split("=", 1) for each in args.servers):
-        texts = (text for turn in zip(*files, strict=False) for text in turn)
+        texts = iter(prompt_texts(args.prompts, args.max_characters))
         with running(command, args.model) as client:
             for clients in args.clients:
                 batch, start = list(islice(texts, max(MIN_REQUESTS, clients))), time.perf_counter()
