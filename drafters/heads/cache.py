@@ -41,9 +41,9 @@ class HeadCache:
             for buffers, where, part in zip(self._groups, self._split(slots), self._split(new), strict=True):
                 buffers[index].scatter_(2, where[:, None, :, None].expand_as(part), part.to(buffers[index]))
 
-    def read(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Return the keys and values as [rows, heads, capacity, head size], for transformers' attention code."""
-        return self._rectangle(2 * layer), self._rectangle(2 * layer + 1)
+    def read(self, layer: int, start: int = 0) -> tuple[Tensor, Tensor]:
+        """Return the keys and values as [rows, heads, slots from `start`, head size], for transformers' attention."""
+        return self._rectangle(2 * layer, start), self._rectangle(2 * layer + 1, start)
 
     def attend(self, layer: int, queries: Tensor, visible: Tensor) -> Tensor:
         """`queries` are [rows, heads, count, head size], and the bools `visible` [rows, 1, count, capacity]."""
@@ -56,16 +56,16 @@ class HeadCache:
     def _split(self, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.split(self._sizes) if self._sizes[1:] else [tensor]
 
-    def _rectangle(self, index: int) -> Tensor:
-        parts = [buffers[index] for buffers in self._groups]
+    def _rectangle(self, index: int, start: int) -> Tensor:
+        parts = [buffers[index][:, :, start:] for buffers in self._groups]
         if len(parts) == 1:
             return parts[0]
-        return torch.cat([F.pad(part, (0, 0, 0, self.capacity - part.shape[2])) for part in parts])
+        return torch.cat([F.pad(part, (0, 0, 0, self.capacity - start - part.shape[2])) for part in parts])
 
 
 class Layout(Protocol):
-    def reserve(self, lengths: Mapping[int, int], asked: Sequence[int]) -> tuple[HeadCache, Sequence[int]]:
-        """Make room for each row's length. Return the cache of a pass over the `asked` rows, and which rows it has."""
+    def reserve(self, slots: Mapping[int, range], asked: Sequence[int]) -> tuple[HeadCache, Sequence[int]]:
+        """Make room for the `slots` that each row may write. Return the cache for the `asked` rows, and its rows."""
 
     def width(self, count: int, limit: int) -> int:
         """Return the width of a pass whose longest row has `count` tokens to read, and may read `limit`."""
@@ -74,19 +74,21 @@ class Layout(Protocol):
 
 
 class SeparateRows:
-    """Implements `Layout`. No row takes the memory or the time of another's length, and no idle row is run."""
+    """Implements `Layout`. Each row's buffers have its own length, and no idle row is run."""
 
     def __init__(self, new_workspace: Callable[[], Workspace]) -> None:
         self._new_workspace = new_workspace
         self._workspaces: dict[int, Workspace] = {}
 
-    def reserve(self, lengths: Mapping[int, int], asked: Sequence[int]) -> tuple[HeadCache, Sequence[int]]:
+    def reserve(self, slots: Mapping[int, range], asked: Sequence[int]) -> tuple[HeadCache, Sequence[int]]:
         groups = []
         for row in asked:
             if row not in self._workspaces:
                 self._workspaces[row] = self._new_workspace()
-            buffers = self._workspaces[row].reserve(1, lengths[row])
-            groups.append([buffer[:, :, : lengths[row]] for buffer in buffers])
+            buffers = self._workspaces[row].reserve(1, slots[row].stop)
+            groups.append([buffer[:, :, : slots[row].stop] for buffer in buffers])
+            for buffer in groups[-1]:  # a mask would not hide a NaN that the last draft has left
+                buffer[:, :, slots[row].start :] = 0
         return HeadCache(groups), asked
 
     def width(self, count: int, limit: int) -> int:
@@ -102,8 +104,8 @@ class SharedRows:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
 
-    def reserve(self, lengths: Mapping[int, int], asked: Sequence[int]) -> tuple[HeadCache, Sequence[int]]:
-        buffers = self._workspace.reserve(1 + max(lengths), max(lengths.values()))
+    def reserve(self, slots: Mapping[int, range], asked: Sequence[int]) -> tuple[HeadCache, Sequence[int]]:
+        buffers = self._workspace.reserve(1 + max(slots), max(span.stop for span in slots.values()))
         return HeadCache([buffers]), range(len(buffers[0]))
 
     def width(self, count: int, limit: int) -> int:

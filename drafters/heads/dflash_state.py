@@ -29,20 +29,22 @@ class DFlashState(HeadState):
         self.head.cache_context(unread.taps.flatten(0, 1), batch)
         return ()
 
-    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+    def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         cache, unread, by_row, rows = self.catch_up(requests, self.head.config.block_size)
-        anchors, logits, hidden = self.workspace.run("block", partial(self._block, cache), *unread)
+        # A graph's shapes are fixed, so it makes logits for the whole block.
+        length = self.head.config.block_size if self.call.on_device else max(request.max_tokens for request in requests)
+        anchors, logits, hidden = self.workspace.run("block", partial(self._block, cache, length), *unread)
         self.commit(requests)
         drafts = _draw_block(self.head, self.call.batch_sampler(by_row), anchors, logits, hidden)
         return [drafts[row] for row in rows]
 
-    def _block(self, cache: HeadCache, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def _block(self, cache: HeadCache, length: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         unread = Unread(*inputs)
         size = self.head.config.block_size
         self.read(cache, unread)
         anchors = last_of(unread.following, unread.counts)
         batch = Pass.after(self.head, cache, unread.starts + unread.counts, size)
-        return anchors, *self.head(anchors, batch, size)
+        return anchors, *self.head(anchors, batch, length)
 
 
 def _draw_block(

@@ -45,7 +45,7 @@ class Eagle3State(HeadState):
         self.head.cache_context(unread.following.flatten(), features, batch)
         return (last_of(features.unflatten(0, unread.following.shape), unread.counts),)
 
-    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[Draft]:
+    def draft(self, requests: Sequence[DraftRequest]) -> list[Draft]:
         spare = LEVEL_WIDTH * max(request.max_tokens for request in requests)
         cache, unread, by_row, rows = self.catch_up(requests, spare)
         level_nodes = DEVICE_LEVEL_NODES if self.call.on_device else HOST_LEVEL_NODES

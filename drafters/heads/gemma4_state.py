@@ -34,31 +34,36 @@ class Gemma4State(HeadState):
             cache.write(index, slots, *layer(hidden.to(self._target_like), slots.to(self._target_like.device)))
         return unread.starts + unread.counts, last_of(unread.following, unread.counts), last_of(last, unread.counts)
 
-    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+    def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         cache, unread, by_row, rows = self.catch_up(requests, spare=0)
         # This pass is never captured: it runs the target's own modules, and a graph would miss a change to them.
         lengths, tokens, hidden = self.run_read(cache, unread)
         self.commit(requests)
-        states = {layer.kind: cache.read(index) for index, layer in enumerate(self._shared)}
+        # On the host, a window reads no more than it sees. A graph's shapes are fixed.
+        shortest = 0 if self.call.on_device else min(self.contexts[request.row].num_cached for request in requests)
+        states = {}
+        for index, layer in enumerate(self._shared):
+            states[layer.kind] = cache.read(index, max(0, shortest - self._assistant.reach.get(layer.kind, shortest)))
+        step = partial(self._step, states, cache.capacity)
         sampler = self.call.batch_sampler(by_row)
         for _ in range(MAX_DEPTH):
             if not sampler.wants_more():
                 break
-            logits, hidden = self.workspace.run("step", partial(self._step, states), lengths, tokens, hidden)
+            logits, hidden = self.workspace.run("step", step, lengths, tokens, hidden)
             tokens = sampler.draw(logits)
         drafts = sampler.finish()[0]
         return [drafts[row] for row in rows]
 
     def _step(
-        self, states: dict[str, tuple[Tensor, Tensor]], lengths: Tensor, tokens: Tensor, hidden: Tensor
+        self, states: dict[str, tuple[Tensor, Tensor]], capacity: int, lengths: Tensor, tokens: Tensor, hidden: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return the logits, and the next step's hidden state. The model's own `forward` would sync with the host."""
         model = self.head
         lengths = lengths[:, None]
         masks = {}
         for kind, (keys, _) in states.items():
-            distances = (lengths - torch.arange(keys.shape[2], device=lengths.device))[:, None]
-            reach = self._assistant.reach.get(kind, keys.shape[2])
+            distances = (lengths - torch.arange(capacity - keys.shape[2], capacity, device=lengths.device))[:, None]
+            reach = self._assistant.reach.get(kind, capacity)
             masks[kind] = additive((distances > 0) & (distances <= reach), hidden.dtype)
         inputs = model.pre_projection(self._assistant.step_input(tokens, hidden))
         options = {"attention_mask": masks, "position_ids": lengths, "shared_kv_states": states, "use_cache": False}

@@ -39,7 +39,7 @@ class MtpRowState(FeatureState):
         super().on_leave(row)
         self._caches.pop(row, None)
 
-    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+    def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         rows = [request.row for request in requests]
         contexts = [self.contexts[row] for row in rows]
         sampler = self.call.batch_sampler(requests)

@@ -44,7 +44,7 @@ class MtpState(HeadState):
             hidden = self._layer(cache, layer, hidden, unread.following, unread.starts, unread.counts)[0]
         return ()
 
-    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+    def draft(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         cache, unread, by_row, rows = self.catch_up(requests, MAX_DEPTH)
         hidden, tokens, starts, counts = self.workspace.run(None, lambda *moved: moved, *unread)
         sampler = self.call.batch_sampler(by_row)

@@ -1,5 +1,6 @@
 """The bases of the heads' draft states. They keep each row's target hidden states until the head has read them."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -72,6 +73,15 @@ class FeatureState(DraftState):
     def propose(self, request: DraftRequest) -> Sequence[int] | Draft:
         return self.propose_batch([request])[0]
 
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[Sequence[int] | Draft]:
+        ready = [request for request in requests if self.contexts[request.row].tokens]  # a prompt may be all padding
+        drafts = dict(zip((request.row for request in ready), self.draft(ready), strict=True)) if ready else {}
+        return [drafts.get(request.row, []) for request in requests]
+
+    @abstractmethod
+    def draft(self, requests: Sequence[DraftRequest]) -> Sequence[Sequence[int] | Draft]:
+        """Return a draft for each request. Each has an unread position."""
+
 
 class Unread(NamedTuple):
     """Each row's positions that the head has yet to read, with padding after them."""
@@ -103,9 +113,9 @@ class HeadState(FeatureState):
         self.workspace = new_workspace()  # runs every pass
         self._layout: Layout = SharedRows(self.workspace) if call.on_device else SeparateRows(new_workspace)
 
+    @abstractmethod
     def read(self, cache: HeadCache, unread: Unread) -> tuple[Tensor, ...]:
         """Write the keys and values of `unread` into `cache`, which has its rows."""
-        raise NotImplementedError
 
     def on_leave(self, row: int) -> None:
         super().on_leave(row)
@@ -118,8 +128,11 @@ class HeadState(FeatureState):
     def catch_up(self, requests: Sequence[DraftRequest], spare: int) -> HeadBatch:
         """Prefill each request until at most `WIDTH` positions are unread, and reserve `spare` slots for its draft."""
         asked = {request.row: request for request in requests}
-        lengths = {row: held.num_cached + len(held.tokens) + WIDTH + spare for row, held in self.contexts.items()}
-        cache, rows = self._layout.reserve(lengths, list(asked))
+        slots = {
+            row: range(context.num_cached, context.num_cached + len(context.tokens) + WIDTH + spare)
+            for row, context in self.contexts.items()
+        }
+        cache, rows = self._layout.reserve(slots, list(asked))
         indices = list(map(rows.index, asked))
         for index, request in zip(indices, requests, strict=True):
             context = self.contexts[request.row]

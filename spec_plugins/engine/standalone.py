@@ -1,6 +1,5 @@
 """An engine for text requests that come and go, each with the settings of its own `generate` call."""
 
-import sys
 import warnings
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
@@ -118,8 +117,7 @@ def standalone_engine(
             max_num_seqs = 1
 
         capacity = kv_cache_bytes or int(_KV_SHARE * (_free_memory(traits) + builder.pool.idle_bytes))
-        builder.pool.capacity = ranks.share(capacity) if ranks else capacity
-        stack.callback(setattr, builder.pool, "capacity", sys.maxsize)  # later `generate` calls may share the pool
+        stack.enter_context(builder.pool.limited_to(ranks.share(capacity) if ranks else capacity))
         lookahead = 1 + (builder.max_draft_len if builder.team else 0)
         lengths = range(1 + lookahead, max_length + 1 + lookahead)
         max_length = bisect(lengths, builder.pool.capacity, key=setup.request_bytes)

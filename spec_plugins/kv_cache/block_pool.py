@@ -7,7 +7,8 @@ share it. No block's memory is ever handed to another: a slip in the counts cann
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,13 +43,26 @@ class BlockPool:
 
     def __init__(self, max_idle_bytes: int = 0) -> None:
         self.max_idle_bytes = max_idle_bytes
-        self.capacity = sys.maxsize  # for used and idle bytes together
         self.used_bytes = 0
         self.idle_bytes = 0
         self.lock = threading.RLock()  # hold it from `children` to `acquire`
+        self._limits = [sys.maxsize]  # one more for each engine that runs on the pool
         self._oom_capacity = sys.maxsize  # a lower capacity, after an allocation has failed
         self._idle: OrderedDict[Block, None] = OrderedDict()  # the most recently used comes last
         self._published: dict[Hashable, dict[Tokens, Block]] = {}  # by prefix_key
+
+    @property
+    def capacity(self) -> int:
+        """For used and idle bytes together."""
+        return min(self._limits)
+
+    @contextmanager
+    def limited_to(self, nbytes: int) -> Iterator[None]:
+        self._limits.append(nbytes)
+        try:
+            yield
+        finally:
+            self._limits.remove(nbytes)
 
     def has_room(self, nbytes: int) -> bool:
         return self.used_bytes + nbytes <= min(self.capacity, self._oom_capacity)

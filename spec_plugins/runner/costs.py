@@ -51,8 +51,8 @@ class ModelCost:
         self, traits: ModelTraits, engine: EngineConfig, is_native: bool, time_passes: TimePasses | None = None
     ) -> None:
         config = traits.config
-        self._on_cpu = traits.input_device.type == "cpu"
-        self._device = device = _CPU if self._on_cpu else _WITH_GRAPHS if engine.graphs else _ACCELERATOR
+        self.on_cpu = traits.input_device.type == "cpu"
+        self._device = device = _CPU if self.on_cpu else _WITH_GRAPHS if engine.graphs else _ACCELERATOR
         layers = getattr(config, "num_hidden_layers", 1)
         self._overhead = layers * device.layer_seconds
         if is_native:
@@ -64,13 +64,13 @@ class ModelCost:
         self._reading = (held + _OFFLOAD_FACTOR * offloaded) / device.bytes_a_second
         # Fetching offloaded weights takes no longer for more rows.
         ridge = max(1.0, device.flops / device.bytes_a_second)
-        self._flat_rows = routing.flat_rows(traits, engine.kernels) if self._on_cpu else ridge
+        self._flat_rows = routing.flat_rows(traits, engine.kernels) if self.on_cpu else ridge
         self._flat_rows *= (held + _OFFLOAD_FACTOR * offloaded) / max(1, held + offloaded)
-        self._row = _ROW_SHARE * held / device.bytes_a_second * (1 if self._on_cpu else 0.1)
+        self._row = _ROW_SHARE * held / device.bytes_a_second * (1 if self.on_cpu else 0.1)
         self._has_llm_int8 = traits.has_llm_int8
-        self._pads = not self._on_cpu and engine.is_static_on(traits.input_device) and not traits.has_llm_int8
+        self._pads = not self.on_cpu and engine.is_static_on(traits.input_device) and not traits.has_llm_int8
         self._linear_seconds = self._pass_seconds = None
-        if engine.calibrate and self._on_cpu:
+        if engine.calibrate and self.on_cpu:
             self._linear_seconds = calibration.linear_seconds(traits, engine.kernels, held, is_native)
         elif engine.calibrate and time_passes:
             self._pass_seconds = time_passes(traits, engine, held + experts)
@@ -79,7 +79,7 @@ class ModelCost:
         heads = getattr(config, "num_attention_heads", None) or 1
         shared = (getattr(config, "num_key_value_heads", None) or heads) / heads if isinstance(heads, int) else 1
         # Outside a graph, transformers writes a copy of the keys for each query head, and attention reads that.
-        copies = 2 * (shared < 1 and not self._on_cpu and (engine.compile or not engine.graphs))
+        copies = 2 * (shared < 1 and not self.on_cpu and (engine.compile or not engine.graphs))
         self._cache_read = 2 * layers * width * (shared + copies) * traits.model.dtype.itemsize / device.bytes_a_second
         self._attending = 4 * layers * width / device.flops
 
@@ -93,7 +93,7 @@ class ModelCost:
             return _interpolated(PASS_TOKENS, self._pass_seconds, tokens) + attention + sampling
         work = self._linear(tokens) + self._experts * (1 - self._unused_experts**tokens) + attention
         overhead = self._overhead * (1 + _BLOCK_SHARE * (width > 1))
-        if self._on_cpu:
+        if self.on_cpu:
             return overhead + work + sampling
         if self._has_llm_int8:  # it waits for the device in every layer, and attends a position at a time
             return self._overhead * (_INT8_BLOCK + tokens if tokens > 1 else _INT8_STEP) + work + sampling

@@ -88,7 +88,7 @@ class DraftCall(Call):
         target = self._factory.cost(self._traits)
         draft = self._factory.cost(self._factory.traits(model))
         # Accelerators differ twentyfold in speed, so the prior is compared only with itself.
-        from_prior = target.is_timed_whole != draft.is_timed_whole
+        from_prior = target.is_timed_whole != draft.is_timed_whole and not (target.on_cpu or draft.on_cpu)
         step = target(self.expected_rows, 1, self.prompt_length, from_prior)
         return draft(self.expected_rows, tokens, max(0, self.prompt_length - tokens // 2), from_prior) / step
 

@@ -153,7 +153,7 @@ class RowTarget:
                 )
 
     def free(self, slots: Collection[int], is_intact: bool) -> None:
-        running = [slot for slot in slots if self._batch and slot in self._batch.new_tokens]
+        running = self._in_batch(slots)
         if is_intact and self._saves_answers:
             for slot in running:
                 self._save(slot)
@@ -178,6 +178,9 @@ class RowTarget:
     def _running(self) -> RowBatch:
         assert self._batch is not None
         return self._batch
+
+    def _in_batch(self, slots: Collection[int]) -> list[int]:
+        return [slot for slot in slots if self._batch and slot in self._batch.new_tokens]
 
     def _leave_batch(self, slots: Collection[int]) -> None:
         """Rows stay, idle, where the plan lets none leave, or where the caller gets the cache back."""
@@ -238,7 +241,7 @@ class RowTarget:
                     model_kwargs[compat.CACHE_KEY] = caches.shallow_copy(model_kwargs[compat.CACHE_KEY])
                 outputs |= self.join([member], replace(prefill_result, model_kwargs=model_kwargs))
         except Exception:  # only this request fails; its twins are prefilled anew
-            self._leave_batch(list(outputs))
+            self._leave_batch(self._in_batch([slot, *chunk.twins]))
             raise
         return outputs
 

@@ -84,6 +84,13 @@ def test_a_row_drafts_as_it_would_alone(model, head):
         torch.testing.assert_close(own, alone, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("engine", [{}, {"static": True}], ids=["host", "device"])
+def test_a_prompt_may_be_all_padding(model, head, engine):
+    ours = generate(model, fixed("model", model=head, engine=engine), **batch(0, 6))
+    assert ours.sequences[1].tolist() == generate(model, False, **batch(0, 6)).sequences[1].tolist()
+    assert ours.speculation.drafted
+
+
 def test_it_goes_on_from_a_passed_cache(model, head):
     first = generate(model, fixed("model", model=head), max_new_tokens=6)
     prompt = torch.cat([first.sequences, PROMPT[:, :3]], dim=1)

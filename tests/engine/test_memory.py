@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 from itertools import count
 
 import heads
@@ -243,6 +244,16 @@ def test_generate_batch_reads_a_prompt_once_for_its_samples():
     resources = model.generate._resources
     model.generate_batch([text(64)], config, assistant={"draft_tokens": 0, "engine": {"prefix_cache": True}})
     assert 0 < resources.pool.idle_bytes <= (64 + 4 * 16) * POSITION_BYTES
+
+
+def test_an_engine_keeps_its_limit_when_another_on_the_same_pool_ends():
+    model, resources, assistant = tiny(), Resources(), fixed("ngram", engine={"prefix_cache": True})
+    start = partial(standalone_engine, model, assistant, 2, resources=resources)
+    with start(kv_cache_bytes=200 * POSITION_BYTES):
+        with start(kv_cache_bytes=300 * POSITION_BYTES):
+            pass
+        assert resources.pool.has_room(200 * POSITION_BYTES) and not resources.pool.has_room(201 * POSITION_BYTES)
+    assert resources.pool.has_room(1000 * POSITION_BYTES)
 
 
 def failing_once(monkeypatch, owner, name, after):

@@ -41,7 +41,8 @@ class Machine:
         self.rng = random.Random(seed)
         specs = [BlockSpec(2, 1, 1, torch.float32, window) for window in WINDOWS[seed % len(WINDOWS)]]
         self.pool = BlockPool(max_idle_bytes=self.rng.choice([0, 6, 1000]) * specs[0].nbytes)
-        self.pool.capacity = self.rng.choice([12, 30, 1000]) * specs[0].nbytes
+        self.limit = self.pool.limited_to(self.rng.choice([12, 30, 1000]) * specs[0].nbytes)
+        self.limit.__enter__()
         self.manager = BlockManager(self.pool, specs, "model")
         self.slots, self.texts, self.counts = {}, [[]], Counter()
 
