@@ -118,6 +118,13 @@ class Graph:
         self._add(self.hidden, update.expect(torch.float32, *self.hidden.shape), stride=self.hidden.shape[1])
         self._live.clear()
 
+    def keep_tokens(self, indices: list[int]) -> None:
+        """Between two runs of a program, move these tokens to the front of every activation, and drop the others."""
+        for operand in (self.hidden, *self._buffers):
+            tensor = self.tensors[operand.address]
+            tensor[: len(indices)] = tensor[indices]
+        self.tokens.set(len(indices))
+
     def tap_call(self, buffer: Tensor) -> Call:
         """Return a call that copies the residual stream into `buffer`."""
         width = self.hidden.shape[1]

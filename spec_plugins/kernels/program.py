@@ -59,13 +59,14 @@ class Program:
                 fields.append(field)
             self._words.extend(encode(*fields))
 
-    def run(self, skip_last: int = 0) -> None:
+    def run(self, start: int = 0, stop: int | None = None) -> None:
+        """Run the calls from `start` to `stop`."""
         for operand in self._held.values():
             operand.check_unmoved()
         words = self._words[:]  # a copy, with the counters at zero
         for index, count in self._counts:
             words[index] = count.value
-        del words[len(words) - skip_last * WIDTH :]
+        words = words[start * WIDTH : None if stop is None else stop * WIDTH]
         require(words, "at least one call")
         launch(words, self._scratch_bytes)
 

@@ -22,6 +22,7 @@ from spec_plugins.models import BUILDERS
 
 MAX_TOKENS = 256  # that go through the layers together
 _MIN_CAPACITY = 1024  # positions that a program has tables and masks for; it is bound anew when a row outgrows them
+_MIN_SPARED = 16  # tokens that must skip the end of the last layer, for a second launch to pay
 
 Rotations = dict[Rope, Tensor]  # cosines and sines, [2, tokens, width]
 
@@ -97,8 +98,9 @@ class Decoder:
         start = 0
         for chunk in chunks(segments, MAX_TOKENS):
             tokens = slice(start, start + sum(len(positions) for _, positions in chunk))
-            needs_output = depth in taps or any(tokens.start <= index < tokens.stop for index in outputs)
-            self._program.run(chunk, view, tokens, hidden, rotations, states, needs_output)
+            wanted = range(len(hidden)) if depth in taps else outputs
+            kept = [index - tokens.start for index in wanted if tokens.start <= index < tokens.stop]
+            self._program.run(chunk, view, tokens, hidden, rotations, states, kept)
             start = tokens.stop
         if depth in taps:
             states[depth] = self._final(hidden, with_head=False).to(embeddings.dtype)
@@ -145,7 +147,7 @@ class _BoundProgram:
         for step in graph.steps:
             if isinstance(step, Attention):
                 calls += self._attention_calls(step, next(unbound))
-                last_attention = len(calls) - 1  # the calls before it have filled the KV cache
+                self._last_attention = len(calls) - 1  # the calls before it have filled the KV cache
             elif not isinstance(step, Tap):
                 calls.append(step)
             elif step.layer in taps:
@@ -153,7 +155,6 @@ class _BoundProgram:
         head_size = max(cache.head_size for cache in caches)
         scratch_bytes = max(metadata.spans.scratch_bytes(head_size) for metadata in self._metadata.values())
         self._program = Program(calls, scratch_bytes)
-        self._num_after_caching = len(calls) - last_attention
 
     def serves(self, caches: list[LayerCache], length: int, taps: list[int]) -> bool:
         return length <= self._capacity and taps == list(self._taps) and caches == self._caches
@@ -166,11 +167,11 @@ class _BoundProgram:
         hidden: Tensor,
         rotations: Rotations,
         states: dict[int, Tensor],
-        needs_output: bool,
+        kept: list[int],
     ) -> None:
         """Run these `tokens` of `hidden` in place, and fill in their `states`.
 
-        Unless it `needs_output`, the program stops once the last layer has cached its keys and values.
+        Only the `kept` ones, counted from the first, are sure to go on once the last layer has cached its keys.
         """
         count = tokens.stop - tokens.start
         self._graph.tokens.set(count)
@@ -180,8 +181,16 @@ class _BoundProgram:
             self._rotations[rope][:, :count] = rotation[:, tokens]
         stream = self._graph.tensors[self._graph.hidden.address][:count]
         stream.copy_(hidden[tokens])
-        self._program.run(skip_last=0 if needs_output else self._num_after_caching)
-        hidden[tokens] = stream
+        if not kept:
+            self._program.run(stop=self._last_attention)
+        elif count - len(kept) < _MIN_SPARED:
+            self._program.run()
+            hidden[tokens] = stream
+        else:
+            self._program.run(stop=self._last_attention + 1)
+            self._graph.keep_tokens(kept)
+            self._program.run(start=self._last_attention + 1)
+            hidden[tokens][kept] = stream[: len(kept)]
         for tap, buffer in self._taps.items():
             states[tap][tokens] = buffer[:count]
 
