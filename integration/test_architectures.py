@@ -3,6 +3,8 @@
 Run this, with `-m long`, before widening the range of transformers versions in pyproject.toml.
 """
 
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import VOCAB, batch, batch_oracle, branching, fixed, generate
@@ -10,37 +12,19 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSeq2S
 from transformers.models.auto import modeling_auto
 
 from spec_plugins import UnsupportedError, enable, stateless
+from spec_plugins.config import tomllib
 
 FAMILIES = [(AutoModelForCausalLM, name) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 FAMILIES += [(AutoModelForSeq2SeqLM, name) for name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES]
-# Each of these must shrink, be served and have drafts scored. Those in QUICK also run without `-m long`.
+# Older versions of transformers cannot roll these back.
 RECURRENT = {"falcon_h1", "falcon_mamba", "mamba", "nemotron_h", "olmo_hybrid", "qwen3_5_text", "qwen3_next"}
 COMPRESSED = {"deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4_text", "qwen4_moe_text"} & set(CONFIG_MAPPING.keys())
-QUICK = {
-    *(
-        "bloom",
-        "cohere2",
-        "deepseek_v3",
-        "falcon",
-        "gemma2",
-        "gemma3_text",
-        "gemma4_text",
-        "gpt2",
-        "gpt_neox",
-        "gpt_oss",
-    ),
-    *("lfm2", "llama", "llama4_text", "marian", "mistral", "mixtral", "mt5", "olmo2", "opt", "phi3", "qwen2", "qwen3"),
-    *("qwen3_moe", "qwen3_next", "smollm3"),
+QUICK = {  # these also run without `-m long`
+    *("bloom", "cohere2", "deepseek_v3", "falcon", "gemma2", "gemma3_text", "gemma4_text", "gpt2", "gpt_neox"),
+    *("gpt_oss", "lfm2", "llama", "llama4_text", "marian", "mistral", "mixtral", "mt5", "olmo2", "opt", "phi3"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "smollm3"),
 }
-SERVED = {
-    *QUICK,
-    *RECURRENT,
-    *COMPRESSED,
-    *("apertus", "bart", "biogpt", "codegen", "cohere", "deepseek_v2", "ernie4_5", "exaone4", "gemma", "gemma3"),
-    *("gemma3n_text", "gemma4", "glm", "glm4", "glm4_moe", "gpt_bigcode", "gptj", "granite", "granitemoe", "longt5"),
-    *("m2m_100", "mbart", "minimax_m2", "ministral", "mllama", "mpt", "nemotron", "olmo", "olmo3", "olmoe", "pegasus"),
-    *("persimmon", "phi", "phimoe", "qwen2_moe", "seed_oss", "stablelm", "starcoder2", "t5gemma", "umt5", "whisper"),
-}
+SERVED = tomllib.loads(Path(__file__).with_name("served.toml").read_text())
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size n_embd d_model intermediate_size ffn_dim n_inner word_embed_proj_dim d_ff "
@@ -84,7 +68,7 @@ def cases():
 def test_exact_or_refused(auto, family):
     def give_up(cause):
         too_old = family in RECURRENT | COMPRESSED and ("cannot roll back" in cause or "layers of type" in cause)
-        (pytest.fail if family in SERVED and not too_old else pytest.skip)(cause)
+        (pytest.fail if family in SERVED[auto.__name__] and not too_old else pytest.skip)(cause)
 
     try:
         config = shrunk(CONFIG_MAPPING[family])
@@ -94,7 +78,7 @@ def test_exact_or_refused(auto, family):
         model = enable(auto.from_config(config).eval().float())
         alone = generate(model, False, **batch(9), **SETTINGS)
     except Exception as error:
-        give_up(f"this family does not shrink by the common rule: {error!r}")
+        give_up(f"this family does not shrink by the common rule: {error!r:.200}")
     try:
         stats = compare(model, "self", batch(9), alone)
     except UnsupportedError as error:
@@ -132,7 +116,9 @@ def compare_rows_that_leave(model):
 
 
 def test_the_families_that_must_pass_exist():
-    assert QUICK <= SERVED <= {family for _, family in FAMILIES}
+    served = {(name, family) for name, families in SERVED.items() for family in families}
+    assert served <= {(auto.__name__, family) for auto, family in FAMILIES}
+    assert {family for _, family in served} >= QUICK
 
 
 def compare(model, drafter, inputs, plain, **engine):
