@@ -27,12 +27,12 @@ LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "origi
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-@pytest.fixture(autouse=True)
 def import_oracle(name):
     """CI installs the heads' makers, so there a failed import is a failed test."""
     return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
 
 
+@pytest.fixture(autouse=True)
 def eager():
     with torch.compiler.set_stance("force_eager"):
         yield

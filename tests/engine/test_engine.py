@@ -67,7 +67,7 @@ def test_a_prompt_resumes_where_a_window_has_long_passed(fused):
 def test_under_load_a_draft_model_reads_nothing(requests, drafts, large, monkeypatch):
     """A pass costs the same up to 8 tokens, and from there on in proportion."""
     monkeypatch.setattr(
-        "spec_plugins.runner.costs.ModelCost.__call__", lambda _, rows, width, context: max(8, rows * width)
+        "spec_plugins.runner.costs.ModelCost.__call__", lambda _, rows, width, *rest: max(8, rows * width)
     )
     with standalone_engine(tiny(), priced(ModelDrafter(tiny()), 0.05), 12, prefill_chunk=8, expected_rows=1) as (
         engine,
