@@ -64,6 +64,7 @@ class Conditions:
     verdict: Verdict = Verdict()
     native_reason: str | None = None  # why the native runner cannot take the model
     batch_size: int = 1
+    has_rows: bool = False  # the KV cache is contiguous rows, as transformers' own prefill leaves it
     cache_is_aligned: bool = True  # it holds one position for each token of the prompt
     counts_own_positions: bool = False  # the model takes position ids, and a padded prompt came without them
     crosses_boundary: bool = False  # the length limit lies past one of the model's `Boundaries`
@@ -100,6 +101,12 @@ def other_input(inputs: Mapping[str, Any]) -> str | None:
     if others or getattr(inputs.get("position_ids"), "ndim", 2) != 2:
         return f"the call has the input {min(others, default='position_ids')}"
     return None
+
+
+def _without_media(traits: ModelTraits, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop what a multimodal model turns into its text tower's embeddings and positions."""
+    dropped = {*traits.media_arguments, "position_ids"} if traits.is_multimodal else set()
+    return {name: value for name, value in inputs.items() if name not in dropped}
 
 
 def _other_argument(inputs: Mapping[str, Any]) -> str | None:
@@ -142,23 +149,37 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     yield "engine.kernels is not auto", (NATIVE,), engine.kernels != "auto"
     yield "engine.static is on", (NATIVE,), engine.is_static
 
-    # The model and its inputs.
-    yield "the model is of another family, or has hooks, adapters or other code", (NATIVE,), call.native_reason
-    yield "the cache does not hold one position for each token", _OWN_POSITIONS, not call.cache_is_aligned
-    yield "the model has recurrent or compressed layers", (TREES, STATIC), traits.is_recurrent
-    is_rectangular = traits.is_recurrent and not traits.is_hybrid
-    yield "its recurrent or compressed layers roll back only for the whole batch", _OWN_POSITIONS, is_rectangular
-    yield "the model has an encoder", (JOIN, *_OWN_MASKS), traits.is_encoder_decoder
-    yield "LLM.int8 picks its outliers anew in each pass", _OWN_MASKS, traits.has_llm_int8
-    yield "the model is offloaded", (STATIC,), traits.is_offloaded
-    yield "engine.compile is on for a sharded model", (STATIC,), engine.compile and traits.is_sharded
+    # The model and its inputs, on the native runner.
     attention = compat.attention_backend(traits.model)
     windows = set(traits.cache_windows.values()) - {None}
+    yield "the model is of another family, or has hooks or other code", (NATIVE,), call.native_reason
+    yield "the model has an encoder", (JOIN, *_OWN_MASKS), traits.is_encoder_decoder
+    yield "LLM.int8 picks its outliers anew in each pass", _OWN_MASKS, traits.has_llm_int8
     yield "the attention back end is neither sdpa nor eager", _OWN_MASKS, attention not in ("sdpa", "eager")
-    yield "the model makes its own masks", _OWN_MASKS, not traits.supports_4d_masks
+    yield "the model makes its own masks", _OWN_MASKS, not traits.has_standard_masks
     yield "the layers have windows of several lengths", _OWN_MASKS, len(windows) > 1
-    other = other_input(call.model_kwargs)
-    yield "the call has other inputs than text, such as images", (LEAVE, JOIN, *_OWN_MASKS), other
+    yield "the model fails the probe on the native runner", (NATIVE,), verdict.native
+    inputs = call.model_kwargs if call.has_rows else _without_media(traits, call.model_kwargs)
+    yield "the call has other arguments for the model", (NATIVE,), other_input(inputs) or _other_argument(inputs)
+    mask = call.model_kwargs.get("attention_mask") if plan.allows(NATIVE) and attention == "eager" else None
+    yield "eager attention gets a prompt that ends in padding", (NATIVE,), mask is not None and not mask[:, -1].all()
+    yield "transformers has read the prompt into recurrent states", (NATIVE,), call.has_rows and traits.is_recurrent
+
+    # The model and its inputs, in the model's own code.
+    is_eager = not plan.allows(NATIVE)
+    yield "the cache does not hold one position for each token", _OWN_POSITIONS, not call.cache_is_aligned
+    yield (
+        "the model has recurrent or compressed layers, and is not native",
+        (TREES, STATIC),
+        is_eager and traits.is_recurrent,
+    )
+    is_rectangular = traits.is_recurrent and not traits.is_hybrid
+    yield "its recurrent or compressed layers roll back only for the whole batch", _OWN_POSITIONS, is_rectangular
+    yield "the model is offloaded", (STATIC,), traits.is_offloaded
+    yield "engine.compile is on for a sharded model", (STATIC,), engine.compile and traits.is_sharded
+    yield "the model takes no 4D mask, and is not native", (TREES, STATIC), is_eager and not traits.supports_4d_masks
+    other = is_eager and other_input(call.model_kwargs)
+    yield "the call has images or the like, and is not native", (LEAVE, JOIN, TREES, STATIC), other
     counts_positions = call.counts_own_positions or not traits.supports_ragged_rows
     yield "the model counts positions from the cache's length", _OWN_POSITIONS, counts_positions
     yield "the call may reach a change of RoPE frequencies, or the last position", _OWN_POSITIONS, call.crosses_boundary
@@ -168,10 +189,6 @@ def rules(call: Conditions, plan: ExecutionPlan) -> Iterator[tuple[str, tuple[Fe
     yield "the model fails the probe when a row leaves", (LEAVE, JOIN), verdict.changing_batch
     yield "the model fails the probe with a tree", (TREES,), verdict.trees
     yield "the model fails the probe with static shapes", (STATIC,), verdict.static_shapes
-    yield "the model fails the probe on the native runner", (NATIVE,), verdict.native
-    yield "the call has other arguments for the model", (NATIVE,), _other_argument(call.model_kwargs)
-    mask = call.model_kwargs.get("attention_mask") if plan.allows(NATIVE) and attention == "eager" else None
-    yield "eager attention gets a prompt that ends in padding", (NATIVE,), mask is not None and not mask[:, -1].all()
 
     # The call's settings.
     yield "input_ids are on another device than the target", (DEVICE_VERIFY,), call.ids_on_other_device

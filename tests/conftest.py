@@ -2,6 +2,7 @@ import os
 import zlib
 
 import pytest
+import torch
 from helpers import save_with_tokenizer, tiny
 
 import spec_plugins
@@ -57,3 +58,10 @@ def model():
 def folder(tmp_path_factory):
     """A saved target with a tokenizer."""
     return save_with_tokenizer(tiny(), tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

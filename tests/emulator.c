@@ -20,14 +20,14 @@ static void *second_thread(void *unused) {
 // The arguments are the image, and "library:symbol" for each operator, starting with the one that runs the others.
 int main(int argc, char **argv) {
     int file = open(argv[1], O_RDWR);
-    int64_t *image = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    int64_t count = image[0], stride = image[1], *kinds = image + 8, *words = kinds + count, operators[argc];
+    int64_t *image = mmap((void *)BASE, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
+    int64_t count = image[0], stride = image[1], *words = image + 8, operators[argc];
     for (int index = 2; index < argc; index++) {
         char *library = strtok(argv[index], ":");
         operators[index - 2] = (int64_t)dlsym(dlopen(library, RTLD_NOW), strtok(0, ":"));
     }
-    for (int64_t index = 0; index < count; index++)
-        words[index] = kinds[index] == 2 ? operators[words[index]] : words[index] + kinds[index] * (int64_t)image;
+    for (int64_t index = 0; index < count; index += WIDTH)
+        words[index] = operators[words[index]];
     int64_t fields[] = {(int64_t)words, (int64_t)(words + count), (int64_t)malloc(2 * stride), stride, (int64_t)sched_yield};
     memcpy(job, fields, sizeof job);
     run = (void *)operators[0];

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from llvmlite import binding
 
 from spec_plugins.kernels import native, operands, program
@@ -27,6 +28,7 @@ X86 = {
     "AVX-512-VNNI": (16, "vnni", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"),
 }
 NAMES = [*X86, "NEON"]
+_BASE = 1 << 38  # where the emulated process maps the image
 _COMPILER, _QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64-static"
 _folder = tempfile.TemporaryDirectory()
 _symbols = []
@@ -71,35 +73,48 @@ class _ArmModule:
 @cache
 def _executable():
     path = Path(_folder.name, "emulator")
-    subprocess.run([_COMPILER, "-O1", Path(__file__).with_suffix(".c"), "-o", path, "-ldl", "-lpthread"], check=True)
+    defines = f"-DBASE={_BASE}", f"-DWIDTH={WIDTH}"
+    subprocess.run(
+        [_COMPILER, "-O1", *defines, Path(__file__).with_suffix(".c"), "-o", path, "-ldl", "-lpthread"], check=True
+    )
     return path
 
 
 def _emulate_arm(monkeypatch):
-    storages, construct = {}, operands.Operand.__init__
+    """An image is a header, a program's words, and each storage that they reach. Tables may hold addresses too."""
+    storages, tables, construct = {}, set(), operands.Operand.__init__
 
     def noting(operand, tensor):
         construct(operand, tensor)
         storages[operand.extent] = operand.storage
+        if operand.dtype is torch.long:
+            tables.add(operand.extent)
 
     def launch(words, scratch_bytes=0):
-        words, kinds = np.array(words), np.zeros(len(words), dtype=np.int64)
+        words = np.array(words)
         used = list(dict.fromkeys([native.compiled("dispatch")["run"], *words[::WIDTH]]))
-        words[::WIDTH], kinds[::WIDTH] = [used.index(each) for each in words[::WIDTH]], 2
-        end, regions = 8 * (8 + 2 * len(words)), []
-        for start, size in sorted(storages, key=lambda extent: -extent[1]):
-            if (inside := (kinds == 0) & (words >= start) & (words < start + size)).any():
-                regions.append((start, size, end))
-                words[inside], kinds[inside], end = words[inside] - start + end, 1, end + size
+        words[::WIDTH] = [used.index(operator) for operator in words[::WIDTH]]
         header = np.array([len(words), -(-max(scratch_bytes, SCRATCH_BYTES) // 64) * 64, *[0] * 6])
+        parts, offsets, pending = [header, words], {}, [words]
+        while pending:
+            table = pending.pop()
+            for start, size in sorted(storages, key=lambda extent: -extent[1]):
+                if (inside := (table >= start) & (table < start + size)).any():
+                    if (start, size) not in offsets:
+                        offsets[start, size] = sum(part.nbytes for part in parts)
+                        parts.append(
+                            np.frombuffer(bytearray(ctypes.string_at(start, size) + bytes(-size % 8)), np.int64)
+                        )
+                        pending += parts[-1:] * ((start, size) in tables)
+                    table[inside] += _BASE + offsets[start, size] - start
         image = Path(_folder.name, "image")
-        parts = [np.concatenate([header, kinds, words]).tobytes(), *(ctypes.string_at(*each[:2]) for each in regions)]
-        image.write_bytes(b"".join(parts))
+        image.write_bytes(b"".join(part.tobytes() for part in parts))
         command = [_QEMU, "-L", "/usr/aarch64-linux-gnu", _executable(), image, *(_symbols[each] for each in used)]
         subprocess.run(command, check=True)
         result = image.read_bytes()
-        for start, size, offset in regions:
-            ctypes.memmove(start, result[offset : offset + size], size)
+        for ((start, size), offset), before in zip(offsets.items(), parts[2:], strict=True):
+            if result[offset : offset + size] != before.tobytes()[:size]:  # a table of addresses is only read
+                ctypes.memmove(start, result[offset : offset + size], size)
 
     monkeypatch.setattr(operands.Operand, "__init__", noting)
     monkeypatch.setattr(native, "cpu", lambda: ARM)

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from spec_plugins import Draft, Drafter, DraftState, Verifier
-from spec_plugins.hf.compat import CACHE_KEY
+from spec_plugins.hf.compat import CACHE_KEY, holds_keys
 
 VOCAB = 48
 PROMPT = torch.tensor([[5, 9, 14, 5, 9, 30, 7, 5, 9]])
@@ -187,7 +187,7 @@ def assert_same(ours, plain, mask=None):
         padding = torch.nn.functional.pad(mask == 0, (0, length - mask.shape[1]))[..., None]
         for states in out.hidden_states[0] if out.hidden_states else ():
             states.masked_fill_(padding[:, : mask.shape[1]].to(states.device), 0)
-        for layer in out[CACHE_KEY].layers:
+        for layer in filter(holds_keys, out[CACHE_KEY].layers):
             held = min(length, layer.keys.shape[-2])
             for each in (layer.keys, layer.values):
                 each[..., :held, :].masked_fill_(padding[:, None, -held:].to(each.device), 0)

@@ -140,7 +140,9 @@ def _set_up(builder: EngineBuilder, verifier: Verifier, max_num_seqs: int, max_l
     warm_up = _prepare(traits, [[1]] * max_num_seqs, {"max_new_tokens": max_length - 1, **_PROMPT_SETTINGS})
     probe = builder.probe(warm_up)
     reason = reuse.unsupported_reason(traits, warm_up, max_length)
-    is_paged = probe.is_native and not traits.boundaries(0).lie_within(0, max_length)
+    is_paged = probe.decoder is not None and not traits.boundaries(0).lie_within(0, max_length)
+    if traits.is_recurrent and not is_paged:
+        probe.leave_native_runner("a request may reach a change of RoPE frequencies")
     sample = None if is_paged else probe.prefill(with_hidden_states=bool(builder.layers))
     conditions = sample.conditions(max_length - 1) if sample else {"model_kwargs": warm_up.model_kwargs}
     conditions |= {"verifier": verifier, "shares_noise": verifier.shares_noise, "settings_by_request": True}
@@ -153,7 +155,7 @@ def _set_up(builder: EngineBuilder, verifier: Verifier, max_num_seqs: int, max_l
 
     if sample is None:
         paged = builder.paged_target(uses_prefixes)
-        builder.check_layers(len(paged.runner.groups) + 1)
+        builder.check_layers(paged.runner.decoder.depth + 1)
         request_bytes = partial(paged.runner.cache.peak_bytes, step=max_chunk)
         return _Setup(plan, paged, paged.runner.decoder.vocab_size, uses_prefixes, request_bytes)
     builder.check_layers(len(sample.hidden_states[-1]) if sample.hidden_states else 0)

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from spec_plugins.engine.builder import EngineBuilder
 from spec_plugins.engine.inputs import PreparedCall
+from spec_plugins.generate.tower_inputs import NotNative, TowerInputs, tower_inputs
 from spec_plugins.hf import caches, compat
 from spec_plugins.kv_cache.row_prefixes import RowPrefixCache
-from spec_plugins.plan import ExecutionPlan
+from spec_plugins.plan import ExecutionPlan, other_input
 from spec_plugins.probe import Probe
 from spec_plugins.runner.interface import ForwardBatch
 from spec_plugins.runner.positions import Positions
@@ -58,7 +59,8 @@ class CallPrefiller:
     def run(self, make_plan: MakePlan) -> PrefilledCall:
         call = self._call
         model = self._traits.model
-        if not self._probe.is_native:
+        decoder = self._probe.decoder
+        if decoder is None:
             return self._rows(make_plan)
         chunks = compat.prefill_inputs(model, call.ids, call.generation_config, call.model_kwargs)
         whole = chunks[0]
@@ -67,11 +69,30 @@ class CallPrefiller:
             config.prefill_chunk_size = None
             (whole,) = compat.prefill_inputs(model, call.ids, config, call.model_kwargs)
         count = _input_tensor(whole).shape[1]
-        # In chunks, transformers may read a given cache's tokens or `inputs_embeds` twice. We never do.
-        reads_each_once = sum(_input_tensor(chunk).shape[1] for chunk in chunks) == count
-        if not reads_each_once or self._reaches_boundary(call.past_length + count):
+        length = call.past_length + count
+        counts = [_input_tensor(chunk).shape[1] for chunk in chunks]
+        masks = _masks(call, length)
+        try:
+            if reason := self._own_prefill_reason(counts, length, masks):
+                if not self._traits.is_recurrent and not other_input(call.model_kwargs):
+                    return self._rows(make_plan)  # the native runner goes on from contiguous rows
+                raise NotNative(reason)
+            with timed(self._builder.stats, "prompt"):
+                inputs = tower_inputs(decoder, self._builder.factory.engine.kernels, whole, masks, call.past_length)
+        except NotNative as error:
+            self._probe.leave_native_runner(str(error))
             return self._rows(make_plan)
-        return self._paged(whole, _input_tensor(chunks[-1]).shape[1], make_plan(model_kwargs=call.model_kwargs))
+        return self._paged(inputs, masks, counts[-1], make_plan(model_kwargs=call.model_kwargs))
+
+    def _own_prefill_reason(self, counts: list[int], length: int, masks: np.ndarray) -> str | None:
+        """Return why transformers' prefill, in chunks of these `counts`, would differ from one flat batch."""
+        if self._call.past_length + sum(counts) != length:
+            return "transformers reads a given cache's tokens or inputs_embeds twice, with prefill_chunk_size"
+        if len(counts) > 1 and other_input(self._call.model_kwargs):
+            return "the call has prefill_chunk_size, and other inputs than text"
+        if self._traits.is_recurrent and 1 in counts and not masks[:, self._call.past_length :].all():
+            return "transformers lets the padding of a one-token prefill into the recurrent states"
+        return "the call may reach a change of RoPE frequencies" if self._reaches_boundary(length) else None
 
     def _reaches_boundary(self, prompt_length: int) -> bool:
         """Return whether the model's RoPE frequencies may change. A row's logits then depend on the longest row."""
@@ -79,21 +100,21 @@ class CallPrefiller:
         positions = Positions.after_prompt(self._traits, call.model_kwargs, len(call.ids), prompt_length, explicit=True)
         return self._traits.boundaries(positions.max_offset).lie_within(0, prompt_length + call.params.max_new_tokens)
 
-    def _paged(self, inputs: dict[str, Any], last_chunk_len: int, plan: ExecutionPlan) -> PrefilledCall:
+    def _paged(self, inputs: TowerInputs, masks: np.ndarray, last_chunk_len: int, plan: ExecutionPlan) -> PrefilledCall:
         """Plain decoding returns the hidden states of only its `last_chunk_len` positions."""
         builder = self._builder
         call = self._call
         cache = call.model_kwargs.get(compat.CACHE_KEY)
         cache = caches.default(self._traits.model) if cache is None else cache
         start = call.past_length
-        length = start + _input_tensor(inputs).shape[1]
+        length = masks.shape[1]
         # Left padding is computed only for a caller who gets the cache, and never where rows share prefixes.
         skips_padding = not start and (self._uses_prefixes or not self._returns_cache)
-        prompts = _native_prompts(call, inputs, length, skips_padding)
+        prompts = _native_prompts(call, inputs, masks, skips_padding)
         # Windows release their blocks, unless the caller's cache has longer windows than the model's.
         slides = not self._returns_cache or caches.windows(cache) == self._traits.cache_windows
         target = builder.paged_target(self._uses_prefixes, slides)
-        num_states = len(target.runner.groups) + 1
+        num_states = target.runner.decoder.depth + 1
         builder.check_layers(num_states)
         layers = sorted({*builder.layers, *range(num_states if call.params.output_hidden_states else 0)})
         twins: dict[Prompt, list[int]] = {}
@@ -102,7 +123,8 @@ class CallPrefiller:
                 for slot, prompt in enumerate(prompts):
                     target.add(slot, prompt, None, start)
                     twins.setdefault(prompt, []).append(slot)
-                caller_cache = CallerCache(cache, length, [length - prompt.length for prompt in prompts])
+                paddings = {slot: length - prompt.length for slot, prompt in enumerate(prompts)}
+                caller_cache = CallerCache(cache, length, paddings)
                 caller_cache.load(target.runner)
                 num_cached = [target.num_computed(slot) - start for slot in range(len(prompts))]
                 chunks = {slots[0]: Chunk(prompt.length, slots[1:]) for prompt, slots in twins.items()}
@@ -182,19 +204,24 @@ def _input_tensor(inputs: dict[str, Any]) -> Tensor:
     return inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
 
 
-def _native_prompts(call: PreparedCall, inputs: dict[str, Any], length: int, skips_padding: bool) -> list[Prompt]:
-    """Return each row's prompt of `length` positions, less any padding that it skips. Equal rows get one object."""
-    num_rows, count = _input_tensor(inputs).shape[:2]
-    given = inputs.get("position_ids")
-    position_ids = torch.arange(length - count, length, device="cpu") if given is None else given
+def _masks(call: PreparedCall, length: int) -> np.ndarray:
+    """Return the attention mask as bools [rows, length]."""
     mask = call.model_kwargs.get("attention_mask")
-    embeddings = inputs.get("inputs_embeds")
-    masks = np.ones((num_rows, length), dtype=bool) if mask is None else (mask != 0).cpu().numpy()
+    return np.ones((len(call.ids), length), dtype=bool) if mask is None else (mask != 0).cpu().numpy()
+
+
+def _native_prompts(call: PreparedCall, inputs: TowerInputs, masks: np.ndarray, skips_padding: bool) -> list[Prompt]:
+    """Return each row's prompt, less any padding that it skips. Equal rows get one object."""
+    num_rows, length = masks.shape
+    start = call.past_length
+    position_ids = (
+        torch.arange(start, length, device="cpu")[None] if inputs.position_ids is None else inputs.position_ids
+    )
+    position_ids = position_ids.expand(num_rows, length - start, *position_ids.shape[2:])
+    embeddings = inputs.embeddings
     distinct: dict[Hashable, Prompt] = {}
     prompts = []
-    for row, (ids, positions) in enumerate(
-        zip(call.ids.tolist(), position_ids.expand(num_rows, count).tolist(), strict=True)
-    ):
+    for row, (ids, positions) in enumerate(zip(call.ids.tolist(), position_ids.tolist(), strict=True)):
         padding = min(int(masks[row].argmax()), length - 1) if skips_padding else 0
         attended = masks[row, padding:]
         prompt = Prompt(
@@ -203,9 +230,10 @@ def _native_prompts(call: PreparedCall, inputs: dict[str, Any], length: int, ski
             attended=None if attended.all() else attended,
             position_ids=positions[padding:],
             embeddings=None if embeddings is None else embeddings[row, padding:],
+            horizons={window: horizon[row, padding:] - padding for window, horizon in inputs.horizons.items()},
         )
-        is_only_tokens = embeddings is None and length == count
-        key = (tuple(ids), tuple(positions), masks[row].tobytes()) if is_only_tokens else row
+        is_only_tokens = embeddings is None and not start
+        key = (tuple(ids), repr(positions), masks[row].tobytes()) if is_only_tokens else row
         prompts.append(distinct.setdefault(key, prompt))
     return prompts
 

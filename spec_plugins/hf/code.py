@@ -15,6 +15,7 @@ from spec_plugins.hf.traits import ModelTraits
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes", "torchao", "spec_plugins")
 # The libraries, and the other packages whose decorators transformers uses.
 _WRAPPERS = {*_LIBRARIES, "kernels", "typing_extensions", *sys.stdlib_module_names}
+_MIXED_PRECISION = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 _OPERATORS = ("linear", "silu", "gelu", "softmax", "scaled_dot_product_attention")  # that the native runner replaces
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"layer_idx", "forward"}
 _SCALARS = bool, int, float, str, type(None)
@@ -42,8 +43,10 @@ def is_custom(modules: Sequence[nn.Module], model: Any) -> bool:
 
 
 def functions(modules: Sequence[nn.Module]) -> list[Any]:
-    """Return what can be called in the modules' classes, in the model's file, and in the shared code of its passes."""
-    owners = {sys.modules[type(modules[0]).__module__], *map(type, modules), *compat.PASS_MODULES}
+    """Return what can be called in the modules' classes, in the model's files, and in the shared code of its passes."""
+    classes = set(map(type, modules))
+    files = {kind.__module__ for kind in classes if kind.__module__.startswith("transformers.models.")}
+    owners = {*map(sys.modules.get, {type(modules[0]).__module__, *files}), *classes, *compat.PASS_MODULES}
     callables = [
         value for owner in owners for value in vars(owner).values() if callable(value) or hasattr(value, "func")
     ]
@@ -53,13 +56,28 @@ def functions(modules: Sequence[nn.Module]) -> list[Any]:
 def is_patched(modules: Sequence[nn.Module]) -> bool:
     """Whether a module has a `forward` of its own, or a method or a function of the model's file is no library's.
 
-    A wrapper may copy the name of what it wraps, so this goes by where each function was defined.
+    A wrapper may copy the name of what it wraps, so this goes by where each function was defined. Mixed precision does
+    not count: it changes only the rounding.
     """
     for function in functions(modules):
         for layer in _unwrapped(function):
             if str(layer.__globals__.get("__name__")).partition(".")[0] not in _WRAPPERS:
                 return True
-    return any(map(own_forward, modules))
+    return any(own_forward(module) and not is_mixed_precision(module) for module in modules)
+
+
+def is_mixed_precision(model: nn.Module) -> bool:
+    """Whether accelerate has wrapped the model's `forward` in autocast, and nothing else has wrapped it."""
+    forward = own_forward(model)
+    if not (isinstance(forward, MethodType) and forward.__self__ is model and hasattr(model, "generate")):
+        return False
+    function: Any = forward.__func__
+    while function is not type(model).forward:
+        origin = function.__globals__["__name__"] if isinstance(function, FunctionType) else type(function).__module__
+        if origin not in _MIXED_PRECISION:
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 def own_forward(module: nn.Module) -> Any:

@@ -145,6 +145,26 @@ def mask_function(model: Any) -> Any:
     return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping.get(attention_backend(model))
 
 
+def has_standard_experts(config: Any) -> bool:
+    """Return whether experts run on one of transformers' own implementations, which all compute the same."""
+    return getattr(config, "_experts_implementation", None) in (None, "auto", "eager", "grouped_mm", "batched_mm")
+
+
+def is_fused_experts(module: Any) -> bool:
+    """Return whether `module` holds gated experts in transformers' standard form, and adds nothing of its own."""
+    is_standard = type(module).__module__.startswith("transformers.") and hasattr(type(module), "_apply_gate")
+    return is_standard and getattr(module, "has_gate", False) and not getattr(module, "has_post_expert_norm", False)
+
+
+def gated(experts_class: Any, experts: Any, gate_up: Tensor) -> Tensor:
+    """Apply the activation of `experts_class`, with the settings of `experts`."""
+    return experts_class._apply_gate(experts, gate_up)
+
+
+def loop_over_experts(config: Any) -> None:
+    config._experts_implementation = "eager"
+
+
 def is_repeating_kv() -> bool:
     """For a `__torch_function__` to ask: whether its operator is the sdpa back end's, in `repeat_kv`.
 
@@ -175,8 +195,11 @@ def supports_static_shapes(model: Any) -> bool:
     """Whether transformers compiles the model, and its inputs need no preparing beyond Phi-3's change of cache."""
     preparer = type(model).prepare_inputs_for_generation
     standard = preparer is GenerationMixin.prepare_inputs_for_generation or model.config.model_type == "phi3"
-    standard = standard and getattr(model.prepare_inputs_for_generation, "__func__", None) is preparer
-    return standard and model._can_compile_fullgraph
+    return standard and prepares_inputs_as_its_class(model) and model._can_compile_fullgraph
+
+
+def prepares_inputs_as_its_class(model: Any) -> bool:
+    return getattr(model.prepare_inputs_for_generation, "__func__", None) is type(model).prepare_inputs_for_generation
 
 
 def kept_in_float(model: Any) -> set[str]:
@@ -296,6 +319,19 @@ def set_states(layer: Any, new_states: Mapping[StateName, Tensor], length: int) 
     if hasattr(layer, "cumulative_length_linear"):
         changed["cumulative_length_linear"] = torch.full_like(layer.cumulative_length_linear, length)
     vars(layer).update(changed)
+
+
+def conv_and_recurrent_state(layer: Any) -> tuple[Tensor, Tensor]:
+    """Return those of a cache layer that has one of each."""
+    return layer.conv_states[0], layer.recurrent_states[0]
+
+
+def set_conv_and_recurrent_state(layer: Any, conv_state: Tensor, recurrent_state: Tensor, length: int) -> None:
+    """Leave such a layer, which may be empty, as it is after reading `length` tokens."""
+    if not layer.is_conv_states_initialized[0]:
+        layer.lazy_initialization(conv_states=conv_state, recurrent_states=recurrent_state)
+    layer.has_previous_state[0] = True
+    set_states(layer, {("conv_states", 0): conv_state, ("recurrent_states", 0): recurrent_state}, length)
 
 
 def recorded_state(layer: Any, name: StateName, num_undone: int) -> Tensor:

@@ -27,6 +27,7 @@ _NO_BLOCKS = {
 _NO_ROLLBACK = {"recurrent_gemma", "zamba", "zaya"}  # they do not record their states, or keep them on the model
 _RELATIVE = {"bloom", "mt5", "t5", "umt5"}  # they take no position ids, and left padding moves nothing in them
 _USES_CACHE_LENGTH = {"llama4", "llama4_text"}  # they take position ids, but scale attention by the cache's length
+_NOISE = ("p", "jitter_noise")
 _MODALITIES = ("image", "video", "audio")
 
 
@@ -84,6 +85,24 @@ class ModelTraits:
         return set(inspect.signature(self.model.forward).parameters)
 
     @cached_property
+    def tower(self) -> Any:
+        """The module that holds a decoder's layers. In a multimodal model it is the text model, beside the encoders."""
+        base = getattr(self.model, "base_model", None)
+        return getattr(base, "language_model", base)
+
+    @cached_property
+    def is_multimodal(self) -> bool:
+        return hasattr(getattr(self.model, "base_model", None), "language_model")
+
+    @cached_property
+    def media_arguments(self) -> set[str]:
+        """The arguments of a multimodal model that carry or describe images and sounds."""
+        if not self.is_multimodal:
+            return set()
+        named = self.forward_arguments | set(inspect.signature(self.model.base_model.forward).parameters)
+        return named - set(inspect.signature(self.tower.forward).parameters) - {"labels", "logits_to_keep"}
+
+    @cached_property
     def modules(self) -> list[nn.Module]:
         return list(self.model.modules())
 
@@ -92,6 +111,14 @@ class ModelTraits:
         """The modules that run for each new token, which an encoder's do not."""
         encoder = set(self.model.get_encoder().modules()) if self.is_encoder_decoder else set()
         return [module for module in self.modules if module not in encoder]
+
+    @cached_property
+    def step_modules(self) -> list[nn.Module]:
+        """The same, less the encoders of a multimodal model."""
+        if not self.is_multimodal:
+            return self.decoder_modules
+        encoders = set(self.model.base_model.modules()) - set(self.tower.modules())
+        return [module for module in self.decoder_modules if module not in encoders]
 
     @cached_property
     def parameters(self) -> list[nn.Parameter]:
@@ -138,9 +165,9 @@ class ModelTraits:
 
     @cached_property
     def has_dropout(self) -> bool:
-        """Whether a module in training mode has a dropout rate above zero."""
+        """Whether a module in training mode has a dropout rate or a jitter above zero."""
         settings = (setting for module in self.modules if module.training for setting in vars(module).items())
-        return any(isinstance(rate, float) and rate > 0 for name, rate in settings if name == "p" or "drop" in name)
+        return any(isinstance(rate, float) and rate > 0 for name, rate in settings if name in _NOISE or "drop" in name)
 
     @cached_property
     def has_adapters_by_row(self) -> bool:
@@ -233,14 +260,19 @@ class ModelTraits:
         return placed and self.mask_key in self.forward_arguments and not self._model_types & _USES_CACHE_LENGTH
 
     @property
+    def has_standard_masks(self) -> bool:
+        """Whether each layer gets the mask of its type, as transformers makes it."""
+        mask_function = compat.mask_function(self.model)
+        has_own_mask = mask_function and not str(getattr(mask_function, "__module__", "")).startswith("transformers.")
+        return not (self.ignores_layer_types or has_own_mask) and compat.prepares_inputs_as_its_class(self.model)
+
+    @property
     def supports_4d_masks(self) -> bool:
         """Whether a 4D mask and position ids are all that the model needs to know of where its tokens lie."""
         biased = getattr(self.config, "alibi", False) or getattr(self.config, "attention_chunk_size", None)
         placed = self.supports_ragged_rows and "position_ids" in self.forward_arguments
         known_layers = set(self.mask_windows) <= {FULL_ATTENTION, SLIDING_ATTENTION}
-        mask_function = compat.mask_function(self.model)
-        has_own_mask = mask_function and not str(getattr(mask_function, "__module__", "")).startswith("transformers.")
-        known_layers = known_layers and not (self.ignores_layer_types or has_own_mask)
+        known_layers = known_layers and self.has_standard_masks
         return placed and not biased and known_layers and compat.supports_static_shapes(self.model)
 
     @cached_property

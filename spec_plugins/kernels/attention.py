@@ -1,7 +1,7 @@
 """Checked calls of the attention kernel, for the native runner and in place of PyTorch's own attention."""
 
-import math
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +20,16 @@ _MAX_MASK_BYTES = 1 << 24  # an eager pass takes so many queries at a time that 
 _RECENT_SHAPES = 3  # for full layers, sliding ones, and attention to an encoder
 
 
+class Softmax(NamedTuple):
+    scale: float  # of the scores
+    soft_cap: float = 0.0  # 0 for none
+    sinks: Operand | None = None  # [heads]: the score of a further key, whose value is zero
+
+
 def lanes_for(*widths: int) -> int:
-    """Return the most lanes that divide all `widths`."""
-    cpu = native.cpu()
-    assert cpu is not None
-    lanes = math.gcd(cpu.lanes, *widths)
-    require(lanes >= 4, "heads and rotations whose size is a multiple of 4")
+    """Return the most lanes that divide all `widths`, for an operator that needs at least 4."""
+    lanes = native.lanes(*widths)
+    require(lanes >= 4, "heads whose size is a multiple of 4")
     return lanes
 
 
@@ -64,7 +68,7 @@ class Spans:
 
 
 def attend_paged(
-    x: Operand, cache: LayerCache, block_tables: Operand, mask: Strided, spans: Spans, scale: float, soft_cap: float
+    x: Operand, cache: LayerCache, block_tables: Operand, mask: Strided, spans: Spans, softmax: Softmax
 ) -> Call:
     """Replace each query in `x` [tokens, heads, size] by its result. `block_tables` has a row for each of `spans`."""
     table_width = spans.length.limit // BLOCK_SIZE
@@ -72,7 +76,7 @@ def attend_paged(
     tables = block_tables.expect(torch.long, spans.rows, table_width), table_width
     strides = 0, cache.head_stride, cache.head_size
     storage = cache.key_base, *strides, cache.value_base, *strides, *tables
-    return _attend(x, cache.dtype, cache.heads, True, storage, mask, spans, scale, soft_cap)
+    return _attend(x, cache.dtype, cache.heads, True, storage, mask, spans, softmax)
 
 
 def attend_rows(x: Operand, keys: Strided, values: Strided, mask: Strided, spans: Spans, scale: float) -> Call:
@@ -82,7 +86,7 @@ def attend_rows(x: Operand, keys: Strided, values: Strided, mask: Strided, spans
     for operand in (keys, values):
         operand.expect(keys.dtype, spans.rows, key_heads, spans.length.limit, x.sizes(3)[2])
     storage: Call = keys, *keys.strides, values, *values.strides, 0, 0
-    return _attend(x, keys.dtype, key_heads, False, storage, mask, spans, scale, 0.0)
+    return _attend(x, keys.dtype, key_heads, False, storage, mask, spans, Softmax(scale))
 
 
 def _attend(
@@ -93,16 +97,18 @@ def _attend(
     storage: Call,
     mask: Strided,
     spans: Spans,
-    *scales: float,
+    softmax: Softmax,
 ) -> Call:
-    """`mask` is [tokens, heads, positions]. `scales` are the scores' factor and their soft cap."""
+    """`mask` is [tokens, heads, positions]."""
     tokens, heads, size = x.sizes(3)
     require(dtype in FLOAT_FORMATS, "float keys")
     require((spans.tokens, spans.group * key_heads) == (tokens, heads), "whole groups of query heads")
     mask.expect(torch.float32, tokens, heads, spans.length.limit + MASK_SLACK)
     operator = native.compiled("attention", FLOAT_FORMATS[dtype], size, lanes_for(size), is_paged)["attend"]
     sizes = spans.operand, spans.count, heads, key_heads, spans.length
-    return operator, x, *sizes, *storage, mask, *mask.strides, *map(float_field, scales)
+    scales = float_field(softmax.scale), float_field(softmax.soft_cap)
+    sinks = softmax.sinks.expect(torch.float32, heads) if softmax.sinks else 0
+    return operator, x, *sizes, *storage, mask, *mask.strides, *scales, sinks
 
 
 class EagerAttention:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from spec_plugins.kernels.operands import Operand, require
+from spec_plugins.kernels.recurrent_state import History
 from spec_plugins.kernels.sizes import BLOCK_SIZE
 
 
@@ -27,6 +28,7 @@ class KVView(Protocol):
     """Keeps its memory alive, so a program may hold plain addresses."""
 
     layers: list[LayerCache]
+    histories: Mapping[int, History]  # by row, for a model with recurrent layers
 
     def block_table(self, group: Hashable, row: int, start: int, stop: int) -> Sequence[int]:
         """Return an entry for each block with positions from `start` to `stop`, or raise a `LayoutError`."""
@@ -42,6 +44,7 @@ class PagedView:
     def __init__(self, groups: Sequence[int], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> None:
         """`groups` has each layer's group, and `shapes` each group's block shape."""
         self.tables: Mapping[int, Sequence[Sequence[KVBlock | None]]] = {}  # by row, then by group; set for each pass
+        self.histories: Mapping[int, History] = {}
         self.layers = []
         self._shapes = shapes
         self._dtype = dtype
@@ -66,6 +69,7 @@ class PagedView:
 class RowView:
     def __init__(self, buffers: Sequence[tuple[Tensor, Tensor, int]]) -> None:
         """Each layer has keys and values [rows, heads, capacity, head size], and the position at their index 0."""
+        self.histories: Mapping[int, History] = {}
         self.layers = []
         self._buffers = buffers
         for keys, values, offset in buffers:

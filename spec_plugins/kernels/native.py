@@ -1,5 +1,6 @@
 """Find this CPU's instruction set, and compile operators for it."""
 
+import math
 import platform
 import sys
 import threading
@@ -60,6 +61,13 @@ def cpu() -> Cpu | None:
         return None
     lanes, vnni = (16, "avx512vnni") if has.get("avx512bw") else (8, "avxvnni")
     return Cpu(triple, name, has.flatten(), lanes, "vnni" if has.get(vnni) else "maddubs")
+
+
+def lanes(*widths: int) -> int:
+    """Return the most lanes that divide all `widths`. Only where there is a `cpu()`."""
+    machine = cpu()
+    assert machine is not None
+    return math.gcd(machine.lanes, *widths)
 
 
 def toolchain() -> list[str] | None:

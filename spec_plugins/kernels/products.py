@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from spec_plugins.kernels import formats, native
+from spec_plugins.kernels.experts import Routing
 from spec_plugins.kernels.formats import FLOAT_FORMATS, FORMATS, Format
-from spec_plugins.kernels.operands import Operand, require
+from spec_plugins.kernels.operands import Operand, float_field, require
 from spec_plugins.kernels.program import Call, Count, Program, encode, launch
 from spec_plugins.kernels.sizes import BAND, GROUP, SCRATCH_BYTES, STRIP_PANEL
 
@@ -27,7 +28,7 @@ def fits(N: int, K: int) -> bool:
 class Weight:
     """A weight [N, K], read in place. One that has `input_scales` multiplies integers: see `IntegerLinear`."""
 
-    __slots__ = ("K", "N", "_codes", "_format", "_input_scales", "_operators", "_scales")
+    __slots__ = ("K", "N", "_codes", "_format", "_input_scales", "_kernel", "_operators", "_scales")
 
     def __init__(
         self, fmt: Format, codes: Operand, scales: Operand | None = None, input_scales: Operand | None = None
@@ -43,8 +44,8 @@ class Weight:
         self._scales = scales.expect(*scales_layout) if scales and scales_layout else None
         self._input_scales = input_scales and input_scales.expect(torch.float32, K)
         in_pairs = fmt == "bfloat16" and (machine := native.cpu()) and machine.multiplies_bfloat16
-        kernel = "integer_product" if input_scales else "bfloat16_product" if in_pairs else "float_product"
-        self._operators = native.compiled(kernel, fmt)
+        self._kernel = "integer_product" if input_scales else "bfloat16_product" if in_pairs else "float_product"
+        self._operators = native.compiled(self._kernel, fmt)
 
     @classmethod
     def of(cls, fmt: Format, *tensors: Tensor | None) -> "Weight":
@@ -59,7 +60,8 @@ class Weight:
     def keep_float32_inputs(self) -> None:
         """Never round the inputs to bfloat16, for a check that rounding must not blur."""
         if self._format == "bfloat16":
-            self._operators = native.compiled("float_product", self._format)
+            self._kernel = "float_product"
+            self._operators = native.compiled(self._kernel, self._format)
 
     def rows(self, start: int, count: int) -> "Weight":
         """Return the weight of `count` of the outputs."""
@@ -83,6 +85,32 @@ class Weight:
 
     def calls(self, x: Operand, packed: Operand, y: Operand, rows: Count) -> list[Call]:
         return [self.pack(x, packed, rows), self.product(packed, y, rows)]
+
+    def expert_calls(self, x: Operand, packed: Operand, y: Operand, routing: Routing) -> list[Call]:
+        """Multiply each row of `x` by its expert. The experts' weights lie one after another in this one."""
+        rows = routing.rows
+        N, remainder = divmod(self.N, routing.num_experts)
+        require(not remainder and fits(N, self.K), _SHAPES)
+        for operand in (x, packed):
+            operand.expect(torch.float32, rows.limit, self.K)
+        y.expect(torch.float32, rows.limit, N)
+        scales = self._scales
+        scale_bytes = math.prod(scales.shape) * scales.dtype.itemsize // routing.num_experts if scales else 0
+        operators = native.compiled(self._kernel, self._format, True)
+        sizes = N, self.K, torch.get_num_threads(), scale_bytes
+        return [
+            (
+                operators["expert_pack"],
+                x,
+                packed,
+                rows,
+                self.K,
+                self._input_scales or 0,
+                routing.runs,
+                routing.row_runs,
+            ),
+            (operators["expert_product"], packed, self._codes, scales or 0, y, routing.runs, *sizes),
+        ]
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Return `F.linear` in the dtype of `x`, or raise a `LayoutError`."""
@@ -122,20 +150,32 @@ class Weight:
 class TransposedWeight:
     """A float weight that lies as [K, N], as in GPT-2's `Conv1D`."""
 
-    __slots__ = ("K", "N", "_codes", "_product")
+    __slots__ = ("K", "N", "_codes", "_format")
 
     def __init__(self, fmt: Format, codes: Operand) -> None:
         require(len(codes.shape) == 2, "a matrix")
         self.K, self.N = codes.shape
         require(self.N >= GROUP and self.K % GROUP == 0, f"at least {GROUP} outputs, and a multiple of {GROUP} inputs")
         self._codes = codes.expect(getattr(torch, fmt), self.K, self.N)
-        self._product = native.compiled("transposed_product", fmt)["product"]
+        self._format = fmt
 
     def calls(self, x: Operand, packed: Operand | None, y: Operand, rows: Count) -> list[Call]:
         """It reads `x` as it lies, and packs nothing."""
         operands = x.expect(torch.float32, rows.limit, self.K), self._codes, y.expect(torch.float32, rows.limit, self.N)
         strip = _strip(min(rows.limit, STRIP_PANEL), self.N, torch.get_num_threads())
-        return [(self._product, *operands, rows, self.N, self.K, strip)]
+        return [
+            (native.compiled("transposed_product", self._format)["product"], *operands, rows, self.N, self.K, strip)
+        ]
+
+    def expert_calls(self, x: Operand, y: Operand, routing: Routing) -> list[Call]:
+        """Multiply each row of `x` by its expert. The experts' weights lie one after another in this one."""
+        K, remainder = divmod(self.K, routing.num_experts)
+        require(not remainder and K % GROUP == 0, _SHAPES)
+        x.expect(torch.float32, routing.rows.limit, K)
+        y.expect(torch.float32, routing.rows.limit, self.N)
+        strip = _strip(STRIP_PANEL, self.N, torch.get_num_threads())
+        operator = native.compiled("transposed_product", self._format, True)["expert_product"]
+        return [(operator, x, self._codes, y, routing.runs, self.N, K, strip)]
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Return `x @ weight + bias` in the dtype of `x`, or raise a `LayoutError`."""
@@ -145,6 +185,23 @@ class TransposedWeight:
             outputs = Operand(y).view(num_rows, self.N)
             Program(self.calls(inputs, None, outputs, Count(num_rows))).run()
         return _finished(y, bias, x.dtype)
+
+
+class ThinWeight:
+    """A float weight [N, K] of any shape, for one with few outputs or few inputs."""
+
+    __slots__ = ("K", "N", "_codes", "_product")
+
+    def __init__(self, fmt: Format, codes: Operand) -> None:
+        require(len(codes.shape) == 2, "a matrix")
+        self.N, self.K = codes.shape
+        self._codes = codes.expect(getattr(torch, fmt), self.N, self.K)
+        self._product = native.compiled("thin_product", fmt, native.lanes(self.N, self.K))["product"]
+
+    def calls(self, x: Operand, packed: Operand | None, y: Operand, rows: Count, factor: float = 0.0) -> list[Call]:
+        """It packs nothing. With a `factor` other than 0, it adds that multiple of the product to `y`."""
+        operands = x.expect(torch.float32, rows.limit, self.K), self._codes, y.expect(torch.float32, rows.limit, self.N)
+        return [(self._product, *operands, rows, self.N, self.K, torch.get_num_threads(), float_field(factor))]
 
 
 def expert_linear(fmt: Format, x: Tensor, weights: Tensor, ends: Sequence[int]) -> Tensor:

@@ -33,7 +33,20 @@ class Count:
         self.value = value
 
 
-Call = tuple[int | Operand | Count, ...]  # an operator's address, and its fields
+class Multiple:
+    """A `Count` times a constant."""
+
+    def __init__(self, count: Count, factor: int) -> None:
+        self.limit = count.limit * factor
+        self._count = count
+        self._factor = factor
+
+    @property
+    def value(self) -> int:
+        return self._count.value * self._factor
+
+
+Call = tuple[int | Operand | Count | Multiple, ...]  # an operator's address, and its fields
 
 
 class Program:
@@ -44,7 +57,7 @@ class Program:
         self._words = array("q")
         self._scratch_bytes = scratch_bytes
         self._held: dict[tuple[int, int], Operand] = {}  # one operand for each storage, to keep that storage alive
-        self._counts: list[tuple[int, Count]] = []  # by index in `_words`
+        self._counts: list[tuple[int, Count | Multiple]] = []  # by index in `_words`
         self._indices: dict[int, int] = {}  # in `_words`, by each operand's id
         for call in calls:
             fields = []
@@ -53,7 +66,7 @@ class Program:
                     self._held[field.extent] = field
                     self._indices[id(field)] = index
                     field = field.address
-                elif isinstance(field, Count):
+                elif isinstance(field, Count | Multiple):
                     self._counts.append((index, field))
                     field = 0
                 fields.append(field)

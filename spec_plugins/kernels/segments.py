@@ -1,6 +1,7 @@
 """The flat batch of a native pass: where each token lies in the KV cache, and which keys it sees."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +21,28 @@ class Segment(NamedTuple):
     stop: int
     attended: np.ndarray | None = None  # the row's attention mask, as bools; later positions are visible
     ancestors: np.ndarray | None = None  # of a tree, as bools [tokens, tokens]; a token is its own ancestor
+    num_settled: int = 0  # its first tokens, which no rollback will undo
+    # By window, where an image's tokens see each other: the last position that each of its tokens sees.
+    horizons: Mapping[int | None, np.ndarray] = {}
+
+    def mask(self) -> np.ndarray:
+        """Return the attention mask of its own tokens."""
+        mask = np.ones(self.stop - self.start, dtype=bool)
+        if self.attended is not None:
+            attended = self.attended[self.start : self.stop]
+            mask[: len(attended)] = attended
+        return mask
+
+    def is_cuttable(self, position: int) -> bool:
+        """Return whether the tokens before `position` see none from there on."""
+        count = position - self.start
+        return all(horizon[:count].max(initial=-1) < position for horizon in self.horizons.values())
 
     def visible(self, queries: np.ndarray, first_key: int, window: int | None) -> np.ndarray:
         """Return bools [queries, keys]: which positions, from `first_key` to the last of `queries`, each one sees."""
         keys = along_path = np.arange(first_key, queries[-1] + 1)
-        visible = keys <= queries[:, None]
+        last_keys = self.horizons[window][queries - self.start] if window in self.horizons else queries
+        visible = keys <= last_keys[:, None]
         if self.ancestors is not None:
             root = self.start - first_key
             num_nodes = len(keys) - root
@@ -50,16 +68,33 @@ def chunks(segments: Sequence[Segment], max_tokens: int) -> Iterator[Chunk]:
     for segment in segments:
         start = segment.start
         while start < segment.stop:
-            positions = np.arange(start, min(segment.stop, start + free))
-            chunk.append((segment, positions))
-            start += len(positions)
-            free -= len(positions)
-            if not free:
+            stop = min(segment.stop, start + free)
+            if segment.horizons:  # an image goes into one chunk, which may then be shorter or longer than the others
+                longer = () if chunk else range(stop + 1, min(segment.stop, start + max_tokens) + 1)
+                stop = next(filter(segment.is_cuttable, (*range(stop, start, -1), *longer)), start)
+                require(stop > start or chunk, f"images of at most {max_tokens} tokens")
+            if stop > start:
+                chunk.append((segment, np.arange(start, stop)))
+            free -= stop - start
+            start = stop
+            if free <= 0 or stop < segment.stop:
                 yield chunk
                 chunk = []
                 free = size
     if chunk:
         yield chunk
+
+
+def subset(chunk: Chunk, tokens: Sequence[int]) -> Chunk:
+    """Return the chunk with only these of its tokens, which are the last ones of their segments."""
+    result = []
+    stop = 0
+    for segment, positions in chunk:
+        start = stop
+        stop += len(positions)
+        if count := bisect_left(tokens, stop) - bisect_left(tokens, start):
+            result.append((segment, positions[-count:]))
+    return result
 
 
 class AttentionMetadata:
@@ -103,4 +138,4 @@ class AttentionMetadata:
             np.copyto(mask[:, start - first_key :], 0, where=segment.visible(positions, start, self._window))
             runs.append((len(positions), stop - first_key))
             token = tokens.stop
-        self.spans.assign(runs, is_causal=True)
+        self.spans.assign(runs, is_causal=not any(self._window in segment.horizons for segment, _ in chunk))

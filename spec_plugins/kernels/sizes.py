@@ -7,4 +7,4 @@ MAX_STRETCH = 512  # columns of a band that it widens at a time
 SCRATCH_BYTES = BAND * (64 * MAX_PANEL + 4 * MAX_STRETCH)  # a vector for each sum, and the widened weights
 STRIP_PANEL = 32  # the most rows that go down a strip of a transposed weight together
 BLOCK_SIZE = 16  # positions in a block of the KV cache; every CPU's number of lanes divides it
-WIDTH = 24  # int64s that describe one call of a native operator
+WIDTH = 32  # int64s that describe one call of a native operator

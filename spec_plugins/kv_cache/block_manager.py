@@ -98,14 +98,16 @@ class BlockManager:
     def held_bytes(self, slot: int) -> int:
         return sum(block.nbytes for table in self.tables(slot) for block in table if block)
 
+    def missing_bytes(self, slot: int, length: int) -> int:
+        unwritable = self._unwritable(slot, self.lengths[slot], length, range(len(self.specs)))
+        return sum(spec.nbytes for spec, _, _ in unwritable)
+
     def reserve(self, slot: int, length: int) -> bool:
         """`allocate` up to `length`, if the pool and the system have the memory."""
-        start = self.lengths[slot]
-        needed = sum(spec.nbytes for spec, _, _ in self._unwritable(slot, start, length, range(len(self.specs))))
-        if not self.pool.has_room(needed):
+        if not self.pool.has_room(self.missing_bytes(slot, length)):
             return False
         try:
-            self.allocate(slot, start, length)
+            self.allocate(slot, self.lengths[slot], length)
         except MemoryError:
             return False
         return True
@@ -185,9 +187,13 @@ class BlockManager:
         with self.pool.lock:
             match = self.match(slot, tokens, limit)
             if match.length > self.lengths[slot]:
-                self._replace_tables(self.sequences[slot], match.tables)
-                self.sequences[slot].num_published = match.length // BLOCK_SIZE
-                self.lengths[slot] = match.length
+                self.take_prefix(slot, match)
+
+    def take_prefix(self, slot: int, match: Match) -> None:
+        """The caller has held the pool's lock since it found the `match`."""
+        self._replace_tables(self.sequences[slot], match.tables)
+        self.sequences[slot].num_published = match.length // BLOCK_SIZE
+        self.lengths[slot] = match.length
 
     def publish(self, slot: int, tokens: HashedTokens, is_final: bool = False) -> None:
         """Put the sequence's whole blocks into the prefix cache, and if it `is_final` its last part too."""

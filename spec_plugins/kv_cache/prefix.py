@@ -9,6 +9,8 @@ from spec_plugins.kernels.kv_views import window_start
 from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_pool import Block, BlockPool, Tokens
 
+_TEMPLATE_TAIL = 8  # a prompt's last tokens, such as an opening `<think>`, which the next turn may not repeat
+
 BlockTable = list[Block | None]  # by index in the sequence; None where a sliding window has passed
 
 
@@ -78,6 +80,11 @@ def longest_match(
         num_passed = min(len(table), window_start(length, window) // BLOCK_SIZE)
         table[:num_passed] = [None] * num_passed
     return Match(length, tables, num_known_blocks * BLOCK_SIZE)
+
+
+def state_positions(match: Match, prompt_length: int) -> set[int]:
+    """Return where a prompt's recurrent states are worth saving: where it parts from the cache, and near its end."""
+    return {match.junction, (prompt_length - _TEMPLATE_TAIL) // BLOCK_SIZE * BLOCK_SIZE}
 
 
 def num_common(first: Sequence[int], second: Sequence[int]) -> int:

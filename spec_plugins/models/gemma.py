@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from spec_plugins.hf import compat
-from spec_plugins.kernels.graph import Norm, Rope
-from spec_plugins.kernels.operands import Operand
+from spec_plugins.kernels.attention import Softmax
+from spec_plugins.kernels.graph import Norm, floats
+from spec_plugins.models.builder import Rope, epsilon, soft_cap
 from spec_plugins.models.llama import Llama
 from spec_plugins.models.qwen3 import Qwen3
 
@@ -12,31 +15,31 @@ from spec_plugins.models.qwen3 import Qwen3
 class Gemma(Llama):
     """What the two have in common."""
 
-    def layer(self, layer: Any, layer_type: str) -> None:
+    def layer(self, layer: Any) -> None:
         graph = self.graph
-        x = graph.rms_norm(graph.hidden, self.norm(layer.input_layernorm))
-        x = self.attention(layer.self_attn, x, layer_type)
-        graph.add_residual(graph.rms_norm(x, self.norm(layer.post_attention_layernorm), in_place=True))
-        x = graph.rms_norm(graph.hidden, self.norm(layer.pre_feedforward_layernorm))
-        x = self.mlp(layer.mlp, x)
-        graph.add_residual(graph.rms_norm(x, self.norm(layer.post_feedforward_layernorm), in_place=True))
+        x = self.attention(layer.self_attn, self.norm(graph.hidden, layer.input_layernorm))
+        graph.add_residual(self.norm(x, layer.post_attention_layernorm, in_place=True))
+        x = self.mlp(layer.mlp, self.norm(graph.hidden, layer.pre_feedforward_layernorm))
+        graph.add_residual(self.norm(x, layer.post_feedforward_layernorm, in_place=True))
 
-    def norm(self, norm: Any) -> Norm:
-        return Norm(Operand(1 + norm.weight.detach().float()), norm.eps)
+    def norm_weights(self, norm: Any) -> Norm:
+        return Norm(floats(1 + norm.weight.float()), epsilon(norm))
 
-    def logit_cap(self) -> float | None:
-        return self.traits.config.final_logit_softcapping
+    def finish_logits(self, logits: Tensor) -> None:
+        """Gemma 3's vision wrapper applies no cap."""
+        if not self.traits.is_multimodal:
+            soft_cap(logits, self.config.final_logit_softcapping)
 
 
 class Gemma2(Gemma):
-    def score_cap(self, attention: Any) -> float:
+    def softmax(self, attention: Any) -> Softmax:
         """transformers applies the cap only in eager attention."""
         is_eager = compat.attention_backend(self.traits.model) == "eager"
-        return (is_eager and attention.attn_logit_softcapping) or 0.0
+        return Softmax(attention.scaling, (is_eager and attention.attn_logit_softcapping) or 0.0)
 
 
 class Gemma3(Gemma, Qwen3):
     """Its queries and keys are normalized, as Qwen3's are."""
 
-    def rope(self, attention: Any, layer_type: str) -> Rope | None:
-        return (layer_type,)
+    def rope(self, attention: Any) -> Rope | None:
+        return (self.facts[-1].layer_type,)

@@ -1,64 +1,36 @@
-"""Llama, Mistral and Qwen2. The other architectures subclass this builder, and override what differs."""
+"""Llama, Mistral and Qwen2. Most other architectures subclass this builder, and override what differs."""
 
 from typing import Any
 
-from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.graph import Attention, Graph, Linear, Norm, Rope, linear
-from spec_plugins.kernels.operands import Operand, require
-
-# By the class of transformers' module: the native operator.
-ACTIVATIONS = {"SiLUActivation": "silu", "SiLU": "silu", "GELUTanh": "gelu_tanh"}
+from spec_plugins.kernels.attention import Softmax
+from spec_plugins.kernels.operands import Operand
+from spec_plugins.models.builder import Builder, Rope
 
 
-class Llama:
-    """Each method takes a module of the model, and adds to the graph what that module's `forward` does."""
-
-    def __init__(self, traits: ModelTraits, graph: Graph) -> None:
-        self.traits = traits
-        self.graph = graph
-        self.activations: list[tuple[Any, str]] = []  # each module with its operator, for the probe to compare
-
-    def layer(self, layer: Any, layer_type: str) -> None:
+class Llama(Builder):
+    def layer(self, layer: Any) -> None:
         graph = self.graph
-        x = graph.rms_norm(graph.hidden, self.norm(layer.input_layernorm))
-        graph.add_residual(self.attention(layer.self_attn, x, layer_type))
-        x = graph.rms_norm(graph.hidden, self.norm(layer.post_attention_layernorm))
-        graph.add_residual(self.mlp(layer.mlp, x))
+        graph.add_residual(self.attention(layer.self_attn, self.norm(graph.hidden, layer.input_layernorm)))
+        graph.add_residual(self.mlp(layer.mlp, self.norm(graph.hidden, layer.post_attention_layernorm)))
 
-    def attention(self, attention: Any, x: Operand, layer_type: str) -> Operand:
+    def attention(self, attention: Any, x: Operand) -> Operand:
         queries, keys, values = self.heads(attention, x)
-        window = self.traits.mask_windows[layer_type]
-        rope = self.rope(attention, layer_type)
-        step = Attention(queries, keys, values, attention.scaling, self.score_cap(attention), window, rope)
-        return self.graph.linear(self.graph.attend(step), linear(attention.o_proj))
+        if (rope := self.rope(attention)) is not None:
+            self.rotate(rope, queries, keys)
+        return self.linear(self.attend(attention, (queries, keys, values), self.softmax(attention)), attention.o_proj)
 
     def heads(self, attention: Any, x: Operand) -> list[Operand]:
         """Return the queries, keys and values."""
-        graph = self.graph
-        return [graph.split_heads(graph.linear(x, part), attention.head_dim) for part in self.projections(attention)]
-
-    def projections(self, attention: Any) -> list[Linear]:
-        return [linear(attention.q_proj), linear(attention.k_proj), linear(attention.v_proj)]
+        projections = attention.q_proj, attention.k_proj, attention.v_proj
+        return [self.graph.split_heads(self.linear(x, projection), attention.head_dim) for projection in projections]
 
     def mlp(self, mlp: Any, x: Operand) -> Operand:
-        gate = self.graph.linear(x, linear(mlp.gate_proj))
-        up = self.graph.linear(x, linear(mlp.up_proj))
-        return self.graph.linear(self.gate(mlp.act_fn, gate, up), linear(mlp.down_proj))
+        gate = self.linear(x, mlp.gate_proj)
+        up = self.linear(x, mlp.up_proj)
+        return self.linear(self.activate(mlp.act_fn, gate, up), mlp.down_proj)
 
-    def gate(self, activation: Any, gate: Operand, up: Operand) -> Operand:
-        name = type(activation).__name__
-        require(name in ACTIVATIONS, f"an activation that it knows, not {name}")
-        self.activations.append((activation, ACTIVATIONS[name]))
-        return self.graph.gate(ACTIVATIONS[name], gate, up)
-
-    def norm(self, norm: Any) -> Norm:
-        return Norm(Operand(norm.weight.detach().float().contiguous()), norm.variance_epsilon)
-
-    def rope(self, attention: Any, layer_type: str) -> Rope | None:
+    def rope(self, attention: Any) -> Rope | None:
         return ()
 
-    def score_cap(self, attention: Any) -> float:
-        return 0.0
-
-    def logit_cap(self) -> float | None:
-        return None
+    def softmax(self, attention: Any) -> Softmax:
+        return Softmax(attention.scaling)

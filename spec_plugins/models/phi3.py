@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from spec_plugins.kernels.graph import Linear, linear, split
 from spec_plugins.kernels.operands import Operand
+from spec_plugins.models import weights
 from spec_plugins.models.llama import Llama
 
 
 class Phi3(Llama):
-    def projections(self, attention: Any) -> list[Linear]:
-        fused = linear(attention.qkv_proj)
-        query_width = linear(attention.o_proj).weight.K
-        key_width = (fused.weight.N - query_width) // 2
-        return split(fused, [query_width, key_width, key_width])
+    def heads(self, attention: Any, x: Operand) -> list[Operand]:
+        fused = self.linear(x, attention.qkv_proj)
+        query_width = weights.linear(attention.o_proj).weight.K
+        key_width = (fused.shape[1] - query_width) // 2
+        parts = self.graph.split(fused, [query_width, key_width, key_width])
+        return [self.graph.split_heads(part, attention.head_dim) for part in parts]
 
     def mlp(self, mlp: Any, x: Operand) -> Operand:
-        down = linear(mlp.down_proj)
-        gate, up = (self.graph.linear(x, part) for part in split(linear(mlp.gate_up_proj), [down.weight.K] * 2))
-        return self.graph.linear(self.gate(mlp.activation_fn, gate, up), down)
+        gate, up = self.graph.chunk(self.linear(x, mlp.gate_up_proj), 2)
+        return self.linear(self.activate(mlp.activation_fn, gate, up), mlp.down_proj)

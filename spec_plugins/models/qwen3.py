@@ -9,6 +9,6 @@ from spec_plugins.models.llama import Llama
 class Qwen3(Llama):
     def heads(self, attention: Any, x: Operand) -> list[Operand]:
         queries, keys, values = super().heads(attention, x)
-        self.graph.rms_norm(queries, self.norm(attention.q_norm), in_place=True)
-        self.graph.rms_norm(keys, self.norm(attention.k_norm), in_place=True)
+        self.norm(queries, attention.q_norm, in_place=True)
+        self.norm(keys, attention.k_norm, in_place=True)
         return [queries, keys, values]

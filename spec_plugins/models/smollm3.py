@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from spec_plugins.kernels.graph import Rope
+from spec_plugins.models.builder import Rope
 from spec_plugins.models.llama import Llama
 
 
 class SmolLM3(Llama):
-    def rope(self, attention: Any, layer_type: str) -> Rope | None:
+    def rope(self, attention: Any) -> Rope | None:
         return () if attention.use_rope else None

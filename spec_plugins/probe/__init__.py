@@ -44,7 +44,7 @@ class _Untried(Exception):
 class Probe:
     """The trial of one call's model. Its verdicts in `cache` last while the code and settings stay the same.
 
-    A model that suits the native runner has no state, and gets only the check in `description`. For code from the hub,
+    A model that suits the native runner gets only the check in `description`. For code from the hub,
     run `prefill` before reading `verdict`: that pass shows which attributes are state.
     """
 
@@ -77,8 +77,16 @@ class Probe:
             self._plan = factory.plan(traits, inputs.model_kwargs)
             decoder = None if self._fault else factory.decoder(traits, self._plan)
             self._mismatch = self._native_mismatch(decoder) if decoder else None
-            self.is_native = decoder is not None and not self._mismatch
-            self._call = None if self.is_native or self._fault else samples.snapshot(traits.model, inputs)
+            self.decoder = None if self._mismatch else decoder  # the model's native program, if it has passed
+            self._call = None if self.decoder or self._fault else samples.snapshot(traits.model, inputs)
+
+    def leave_native_runner(self, reason: str) -> None:
+        """The call's inputs rule the native runner out after all, so the model's own code gets its trial."""
+        if self.decoder:
+            self.decoder = None
+            self._mismatch = reason
+            self._call = samples.snapshot(self._traits.model, self._inputs)
+            vars(self).pop("verdict", None)
 
     @cached_property
     def verdict(self) -> Verdict:

@@ -85,7 +85,9 @@ def _measure(original: ModelTraits, engine: EngineConfig) -> list[float] | None:
             if (rows := count // width) not in runners:
                 runners.clear()
                 state = DecoderState.empty(traits, range(rows), {})
-                runners[rows] = factory.for_target(traits, state, factory.plan(traits, state.model_kwargs))
+                runners[rows] = factory.for_target(
+                    traits, state, factory.plan(traits, state.model_kwargs, has_rows=True)
+                )
             with OwnGenerators() if traits.model.training else nullcontext():  # for dropout
                 if not runners[rows].cache.max_length:
                     runners[rows].forward(_batch(traits, rows, _CONTEXT))

@@ -75,10 +75,13 @@ class DiskCopy:
             return {}
         with suppress(OSError):
             os.utime(self._path)
+        known = set(self._names.values())
         layers: dict[str, dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
-            name, _, buffer = key.rpartition(".")
-            layers.setdefault(name, {})[buffer] = tensor
+            name = key.rpartition(".")[0]
+            if name not in known:  # quantized experts hold a layer where the model has a parameter
+                name = name.rpartition(".")[0]
+            layers.setdefault(name, {})[key.removeprefix(f"{name}.")] = tensor
         return {module: layers[name] for module, name in self._names.items() if name in layers}
 
     def write(self, layers: Mapping[nn.Module, nn.Module]) -> None:

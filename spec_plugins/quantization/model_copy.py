@@ -14,7 +14,7 @@ from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, quantized
 from spec_plugins.kernels.products import MIN_INTEGER_WIDTH
-from spec_plugins.quantization import equalization, weights
+from spec_plugins.quantization import equalization, experts, weights
 from spec_plugins.quantization.disk_copy import DiskCopy, Rounded, files_to_keep
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -69,7 +69,7 @@ def quantized_copy(
 
 
 def quantize(model: Model, bits: int = 8, *, round_inputs: bool | None = None) -> Model:
-    """Round the weights of `model`'s linear layers to 8 or 4 bits, and free the float ones. Returns `model`.
+    """Round the weights of `model`'s linear layers and experts to 8 or 4 bits, and free the float ones. Returns it.
 
     This changes the model's output, and cannot be undone. Speculation is then exact for the model as it now is.
     The output layer stays as it is, since its rounding errors fall straight on the logits.
@@ -107,7 +107,7 @@ def _quantized_layers(
     spare: nn.Module | None = None,
     reuse: dict[Any, Any] | None = None,
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """An encoder's layers, peft's adapters, and layers whose input width is no multiple of 32 are left out."""
+    """An encoder's layers, routers, peft's adapters, and layers whose input width is no multiple of 32 are left out."""
     if backend not in get_args(quantized.Backend):
         raise unknown("back end", backend, get_args(quantized.Backend))
     bits = _cheaper_bits(model, bits)
@@ -118,12 +118,18 @@ def _quantized_layers(
     build = quantized.builder(backend, bits, traits.input_device)
     floats = compat.kept_in_float(model)
     spared = {spare, *(module for path, module in model.named_modules() if path.rpartition(".")[2] in floats)}
+    spared |= {
+        part for module in model.modules() if type(module).__name__.endswith("Router") for part in module.modules()
+    }
     wrappers: list[Any] = [module for module in model.modules() if "base_layer" in module._modules]
     merged = {wrapper.base_layer: list(getattr(wrapper, "merged_adapters", ())) for wrapper in wrappers}
     spared |= {part for wrapper in wrappers for part in wrapper.modules()} - merged.keys()
     modules: list[Any] = [module for module in traits.decoder_modules if module not in spared]
     earlier = {} if reuse is None else {module: reuse.pop(module) for module in list(reuse)}
-    modules = [module for module in modules if not module._modules]
+    mixtures = (
+        set(filter(experts.is_quantizable, modules)) - merged.keys() if build is quantized.NativeLinear else set()
+    )
+    modules = [module for module in modules if not module._modules or module in mixtures]
     rounds = build is quantized.NativeLinear and (dtype != torch.float32 if round_inputs is None else round_inputs)
     rounds = rounds and not traits.is_offloaded  # the copy that finds the scales would hold all weights at once
     wide = {module for module in modules if rounds and weights.input_width(module) >= MIN_INTEGER_WIDTH}
@@ -133,13 +139,16 @@ def _quantized_layers(
     whole = bare and (fingerprints.contents(bare), list(merged.values()))
     sizes = cache(lambda: equalization.input_sizes(bare, {module: twins[module] for module in wide}))
     for module in modules:
-        version = build, bits, merged.get(module) or [], fingerprints.of_layer(module), module in wide and whole
+        context = whole if module in wide else module in mixtures and rounds
+        version = build, bits, merged.get(module) or [], fingerprints.of_layer(module), context
         held, layer = earlier.pop(module, (None, None))
-        if held != version and module in saved:
-            layer = _saved_layer(module, bits, dtype, saved[module])
+        if held != version and module in mixtures:
+            layer = experts.quantized_experts(module, bits, rounds, saved.get(module))
+        elif held != version and module in saved:
+            layer = weights.saved_layer(weights.float_weight(module, dtype), module.bias, bits, saved[module])
         elif held != version:
             layer = _quantized_layer(module, build, bits, dtype, sizes().get(module) if module in wide else None)
-        if module in wide and held != version:
+        if held != version and (module in wide or (module in mixtures and sizes.cache_info().currsize)):
             twins[module]._parameters.clear()  # so that `quantize` frees a layer at a time
         if layer is not None:
             if reuse is not None:
@@ -157,15 +166,6 @@ def _quantized_layer(
         if input_sizes is None or equalization.is_rounded_already(weight, bits):
             return build(weight, module.bias, bits)
         return quantized.IntegerLinear(weight, module.bias, bits, equalization.input_scales(weight, input_sizes, bits))
-
-
-def _saved_layer(module: Any, bits: int, dtype: torch.dtype, buffers: Rounded) -> nn.Module:
-    weight = weights.float_weight(module, dtype)
-    rounded = buffers["codes"], buffers["scales"]
-    assert weight is not None
-    if "input_scales" in buffers:
-        return quantized.IntegerLinear(weight, module.bias, bits, buffers["input_scales"], rounded)
-    return quantized.NativeLinear(weight, module.bias, bits, rounded)
 
 
 def _without_adapters(model: Any, wrappers: list[Any], twins: dict[nn.Module, nn.Module]) -> Any:

@@ -1,5 +1,6 @@
 """Read a linear layer's weight however it is kept: as floats, by a quantizer, or offloaded by accelerate."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from spec_plugins.hf.traits import is_llm_int8
 from spec_plugins.kernels.formats import FLOAT_FORMATS
-from spec_plugins.kernels.quantized import DequantizingLinear
+from spec_plugins.kernels.quantized import DequantizingLinear, IntegerLinear, NativeLinear
 
 
 def quantized_bits(model: nn.Module) -> int | None:
@@ -44,6 +45,14 @@ def float_weight(module: Any, dtype: torch.dtype) -> Tensor | None:
     if module.weight.layout is not torch.strided:
         return None
     return module.weight if type(module) is nn.Linear else module.weight.T
+
+
+def saved_layer(weight: Any, bias: Tensor | None, bits: int, buffers: Mapping[str, Tensor]) -> nn.Module:
+    """Return the native layer for a float `weight` whose rounded `buffers` are known."""
+    rounded = buffers["codes"], buffers["scales"]
+    if "input_scales" in buffers:
+        return IntegerLinear(weight, bias, bits, buffers["input_scales"], rounded)
+    return NativeLinear(weight, bias, bits, rounded)
 
 
 def at_hand(module: nn.Module) -> AbstractContextManager[Any]:

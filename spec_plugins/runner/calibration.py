@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate, cycle, islice, product, repeat
+from itertools import accumulate, chain, cycle, islice, product, repeat
 from typing import Any
 
 import torch
@@ -16,14 +16,17 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from spec_plugins.config import Kernels
+from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, routing
-from spec_plugins.kernels.graph import linear
 from spec_plugins.kernels.operands import Operand
 from spec_plugins.kernels.program import Count, Program
 from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
+from spec_plugins.kernels.quantized_experts import QuantizedExperts
+from spec_plugins.models.weights import linear
 from spec_plugins.quantization.stepwise import as_steps
 from spec_plugins.runner import cost_files
+from spec_plugins.runner.expert_costs import Mixture
 from spec_plugins.utils.generators import OwnGenerators
 
 ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 64)
@@ -47,7 +50,7 @@ def linear_seconds(
     model = traits.model
     if reason := _untimed_reason(traits, weight_bytes):
         return cost_files.untimed(model, reason)
-    if not (groups := linear_layers(traits)):
+    if not (groups := linear_layers(traits, with_experts=is_native)):
         return cost_files.untimed(model, "it has no linear layers")
     subject = {
         "machine": [cpu_name(), torch.get_num_threads(), torch.__version__, native.toolchain()],
@@ -63,11 +66,15 @@ def linear_seconds(
     return cost_files.stored_seconds(model, subject, ROWS, measure, is_stale)
 
 
-def linear_layers(traits: ModelTraits) -> dict[str, list[nn.Module]]:
+def linear_layers(traits: ModelTraits, with_experts: bool = False) -> dict[str, list[nn.Module]]:
     """Return the decoder's, by a name for their class and shape."""
     groups: dict[str, list[nn.Module]] = {}
-    for layer in _layers(traits.model, set(traits.decoder_modules)):
-        groups.setdefault(_kind(layer), []).append(layer)
+    for layer in _layers(traits.model, set(traits.step_modules)):
+        if not _is_experts(layer):
+            groups.setdefault(_kind(layer), []).append(layer)
+        elif with_experts:
+            shapes = [(*tensor.shape, tensor.dtype) for tensor in chain(layer.parameters(), layer.buffers())]
+            groups.setdefault(f"{Mixture.of(traits.config)} {shapes}", []).append(layer)
     return groups
 
 
@@ -97,7 +104,9 @@ def _is_plausible(seconds: list[float], groups: list[list[Any]], weight_bytes: i
     """
     layers = [getattr(layer, "base_layer", layer) for group in groups for layer in group]
     is_high = seconds[0] > len(layers) * _SLOW_LAYER + weight_bytes / _SLOW_BYTES_A_SECOND
-    is_judged = all(type(layer) in (nn.Linear, Conv1D, NativeLinear, IntegerLinear) for layer in layers)
+    is_judged = all(
+        type(layer) in (nn.Linear, Conv1D, NativeLinear, IntegerLinear) or _is_experts(layer) for layer in layers
+    )
     return not (is_judged and is_high and seconds[-1] < 2.5 * seconds[0])
 
 
@@ -110,12 +119,15 @@ def _measure(traits: ModelTraits, kernels: Kernels, groups: list[list[Any]], is_
     model = traits.model
     routed = routing.routed(traits, kernels)
     llm_int8 = traits.has_llm_int8
+    mixture = Mixture.of(traits.config)
 
     def sample(layers: Iterator[Any], rows: int) -> tuple[float, float]:
         """Return the seconds that the next layer took, and how long the thread was off its core."""
         layer = next(layers)
         count = 1
-        if is_native:  # starting a program takes as long as a small layer does
+        if mixture and _is_experts(layer):
+            run = mixture.products(layer, rows)
+        elif is_native:  # starting a program takes as long as a small layer does
             count = min(32, math.ceil(_NATIVE_SAMPLE_WEIGHTS / math.prod(_shape(layer))))
             run = _native_products([layer, *islice(layers, count - 1)], rows)
         else:
@@ -162,16 +174,21 @@ def _native_products(layers: list[Any], rows: int) -> Callable[[], None]:
     count = Count(rows)
     x = torch.arange(rows * weights[0].K, dtype=torch.float32, device="cpu").sin().view(rows, -1)
     inputs, packed, y = map(Operand, (x, x.clone(), x.new_zeros((rows, weights[0].N))))
-    return Program(call for w in weights for call in (w.pack(inputs, packed, count), w.product(packed, y, count))).run
+    return Program(call for weight in weights for call in weight.calls(inputs, packed, y, count)).run
 
 
 def _layers(module: nn.Module, stepped: set[nn.Module]) -> Iterator[nn.Module]:
     """A peft wrapper counts as one layer with all that it holds."""
     for child in module.children():
-        if child in stepped and (isinstance(child, Conv1D) or {"in_features", "out_features"} <= vars(child).keys()):
+        is_linear = isinstance(child, Conv1D) or {"in_features", "out_features"} <= vars(child).keys()
+        if child in stepped and (is_linear or _is_experts(child)):
             yield child
         else:
             yield from _layers(child, stepped)
+
+
+def _is_experts(module: nn.Module) -> bool:
+    return isinstance(module, QuantizedExperts) or compat.is_fused_experts(module)
 
 
 def _shape(layer: Any) -> tuple[int, int]:

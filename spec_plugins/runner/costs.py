@@ -4,12 +4,15 @@ from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+
+from torch import nn
 
 from spec_plugins.config import EngineConfig
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import routing
+from spec_plugins.kernels.quantized_experts import QuantizedExperts
 from spec_plugins.runner import calibration
+from spec_plugins.runner.expert_costs import Mixture
 from spec_plugins.runner.static import buckets
 
 _OFFLOAD_FACTOR = 4  # fetching an offloaded weight and reading it, against reading it
@@ -60,7 +63,7 @@ class ModelCost:
         self._sampling = getattr(config, "vocab_size", 0) * device.token_seconds
         held, offloaded, experts = _weight_bytes(traits)
         self._experts = experts / device.bytes_a_second
-        self._unused_experts = 1 - config.num_experts_per_tok / _expert_count(config) if experts else 0
+        self._mixture = Mixture.of(config)
         self._reading = (held + _OFFLOAD_FACTOR * offloaded) / device.bytes_a_second
         # Fetching offloaded weights takes no longer for more rows.
         ridge = max(1.0, device.flops / device.bytes_a_second)
@@ -71,7 +74,11 @@ class ModelCost:
         self._pads = not self.on_cpu and engine.is_static_on(traits.input_device) and not traits.has_llm_int8
         self._linear_seconds = self._pass_seconds = None
         if engine.calibrate and self.on_cpu:
-            self._linear_seconds = calibration.linear_seconds(traits, engine.kernels, held, is_native)
+            self._linear_seconds = calibration.linear_seconds(
+                traits, engine.kernels, held + is_native * experts, is_native
+            )
+            if is_native and self._linear_seconds:  # that has timed the experts too
+                self._mixture = None
         elif engine.calibrate and time_passes:
             self._pass_seconds = time_passes(traits, engine, held + experts)
         self.is_timed_whole = self._pass_seconds is not None
@@ -91,7 +98,9 @@ class ModelCost:
         sampling = rows * self._sampling + self._device.sampling_seconds
         if self._pass_seconds is not None and not from_prior:
             return _interpolated(PASS_TOKENS, self._pass_seconds, tokens) + attention + sampling
-        work = self._linear(tokens) + self._experts * (1 - self._unused_experts**tokens) + attention
+        work = self._linear(tokens) + attention
+        if self._mixture:
+            work += self._experts * self._mixture.share_read(tokens)
         overhead = self._overhead * (1 + _BLOCK_SHARE * (width > 1))
         if self.on_cpu:
             return overhead + work + sampling
@@ -160,20 +169,18 @@ def max_query_len(rows: int, vocab_size: int) -> int:
 
 
 def _weight_bytes(traits: ModelTraits) -> tuple[int, int, int]:
-    """Return the bytes in memory, offloaded, and in fused experts. A step reads only one row of the embedding."""
+    """Return the bytes in memory, offloaded, and in fused experts. A step reads only one row of an embedding."""
     embedding = traits.model.get_input_embeddings()
-    experts = _expert_count(traits.config)
-    modules = (module for module in traits.decoder_modules if module is not embedding)
-    tensors = chain.from_iterable(chain(module._parameters.values(), module._buffers.values()) for module in modules)
+    mixture = Mixture.of(traits.config)
+    stacks = {layer for module in traits.modules if isinstance(module, QuantizedExperts) for layer in module.children()}
     sizes = [0, 0, 0]
-    for tensor in tensors:
-        if tensor is not None:
-            is_expert = tensor.dim() == 3 and len(tensor) == experts
-            sizes[1 if tensor.is_meta else 2 * is_expert] += tensor.numel() * tensor.element_size()
+    for module in traits.step_modules:
+        if module is embedding or isinstance(module, nn.Embedding):
+            continue
+        for tensor in chain(module._parameters.values(), module._buffers.values()):
+            if tensor is not None:
+                is_fused = mixture is not None and tensor.dim() == 3 and len(tensor) == mixture.num_experts
+                sizes[1 if tensor.is_meta else 2 * (is_fused or module in stacks)] += (
+                    tensor.numel() * tensor.element_size()
+                )
     return sizes[0], sizes[1], sizes[2]
-
-
-def _expert_count(config: Any) -> int:
-    counts = (getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
-    known = isinstance(getattr(config, "num_experts_per_tok", None), int)
-    return next((count for count in counts if known and isinstance(count, int)), 0)

@@ -47,11 +47,11 @@ class RunnerFactory:
             self._costs[traits] = ModelCost(traits, self.engine, self.is_native(traits), self._time_passes)
         return self._costs[traits]
 
-    def plan(self, traits: ModelTraits, model_kwargs: Mapping[str, Any]) -> ExecutionPlan:
+    def plan(self, traits: ModelTraits, model_kwargs: Mapping[str, Any], has_rows: bool = False) -> ExecutionPlan:
         """Plan for a draft, or for a target whose prompt has not been read."""
         reason = self.native_reason(traits)
-        known = Conditions(traits=traits, engine=self.engine, model_kwargs=model_kwargs, native_reason=reason)
-        return ExecutionPlan.make(known)
+        known: dict[str, Any] = {"traits": traits, "engine": self.engine, "model_kwargs": model_kwargs}
+        return ExecutionPlan.make(Conditions(**known, native_reason=reason, has_rows=has_rows))
 
     def is_native(self, traits: ModelTraits) -> bool:
         """Return whether the model takes the native runner in a call that has only text."""
@@ -78,7 +78,7 @@ class RunnerFactory:
 
     def for_draft(self, traits: ModelTraits, state: DecoderState) -> RowRunner:
         eager = EagerRunner(traits, state, self.engine.kernels)
-        return self._wrap(eager, traits, self.plan(traits, state.model_kwargs), "draft")
+        return self._wrap(eager, traits, self.plan(traits, state.model_kwargs, has_rows=True), "draft")
 
     def paged(self, traits: ModelTraits, part: str, pool: BlockPool, model_key: Hashable, **layout: Any) -> PagedRunner:
         """Return a runner on `pool` for a model that `is_native`. `part` is "target" or "draft"."""
@@ -87,10 +87,10 @@ class RunnerFactory:
         note_path(self._stats, part, _NATIVE_PATHS[part], None)
         return PagedRunner.on_pool(decoder, pool, model_key, **layout)
 
-    def fork_decoder(self, traits: ModelTraits, model_kwargs: Mapping[str, Any]) -> Decoder | None:
+    def fork_decoder(self, traits: ModelTraits, model_kwargs: Mapping[str, Any], has_rows: bool) -> Decoder | None:
         """Return the native program of a copy of the target, if it has one."""
         if traits not in self._fork_plans:
-            self._fork_plans[traits] = self.plan(traits, model_kwargs)
+            self._fork_plans[traits] = self.plan(traits, model_kwargs, has_rows)
         decoder = self.decoder(traits, self._fork_plans[traits])
         if decoder is not None:
             note_path(self._stats, "draft", _NATIVE_PATHS["draft"], None)
@@ -98,7 +98,7 @@ class RunnerFactory:
 
     def for_fork(self, runner: RowRunner, traits: ModelTraits) -> RowRunner:
         """Wrap a fork of the target's runner, which is static already if it is to be."""
-        decoder = self.fork_decoder(traits, runner.state.model_kwargs)
+        decoder = self.fork_decoder(traits, runner.state.model_kwargs, has_rows=True)
         return (
             runner if decoder is None else NativeRowRunner(runner, decoder, partial(self._fall_back, traits, "draft"))
         )

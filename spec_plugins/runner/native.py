@@ -1,5 +1,6 @@
 """The runners whose pass is one native program. A CPU's eager pass spends much of its time in Python."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -13,9 +14,14 @@ from spec_plugins.kernels.operands import LayoutError
 from spec_plugins.kernels.segments import Segment
 from spec_plugins.kv_cache.block_manager import BlockManager, BlockSpec
 from spec_plugins.kv_cache.block_pool import BlockPool
+from spec_plugins.kv_cache.hybrid_blocks import HybridBlockManager
 from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.models.decoder import Decoder
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, RowRunner
+
+MAX_ROLLBACK = 32  # tokens that a draft model's recurrent layers can go back, besides those that got logits
+
+Position = float | list[float]  # a position id, or one for each of Qwen-VL's axes
 
 
 class Placement(NamedTuple):
@@ -31,13 +37,13 @@ class FlatBatch:
     def __init__(self) -> None:
         self.segments: list[Segment] = []
         self.ids: list[int] = []
-        self.position_ids: list[float] = []
+        self.position_ids: list[Position] = []
         self.outputs: list[int] = []  # the tokens that need logits
         self.tokens: dict[int, slice] = {}  # by slot
         self.spans: dict[int, slice] = {}  # by slot, in `outputs`
 
     def add(
-        self, slot: int, segment: Segment, ids: Sequence[int], position_ids: Sequence[float], num_outputs: int
+        self, slot: int, segment: Segment, ids: Sequence[int], position_ids: Sequence[Position], num_outputs: int
     ) -> None:
         stop = len(self.ids) + len(ids)
         self.tokens[slot] = slice(len(self.ids), stop)
@@ -51,7 +57,8 @@ class FlatBatch:
         """Add a slot's chain or tree, which follows `length` cached positions."""
         ids = list(map(int, batch.tokens[slot]))
         ancestors = np.array(batch.ancestors(slot, len(ids))) if slot in batch.parents else None
-        segment = Segment(row, length, length + len(ids), placement.attended, ancestors)
+        num_settled = max(0, min(batch.first_output(slot), len(ids) - MAX_ROLLBACK))
+        segment = Segment(row, length, length + len(ids), placement.attended, ancestors, num_settled)
         position_ids = [placement.position_offset + length + depth for depth in batch.depths(slot)]
         self.add(slot, segment, ids, position_ids, len(ids) - batch.first_output(slot))
 
@@ -75,9 +82,11 @@ class PagedRunner:
         self.decoder = decoder
         self.cache = cache
         self.placements: dict[int, Placement] = {}  # by slot, where the prompt has padding or positions of its own
-        kinds = list(dict.fromkeys(decoder.kv_specs))
-        self.groups = list(map(kinds.index, decoder.kv_specs))  # by layer
-        self._view = PagedView(self.groups, [spec.shape for spec in cache.specs], decoder.dtype)
+        self.histories = cache.histories if isinstance(cache, HybridBlockManager) else {}  # by slot
+        kinds = list(dict.fromkeys(decoder.kv_specs.values()))
+        self.groups = {layer: kinds.index(kind) for layer, kind in decoder.kv_specs.items()}
+        self._view = PagedView(list(self.groups.values()), [spec.shape for spec in cache.specs], decoder.dtype)
+        self._view.histories = self.histories
 
     @classmethod
     def on_pool(
@@ -85,18 +94,20 @@ class PagedRunner:
     ) -> "PagedRunner":
         """With `num_features`, a last group holds so many hidden states. Unless it `slides`, no position is dropped."""
         specs = [
-            BlockSpec(2 * decoder.kv_specs.count(kind), kind.heads, kind.head_size, decoder.dtype, kind.window)
-            for kind in dict.fromkeys(decoder.kv_specs)
+            BlockSpec(2 * num_layers, kind.heads, kind.head_size, decoder.dtype, kind.window)
+            for kind, num_layers in Counter(decoder.kv_specs.values()).items()
         ]
         if not slides:
             specs = [spec._replace(window=None) for spec in specs]
         if num_features:
             specs.append(BlockSpec(num_features, 1, decoder.width, decoder.dtype))
+        if decoder.recurrent_spec:
+            return cls(decoder, HybridBlockManager(pool, specs, decoder.recurrent_spec, model_key))
         return cls(decoder, BlockManager(pool, specs, model_key))
 
     def planes(self, layer: int) -> slice:
         """Return where a layer's keys and values lie in the blocks of its group."""
-        first = 2 * self.groups[:layer].count(self.groups[layer])
+        first = 2 * sum(earlier < layer and group == self.groups[layer] for earlier, group in self.groups.items())
         return slice(first, first + 2)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
@@ -178,7 +189,7 @@ class NativeRowRunner:
                 )
         # LongRoPE takes every row's frequencies from the highest position in the batch, an idle row's too.
         flat.position_ids.append(max(map(sum, zip(positions.row_offsets, cache.lengths.values(), strict=True))) - 1)
-        shapes = [(spec.heads, spec.head_size, decoder.dtype) for spec in decoder.kv_specs]
+        shapes = [(spec.heads, spec.head_size, decoder.dtype) for spec in decoder.kv_specs.values()]
         layers = cache.reserve(batch.query_len, shapes)
         view = RowView([(layer.kv_buffers[0], layer.kv_buffers[1], layer.start) for layer in layers])
         output, _ = flat.run(decoder, view, batch.layers)

@@ -59,6 +59,7 @@ class Prefill:
         """Return the fields of `Conditions` that the prompt decides."""
         return {
             "model_kwargs": self.model_kwargs,
+            "has_rows": True,
             "cache_is_aligned": caches.holds_exactly(self.model_kwargs[compat.CACHE_KEY], self.length),
             "counts_own_positions": self.positions.left_to_the_model,
             "crosses_boundary": self.boundaries.lie_within(self.length, self.length + max_new_tokens),

@@ -9,7 +9,7 @@ from spec_plugins.config import MAX_DRAFT_TOKENS
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.prefix import HashedTokens
-from spec_plugins.runner.native import PagedRunner
+from spec_plugins.runner.native import MAX_ROLLBACK, PagedRunner
 from spec_plugins.spec_decode.draft_batch import DraftBatch, Sequences
 from spec_plugins.spec_decode.draft_runner import OwnCacheRunner
 
@@ -21,6 +21,7 @@ class PagedDraftRunner(OwnCacheRunner[PagedRunner]):
     def __init__(self, traits: ModelTraits, runner: PagedRunner, scopes: Mapping[int, Hashable]) -> None:
         self._batch = DraftBatch(traits, runner, {})
         self._cache = runner.cache
+        self._rollback = MAX_ROLLBACK if traits.is_recurrent else _ROLLBACK
         super().__init__(traits, [self._batch], scopes)
 
     def remember(self, rows: Set[int]) -> None:
@@ -58,5 +59,5 @@ class PagedDraftRunner(OwnCacheRunner[PagedRunner]):
         for row in served:
             if row in prompts:
                 cache.publish(row, prompts[row])
-            cache.slide(row, cache.lengths[row] - _ROLLBACK)
+            cache.slide(row, cache.lengths[row] - max(self._rollback, num_logits))
         return logits

@@ -12,6 +12,7 @@ from spec_plugins.errors import PluginError
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ModelRunner
+from spec_plugins.runner.native import PagedRunner
 from spec_plugins.spec_decode.batch_sampler import DeviceSampler
 from spec_plugins.spec_decode.draft_batch import DraftBatch, Runner, Sequences
 from spec_plugins.target import Target
@@ -35,7 +36,10 @@ class BaseRunner(Generic[Runner]):
             guessed_row, read, logits = self._guessed
             if row == guessed_row and 0 <= len(read) - len(tokens) < len(logits) and read[: len(tokens)] == tokens:
                 return {row: logits[len(tokens) - len(read) - 1]}
-        guess = () if self._traits.is_recurrent else guess[: self._context_length - len(tokens)]
+        can_undo = not self._traits.is_recurrent or all(
+            isinstance(batch.runner, PagedRunner) for batch in self._batches
+        )
+        guess = guess[: self._context_length - len(tokens)] if can_undo else ()
         logits = self._forward({row: [*tokens, *guess]}, 1 + len(guess))[row]
         self._guessed = (row, [*tokens, *guess], logits.clone()) if guess else None  # a static pass reuses its output
         return {row: logits[0]}

@@ -32,13 +32,14 @@ class DraftRunners:
 
     def with_own_cache(self, traits: ModelTraits, has_encoder: bool, media: MediaPrompt | None) -> OwnCacheRunner[Any]:
         factory = self._factory
-        is_plain = not (has_encoder or media or traits.is_recurrent)
+        is_native = not (has_encoder or media) and factory.is_native(traits)
+        is_plain = is_native or not (has_encoder or media or traits.is_recurrent)
         model_key = None
         if factory.engine.prefix_cache and is_plain:
             # A stale block would only spoil a draft, so a few values of each weight will do.
             model_key = id(traits.model), hash(repr(fingerprints.contents(traits.model)))
         runner: OwnCacheRunner[Any]
-        if is_plain and factory.is_native(traits):
+        if is_native:
             paged = factory.paged(traits, "draft", self._pool, model_key)
             runner = PagedDraftRunner(traits, paged, self._scopes)
             self._paged[paged] = weakref.ref(runner)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -20,8 +20,9 @@ class Prompt:
     length: int  # its positions in the KV cache
     # Only `generate` has these.
     attended: np.ndarray | None = None  # its attention mask, as bools; None if that hides nothing
-    position_ids: list[float] | None = None  # of the positions that a given cache lacks; None if they count from 0
+    position_ids: list[Any] | None = None  # of the positions that a given cache lacks; None if they count from 0
     embeddings: Tensor | None = None  # of the same positions, in the place of their tokens
+    horizons: Mapping[int | None, np.ndarray] = field(default_factory=dict)  # of the same positions; see `Segment`
 
     @classmethod
     def of(cls, token_ids: Sequence[int]) -> "Prompt":

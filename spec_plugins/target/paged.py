@@ -4,15 +4,14 @@ import sys
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from spec_plugins.hf import compat
+from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.segments import Segment
 from spec_plugins.kv_cache.prefix import HashedTokens
-from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.runner.eager import EagerRunner
 from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
@@ -20,7 +19,7 @@ from spec_plugins.runner.native import FlatBatch, PagedRunner, Placement
 from spec_plugins.runner.positions import Positions
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.target import Chunk, Chunks, Prompt, PromptOutput, PromptOutputs
-from spec_plugins.target.cache_adapter import CallerCache, read_layer
+from spec_plugins.target.cache_adapter import CallerCache
 
 _UNKNOWN_TOKEN = -1  # at a position that a caller's cache or an embedding stands for
 _FEATURE_GROUP = -1  # its blocks are [layers, 1 head, positions, width]
@@ -60,7 +59,7 @@ class PagedTarget:
         known = prompt.token_ids[-prompt.length :]
         self._slots[slot] = _Slot(prompt, HashedTokens([_UNKNOWN_TOKEN] * (prompt.length - len(known)) + known))
         self._cache.add(slot, scope, start)
-        offset = prompt.position_ids[-1] + 1 - prompt.length if prompt.position_ids else 0
+        offset = np.max(prompt.position_ids[-1]).item() + 1 - prompt.length if prompt.position_ids else 0
         self.runner.placements[slot] = Placement(prompt.attended, offset)
 
     def num_computed(self, slot: int) -> int:
@@ -105,7 +104,8 @@ class PagedTarget:
             row = self._slots[slot]
             row.sequence.truncate(length)
             self._cache.publish(slot, row.sequence)
-            self._cache.slide(slot, min(length, row.prompt.length + num_committed))
+            # Only a caller's cache takes a row that has run ahead back to an earlier column.
+            self._cache.slide(slot, min(length, row.prompt.length + num_committed) if self.caller_cache else length)
 
     def free(self, slots: Collection[int], is_intact: bool) -> None:
         for slot in slots:
@@ -116,9 +116,9 @@ class PagedTarget:
                 del self._slots[slot], self.runner.placements[slot]
 
     def fork(self, traits: ModelTraits) -> ModelRunner:
-        decoder = self._factory.fork_decoder(traits, {})
+        decoder = self._factory.fork_decoder(traits, {}, has_rows=False)
         own = self.runner.decoder
-        if decoder is not None and (decoder.kv_specs, decoder.dtype) == (own.kv_specs, own.dtype):
+        if decoder is not None and decoder.cache_layout == own.cache_layout:
             return self.runner.fork(decoder)
         return EagerRunner(traits, self._as_rows(), self._factory.engine.kernels)
 
@@ -152,7 +152,8 @@ class PagedTarget:
         start = self._cache.lengths[slot]
         from_end = slice(start - prompt.length, (stop - prompt.length) or None)
         position_ids = prompt.position_ids[from_end] if prompt.position_ids else range(start, stop)
-        segment = Segment(slot, start, stop, prompt.attended)
+        horizons = {window: horizon[from_end] for window, horizon in prompt.horizons.items()}
+        segment = Segment(slot, start, stop, prompt.attended, num_settled=stop - start, horizons=horizons)
         flat.add(slot, segment, row.sequence.tokens[start:stop], position_ids, num_outputs=int(stop == prompt.length))
         return None if prompt.embeddings is None else prompt.embeddings[from_end]
 
@@ -174,20 +175,19 @@ class PagedTarget:
     def _as_rows(self) -> DecoderState:
         """Copy the running slots into contiguous rows, for a copy of the target that is not native."""
         traits = self.runner.decoder.traits
-        slots = self._running()
-        lengths = {slot: self._cache.lengths[slot] for slot in slots}
+        lengths = {slot: self._cache.lengths[slot] for slot in self._running()}
         longest = max(lengths.values())
-        cache = RaggedKVCache.empty(slots)
-        for layer in range(len(self.runner.groups)):
-            rows = [read_layer(self.runner, slot, layer, 0, length) for slot, length in lengths.items()]
-            padded = torch.stack([F.pad(row, (0, 0, 0, longest - row.shape[2])) for row in rows], dim=1)
-            cache.hf_cache.update(*padded, layer)
-        cache.lengths = lengths
-        mask = torch.ones((len(slots), longest), dtype=torch.long, device="cpu")
-        placements = [self.runner.placements[slot] for slot in slots]
-        for row, (attended, _) in enumerate(placements):
+        paddings = {slot: longest - length for slot, length in lengths.items()}
+        cache = caches.default(traits.model)
+        CallerCache(cache, longest, paddings).write_back(self.runner, 0)
+        mask = torch.ones((len(lengths), longest), dtype=torch.long, device="cpu")
+        offsets = []
+        for row, (slot, padding) in enumerate(paddings.items()):
+            attended, offset = self.runner.placements[slot]
+            mask[row, :padding] = 0
             if attended is not None:
-                mask[row, : len(attended)] = torch.from_numpy(attended)
-        offsets = torch.tensor([[offset] for _, offset in placements], device="cpu")
-        positions = Positions(traits, len(slots), mask, offsets, {})
-        return DecoderState(cache, positions, {compat.CACHE_KEY: cache.hf_cache, "use_cache": True})
+                mask[row, padding : padding + len(attended)] = torch.from_numpy(attended)
+            offsets.append([offset - padding])
+        positions = Positions(traits, len(lengths), mask, torch.tensor(offsets, device="cpu"), {})
+        model_kwargs = {compat.CACHE_KEY: cache, "use_cache": True}
+        return DecoderState.from_hf_cache(model_kwargs, positions, list(lengths), longest, is_returned=False)

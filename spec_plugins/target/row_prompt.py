@@ -12,13 +12,10 @@ from torch import Tensor
 from spec_plugins.config import Kernels
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.layer import GrowingLayer, growing_cache
-from spec_plugins.kv_cache.prefix import HashedTokens
+from spec_plugins.kv_cache.prefix import HashedTokens, state_positions
 from spec_plugins.kv_cache.row_prefixes import RowContents, RowPrefixCache
 from spec_plugins.runner.prefill import ModelInputs, Prefill, prefill
-
-_TEMPLATE_TAIL = 8  # a prompt's last tokens, such as an opening `<think>`, which the next turn may not repeat
 
 
 class RowPrompt:
@@ -62,8 +59,7 @@ class RowPrompt:
             self.num_read = match.length
         if self._prefixes.is_recurrent and not self._checkpoints:
             # The next turn continues near the end. Where this prompt parts from another, a third is likely to.
-            junction = self._prefixes.match(self._sequence, self._scope, length - 1).junction
-            self._checkpoints = {junction, (length - _TEMPLATE_TAIL) // BLOCK_SIZE * BLOCK_SIZE}
+            self._checkpoints = state_positions(self._prefixes.match(self._sequence, self._scope, length - 1), length)
 
     def read(self, stop: int) -> Prefill:
         """Prefill the prompt up to `stop`, and return the result so far."""

@@ -2,11 +2,14 @@
 
 import re
 from importlib import import_module
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import tiny
+from native_families import build as family
+from native_families import with_lora
 
 from spec_plugins import quantized_copy
 from spec_plugins.hf.traits import ModelTraits
@@ -14,6 +17,7 @@ from spec_plugins.kernels import formats, native, products
 from spec_plugins.kernels.attention import EagerAttention
 from spec_plugins.kernels.kv_views import RowView
 from spec_plugins.kernels.operands import Operand
+from spec_plugins.kernels.recurrent_state import History, RecurrentSpec
 from spec_plugins.kernels.segments import Segment
 from spec_plugins.models.decoder import Decoder
 
@@ -86,10 +90,10 @@ def test_the_transposed_product(isa, dtype):
     for N, K in ((32, 32), (45, 96), (1000, 64)):
         weight, bias, x = (torch.randn(K, N) / K**0.5).to(dtype), torch.randn(N), torch.randn(70, K)
 
-        def product(rows, weight=weight, bias=bias):
+        def multiply(rows, weight=weight, bias=bias):
             return products.TransposedWeight(formats.FLOAT_FORMATS[dtype], Operand(weight)).linear(rows, bias)
 
-        whole = assert_rows_are_independent(product, x, isa)
+        whole = assert_rows_are_independent(multiply, x, isa)
         torch.testing.assert_close(whole, x @ weight.float() + bias, atol=1e-4, rtol=0)
 
 
@@ -131,8 +135,16 @@ def test_attention(isa, dtype, size):
         (lambda: tiny(family="gemma2", head_dim=16, sliding_window=5), 1e-4),
         (lambda: tiny(family="qwen3", head_dim=32, initializer_range=0.1).half(), 0.01),
         (lambda: quantized_copy(tiny(hidden_size=512, initializer_range=0.03).bfloat16()), 0.05),
+        (lambda: family("Granite MoE"), 1e-4),
+        (
+            lambda: quantized_copy(family("Mixtral", hidden_size=512, initializer_range=0.03), 4, round_inputs=True),
+            0.05,
+        ),
+        (lambda: family("gpt-oss"), 1e-4),
+        (lambda: family("Qwen3.5 with experts"), 1e-4),
+        (lambda: with_lora(family("GPT-NeoX"), 6).get_base_model(), 1e-4),
     ],
-    ids=["gemma2", "qwen3 in float16", "integers"],
+    ids=["gemma2", "qwen3 in float16", "integers", "experts", "integer experts", "gpt-oss", "delta nets", "LoRA"],
 )
 @torch.no_grad()
 def test_a_whole_pass(isa, build, tolerance):
@@ -140,7 +152,9 @@ def test_a_whole_pass(isa, build, tolerance):
     decoder = Decoder(ModelTraits(model))
 
     def logits(*stops):
-        view = RowView([(*torch.empty((2, 1, h, 19, size), dtype=decoder.dtype), 0) for h, size, _ in decoder.kv_specs])
+        shapes = ((2, 1, heads, 19, size) for heads, size, _ in decoder.kv_specs.values())
+        view = RowView([(*torch.empty(shape, dtype=decoder.dtype), 0) for shape in shapes])
+        view.histories = {0: History(decoder.recurrent_spec)}
         for start, stop in zip((0, *stops), stops, strict=False):
             tokens, segment = decoder.embed(ids[start:stop].tolist()), Segment(0, start, stop)
             yield decoder(tokens, torch.arange(start, stop), [segment], view, range(stop - start))[0]
@@ -164,10 +178,21 @@ def test_a_whole_pass(isa, build, tolerance):
 def test_the_code_for_other_systems_needs_no_library(machine):
     """The JIT has no linker, so it could not call a stack probe, `memset` or a routine that converts floats."""
     emulator.object_code("", machine)  # sets up LLVM for every target
-    generators = [("dispatch",), ("layer_ops", 4), ("layer_ops", machine.lanes)]
-    generators += [(name, fmt) for name in ("float_product", "integer_product") for fmt in ("int8", "int4")]
+    generators = [("dispatch",), ("experts", 1), ("experts", machine.lanes)]
+    layer_ops = [
+        name for name in vars(import_module("spec_plugins.kernels.codegen.layer_ops")._LayerOps) if name[0] != "_"
+    ]
+    generators += [("layer_ops", name, lanes) for name in layer_ops for lanes in (4, machine.lanes)]
+    quantized = product(("float_product", "integer_product"), ("int8", "int4"), (False, True))
+    generators += list(quantized)
     for fmt in ("bfloat16", "float16"):
         generators += [(name, fmt) for name in ("float_product", "transposed_product", "rounding")]
+        generators += [
+            ("transposed_product", fmt, True),
+            ("thin_product", fmt, 1),
+            ("thin_product", fmt, machine.lanes),
+        ]
+        generators += [("delta_net", RecurrentSpec(16, 32, 128, 128, 4, getattr(torch, fmt)), machine.lanes)]
         generators += [("attention", fmt, 256, machine.lanes, is_paged) for is_paged in (False, True)]
     for name, *arguments in generators:
         source = import_module(f"spec_plugins.kernels.codegen.{name}").build(machine, *arguments)

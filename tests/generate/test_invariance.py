@@ -30,15 +30,8 @@ NATIVE = {
     "gemma3_text": {"head_dim": 32, **WINDOWS},
     "phi3": {"partial_rotary_factor": 0.5},
 }
-EAGER = {"gpt2": {}, "gpt_neox": {}, "opt": {"ffn_dim": 100, "word_embed_proj_dim": 32}, "olmo2": {}, "starcoder2": {}}
+EAGER = {"gptj": {"rotary_dim": 8}, "opt": {"ffn_dim": 100, "word_embed_proj_dim": 32}, "olmo2": {}, "starcoder2": {}}
 NO_DRAFTS = fixed("ngram", 0)
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def build(rng, seed):
@@ -82,7 +75,7 @@ def test_nothing_moves_a_bit(seed, large, threads):
     threads(rng.choice([1, 2, 3]))
     ours = generate(model, assistant, **inputs, **settings)
 
-    assert ours.speculation.paths["target"] == ("native" if runner == "native" else "eager")
+    assert ours.speculation.paths["target"] == ("native" if runner in ("native", "adapters") else "eager")
     wanted = torch.cat([torch.stack(each.logits, dim=1) for each in alone])
     assert torch.equal(torch.stack(together.logits, dim=1), wanted)
     assert torch.equal(torch.stack(ours.logits, dim=1), wanted)
@@ -103,7 +96,7 @@ def test_a_prompt_that_takes_several_chunks_and_a_window_that_drops_keys(monkeyp
     inputs |= {"output_logits": True, "max_new_tokens": 40}
     wanted = generate(model, NO_DRAFTS, **inputs)
     monkeypatch.setattr("spec_plugins.models.decoder.MAX_TOKENS", 7)
-    monkeypatch.setattr("spec_plugins.models.decoder._MIN_CAPACITY", 16)
+    monkeypatch.setattr("spec_plugins.models.bound_graph._MIN_CAPACITY", 16)
     ours = generate(model, fixed(branching(batch_oracle(wanted, 30)), 12), **inputs)
     assert torch.equal(torch.stack(ours.logits), torch.stack(wanted.logits))
     assert ours.speculation.accepted
@@ -144,9 +137,9 @@ def test_keys_are_copied_for_any_other_reader(reader, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_drafts_move_no_bit_of_a_mixture_of_experts(dtype):
+def test_drafts_move_no_bit_of_an_eager_mixture_of_experts(dtype):
     model = enable(tiny(family="mixtral", num_local_experts=4).to(dtype))
     inputs = batch(9, 4) | {"output_logits": True}
-    steps = generate(model, {"draft_tokens": 0}, **inputs)
-    ours = generate(model, fixed(branching(batch_oracle(steps, 9)), 9), **inputs)
+    steps = generate(model, {"draft_tokens": 0, "engine": {"fused": False}}, **inputs)
+    ours = generate(model, fixed(branching(batch_oracle(steps, 9)), 9, engine={"fused": False}), **inputs)
     assert ours.speculation.accepted and torch.equal(torch.stack(ours.logits), torch.stack(steps.logits))

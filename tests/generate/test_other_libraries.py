@@ -121,9 +121,27 @@ def test_a_model_that_accelerate_has_let_go_of_stays_native(accelerator):
 
 
 @needs_kernels
+def test_a_model_in_mixed_precision_stays_native_and_is_read_live(accelerator):
+    model = enable(tiny().train())
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.5))
+    outputs = []
+    for _ in range(2):
+        ours = generate(model, fixed("self", engine={"prefix_cache": True}), output_logits=True)
+        assert (ours.speculation.paths["target"], ours.speculation.cached_tokens) == ("native", 0)
+        in_float32 = tiny()
+        in_float32.load_state_dict(model.state_dict())
+        assert_same(ours, generate(enable(in_float32), False, output_logits=True))
+        outputs.append(ours.sequences.tolist())
+        accelerator.backward(model(PROMPT, labels=PROMPT).loss)
+        optimizer.step()
+    assert outputs[0] != outputs[1]
+
+
+@needs_kernels
 def test_a_wrapper_that_costs_the_native_runner_gets_a_warning(accelerator):
-    model = accelerator.unwrap_model(accelerator.prepare(enable(tiny())))
-    with pytest.warns(UserWarning, match="cannot take the native runner.*mixed precision"):
+    model = accelerator.prepare(enable(tiny()))
+    add_hook_to_module(model, ModelHook())
+    with pytest.warns(UserWarning, match="cannot take the native runner.*wrapped"):
         generate(model, fixed("ngram"))
 
 

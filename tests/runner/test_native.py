@@ -110,12 +110,13 @@ def with_own_forward(model):
 @pytest.mark.parametrize(
     ("reason", "build"),
     [
-        ("not one of the families", lambda: tiny(family="gpt2")),
-        ("of type GELUActivation", lambda: wide(hidden_act="gelu")),
+        ("not one of the families", lambda: tiny(family="olmo2")),
+        ("of type ReLU", lambda: wide(hidden_act="relu")),
         ("a multiple of 32 inputs", lambda: wide(intermediate_size=100)),
         ("a multiple of 4", lambda: wide(head_dim=2, num_attention_heads=16, num_key_value_heads=16)),
         ("hooks", lambda: changed(lambda model: model.model.norm.register_forward_hook(stateless(lambda *_: None)))),
-        ("from peft", lambda: get_peft_model(wide(), LoraConfig(init_lora_weights=False)).eval()),
+        ("from peft", lambda: get_peft_model(wide(), LoraConfig(target_modules=["embed_tokens"])).eval()),
+        ("such as DoRA", lambda: get_peft_model(wide(), LoraConfig(init_lora_weights=False, use_dora=True)).eval()),
         ("replaced", lambda: changed(with_own_forward)),
         ("type Identity", lambda: changed(lambda model: setattr(model.model, "norm", torch.nn.Identity()))),
         ("numbered in order", lambda: changed(lambda model: model.model.layers.__delitem__(1), num_hidden_layers=3)),
@@ -131,14 +132,14 @@ def test_any_other_model_runs_eagerly_and_the_plan_says_why(reason, build):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("wrong", ["heads", "layer", "norm"])
+@pytest.mark.parametrize("wrong", ["heads", "layer", "norm_weights"])
 def test_a_wrong_builder_fails_the_probe(monkeypatch, wrong, dtype):
     methods = {
         "heads": Llama.heads,
         "layer": Llama.layer,
-        "norm": lambda _, norm: Norm(Operand(norm.weight.float()), norm.eps),
+        "norm_weights": lambda _, norm: Norm(Operand(norm.weight.float()), norm.eps),
     }
-    monkeypatch.setitem(models.BUILDERS, "Gemma3ForCausalLM", type("Wrong", (Gemma3,), {wrong: methods[wrong]}))
+    monkeypatch.setitem(models.BUILDERS, "Gemma3TextModel", type("Wrong", (Gemma3,), {wrong: methods[wrong]}))
     model = enable(wide(**FAMILIES["gemma3"], salt=str(wrong)).to(dtype))  # no other test shares its verdict
     stats = generate(model, fixed("ngram")).speculation
     assert stats.paths["target"] == "eager"

@@ -54,6 +54,7 @@ class _Fields:
     mask_head_stride: Value
     scale: Value  # the bits of a float32
     softcap: Value  # the same; 0 for none
+    sinks: Value  # float32 [heads], or 0: the score of a further key, whose value is zero
 
 
 class _Attention(Emitter):
@@ -90,7 +91,7 @@ class _Attention(Emitter):
             with self._tiles(row, *keys) as position, self._queries() as query:
                 self._score(position, *query)
             with self._queries() as (_, _, state):
-                self.store(self.spread(self.reduce([self.floats(state, self.peaks)], self.fmax)), state, self.peaks)
+                self._finish_peak(state)
             values = call.values, call.value_row_stride, call.value_head_stride, call.value_stride
             with self._tiles(row, *values) as position, self._queries() as (_, _, state):
                 self._add_values(position, state)
@@ -99,6 +100,17 @@ class _Attention(Emitter):
                 for k in self.parts:
                     self.store(b.fdiv(self.floats(state, self.results + k), total), x, k)
 
+    def _finish_peak(self, state: Value) -> None:
+        """Spread the query's highest score over a vector, and start its total with its sink's weight."""
+        b = self.b
+        peak = self.spread(self.reduce([self.floats(state, self.peaks)], self.fmax))
+        self.store(peak, state, self.peaks)
+        with b.if_then(b.icmp_signed("!=", self.fields.sinks, I64(0))):
+            sink = self.splat(self.load(F32, self.fields.sinks, self.head))
+            peak = self.fmax(sink, peak)
+            self.store(peak, state, self.peaks)
+            self.store(self.exp(b.fsub(sink, peak)), state, self.total)
+
     @contextmanager
     def _queries(self) -> Iterator[tuple[Value, Value, Value]]:
         """Loop over the job's queries. Yield the addresses of each one, of its mask and of its state."""
@@ -106,7 +118,7 @@ class _Attention(Emitter):
         call = self.fields
         with self.loop(0, self.count, 1) as step, self.loop(0, self.group, 1) as member:
             token = b.add(self.first, step)
-            head = self.index(self.key_head, self.group, member)
+            self.head = head = self.index(self.key_head, self.group, member)
             x = self.index(self.index(token, call.heads, head), 4 * self.size, call.x)
             mask = self.index(token, call.mask_token_stride, b.mul(head, call.mask_head_stride))
             state = self.index(self.index(step, self.group, member), self.state_floats, self.lanes * (self.size + 1))

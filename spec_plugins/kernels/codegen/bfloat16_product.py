@@ -13,19 +13,16 @@ from spec_plugins.kernels.native import Cpu
 from spec_plugins.kernels.sizes import MAX_PANEL
 
 
-def build(cpu: Cpu, fmt: Format) -> str:
+def build(cpu: Cpu, fmt: Format, for_experts: bool = False) -> str:
     emitter = _PairProduct(cpu, "float32")
     emitter.packing_step = cpu.lanes
     emitter.max_direct = MAX_PANEL  # nothing is widened, so staging gains nothing
-    return emitter.operators(emitter.pack, emitter.product)
+    return emitter.source(for_experts)
 
 
 class _PairProduct(FloatProduct):
-    def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
-        super().pack(x, packed, M, self.b.udiv(K, I64(2)), input_scales)
-
-    def product(self, x: Value, weight: Value, scales: Value, y: Value, M: Value, N: Value, K: Value, T: Value) -> None:
-        super().product(x, weight, scales, y, M, N, self.b.udiv(K, I64(2)), T)
+    def columns(self, K: Value) -> Value:
+        return self.b.udiv(K, I64(2))
 
     def fma(self, left: Value, right: Value, total: Value) -> Value:
         """llvmlite has no bfloat16 type, which the intrinsic takes."""

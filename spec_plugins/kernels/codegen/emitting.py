@@ -120,8 +120,21 @@ class Emitter:
     def ceil_div(self, total: Value, size: Number) -> Value:
         return self.b.udiv(self.b.add(total, self.b.sub(_value(size), I64(1))), _value(size))
 
+    def part(self, index: Value, parts: Value, total: Value) -> tuple[Value, Value]:
+        """Return the start and the length of one of so many even `parts` of `total`."""
+        b = self.b
+        start, stop = (b.udiv(b.mul(bound, total), parts) for bound in (index, b.add(index, I64(1))))
+        return start, b.sub(stop, start)
+
     def load(self, kind: ir.Type, base: Value, index: Number, size: int = 4) -> Value:
         return self.b.load(self._pointer(kind, base, self.index(index, size)), align=1)
+
+    def integer(self, table: Value, index: Number) -> Value:
+        return self.load(I64, table, index, 8)
+
+    def run_of(self, runs: Value, run: Value) -> list[Value]:
+        """Return the expert, the first row and the number of rows of a run, from the table in `kernels/experts.py`."""
+        return [self.integer(runs, self.index(run, 3, column)) for column in (1, 2, 3)]
 
     def _pointer(self, kind: ir.Type, base: Value, offset: Value) -> Value:
         """LLVM folds a constant `offset` into the instruction, where it would give each sum of integers a register."""
@@ -154,6 +167,14 @@ class Emitter:
     def store(self, value: Value, base: Value, index: Number, size: int = 4) -> None:
         self.b.store(value, self._pointer(value.type, base, self.index(index, size)), align=1)
 
+    def store_as(self, fmt: Format, value: Value, base: Value, index: Number) -> None:
+        """Round a vector to any float format, and store it."""
+        if fmt == "float16":
+            value = self.b.fptrunc(value, ir.VectorType(ir.HalfType(), self.lanes))
+        elif fmt == "bfloat16":
+            value = self.to_bfloat16(value)
+        self.store(value, base, index, 4 if fmt == "float32" else 2)
+
     def prefetch(self, address: Value, level: int) -> None:
         flags = I32(0), I32(4 - level), I32(1)  # for reading, the cache's level, data
         self.call("llvm.prefetch.p0", ir.VoidType(), self.b.inttoptr(address, I8.as_pointer()), *flags)
@@ -168,8 +189,22 @@ class Emitter:
         """If either is NaN, the result is `right`."""
         return self.b.select(self.b.fcmp_ordered(">", left, right), left, right)
 
+    def fmin(self, left: Value, right: Value) -> Value:
+        """If either is NaN, the result is `right`."""
+        return self.b.select(self.b.fcmp_ordered("<", left, right), left, right)
+
     def fma(self, left: Value, right: Value, total: Value) -> Value:
         return self.call(f"llvm.fma.v{self.lanes}f32", self.vector, left, right, total)
+
+    def rsqrt(self, x: Value) -> Value:
+        return self.b.fdiv(self.vector(1.0), self.call(f"llvm.sqrt.v{self.lanes}f32", self.vector, x))
+
+    def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+        """The highest power's coefficient comes first."""
+        result = self.vector(coefficients[0])
+        for coefficient in coefficients[1:]:
+            result = self.fma(result, x, self.vector(coefficient))
+        return result
 
     def exp(self, x: Value) -> Value:
         """`2**n * exp(r)` for a whole `n` and a small `r`, by Taylor's series. `x` is clamped to ±60."""
@@ -178,14 +213,15 @@ class Emitter:
         x = b.fneg(self.fmax(vector(-60.0), b.fneg(self.fmax(vector(-60.0), x))))
         shifted = self.fma(x, vector(1 / math.log(2)), vector(ROUNDER))
         r = self.fma(b.fsub(shifted, vector(ROUNDER)), vector(-math.log(2)), x)
-        series = vector(1 / 720)
-        for power in reversed(range(6)):
-            series = self.fma(series, r, vector(1 / math.factorial(power)))
+        series = self.polynomial(r, [1 / math.factorial(power) for power in reversed(range(7))])
         exponent = b.shl(b.add(b.bitcast(shifted, self.ints), self.ints(127)), self.ints(23))
         return b.fmul(series, b.bitcast(exponent, vector))
 
     def sigmoid(self, x: Value) -> Value:
         return self.b.fdiv(self.vector(1.0), self.b.fadd(self.vector(1.0), self.exp(self.b.fneg(x))))
+
+    def swish(self, x: Value) -> Value:
+        return self.b.fmul(x, self.sigmoid(x))
 
     def constant(self, field: Value) -> Value:
         """Spread a field that holds the bits of a float32."""

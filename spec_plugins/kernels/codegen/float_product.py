@@ -42,9 +42,9 @@ class _Block(NamedTuple):
     prefetch_pace: Value  # in bytes for each turn of the inner loop
 
 
-def build(cpu: Cpu, fmt: Format) -> str:
+def build(cpu: Cpu, fmt: Format, for_experts: bool = False) -> str:
     emitter = FloatProduct(cpu, fmt)
-    return emitter.operators(emitter.pack, emitter.product)
+    return emitter.source(for_experts)
 
 
 class FloatProduct(Product):
@@ -57,21 +57,20 @@ class FloatProduct(Product):
         self.packing_step = 2 * cpu.lanes
         self.max_direct = MAX_DIRECT
 
-    def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
+    def pack_row(self, x: Value, packed: Value, m: Value, M: Value, K: Value, input_scales: Value) -> None:
         b = self.b
         lanes = self.lanes
-        with self.claimed(M) as m:
-            panel, height = self._part_with(m, self.panels(M), M)
-            for tiling in self._tilings(height):
-                first, rows = self._part_with(b.sub(m, panel), self.ceil_div(height, tiling.blocks[-1]), height)
-                row = b.sub(m, b.add(panel, first))
-                with self.loop(0, K, tiling.stretch) as start:
-                    length = self.min(I64(tiling.stretch), b.sub(K, start))
-                    block = self.index(panel, K, self.index(start, height, b.mul(first, length)))
-                    with self.loop(0, length, self.packing_step) as k:
-                        for part, vector in enumerate(self._inputs(x, self.index(m, K, b.add(start, k)))):
-                            within = self.index(self.index(part, lanes, k), rows, self.index(row, lanes))
-                            self.store(vector, packed, b.add(block, within))
+        panel, height = self._part_with(m, self.panels(M), M)
+        for tiling in self._tilings(height):
+            first, rows = self._part_with(b.sub(m, panel), self.ceil_div(height, tiling.blocks[-1]), height)
+            row = b.sub(m, b.add(panel, first))
+            with self.loop(0, K, tiling.stretch) as start:
+                length = self.min(I64(tiling.stretch), b.sub(K, start))
+                block = self.index(panel, K, self.index(start, height, b.mul(first, length)))
+                with self.loop(0, length, self.packing_step) as k:
+                    for part, vector in enumerate(self._inputs(x, self.index(m, K, b.add(start, k)))):
+                        within = self.index(self.index(part, lanes, k), rows, self.index(row, lanes))
+                        self.store(vector, packed, b.add(block, within))
 
     def _inputs(self, x: Value, source: Value) -> list[Value]:
         """Return the vectors of `packing_step` columns."""

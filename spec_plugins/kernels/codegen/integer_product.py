@@ -28,9 +28,9 @@ RECORD = STEPS + 2
 ROWS = 16  # rows of `x` whose records and sums stay in the first-level cache while a band's tiles pass
 
 
-def build(cpu: Cpu, fmt: Format) -> str:
+def build(cpu: Cpu, fmt: Format, for_experts: bool = False) -> str:
     emitter = _IntegerProduct(cpu, fmt)
-    return emitter.operators(emitter.pack, emitter.product)
+    return emitter.source(for_experts)
 
 
 class _IntegerProduct(Product):
@@ -40,14 +40,14 @@ class _IntegerProduct(Product):
         self.bytes = ir.VectorType(I8, 4 * cpu.lanes)
         self.tile = 1 if cpu.registers == 16 else 3 if fmt == "int8" and cpu.dot != "maddubs" else 2  # weight rows
 
-    def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
+    def pack_row(self, x: Value, packed: Value, m: Value, M: Value, K: Value, input_scales: Value) -> None:
         b = self.b
         lanes = self.lanes
         floats = ir.VectorType(F32, 4 * lanes)
         ints = ir.VectorType(I32, 4 * lanes)
         lane_stride, step_stride = (GROUP, 4) if self.fmt == "int4" else (4, 4 * lanes)
         columns = ints([lane * lane_stride + byte for lane in range(lanes) for byte in range(4)])
-        with self.claimed(M) as m, self.loop(0, self.ceil_div(K, self.block), 1) as block:
+        with self.loop(0, self.ceil_div(K, self.block), 1) as block:
             start = self._block_start(block, K)
             peaks = self.variable(ints(None))
             sums = self.variable(ints(None))

@@ -1,0 +1,120 @@
+"""The paged KV cache of a model with recurrent layers, for which each sequence has a `History` beside its blocks."""
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from typing import cast
+
+from spec_plugins.kernels.recurrent_state import History, RecurrentSpec
+from spec_plugins.kernels.sizes import BLOCK_SIZE
+from spec_plugins.kv_cache.block_manager import BlockManager, BlockSpec
+from spec_plugins.kv_cache.block_pool import Block, BlockPool
+from spec_plugins.kv_cache.prefix import HashedTokens, Match, longest_match, state_positions
+
+# What a sequence is charged for: its state and the next one, and the records of a block and of a draft.
+_NUM_STATES = 2
+_NUM_RECORDS = 3 * BLOCK_SIZE
+_STATE_WINDOW = 2  # as for a sliding window that sees one token back, a match needs only its last block
+
+
+class HybridBlockManager(BlockManager):
+    """In the prefix cache a saved state is a block of one further group, and a match must end at such a block."""
+
+    def __init__(
+        self, pool: BlockPool, specs: Sequence[BlockSpec], recurrent: RecurrentSpec, model_key: Hashable = None
+    ) -> None:
+        super().__init__(pool, specs, model_key)
+        self.histories: dict[int, History] = {}
+        self._recurrent = recurrent
+        self._history_bytes = recurrent.nbytes(_NUM_STATES, _NUM_RECORDS)
+        self._charged: set[int] = set()  # slots; a sequence takes no memory before its first pass
+
+    def add(self, slot: int, scope: Hashable = None, length: int = 0) -> None:
+        super().add(slot, scope, length)
+        self.histories[slot] = History(self._recurrent)
+
+    def free(self, slot: int) -> None:
+        super().free(slot)
+        del self.histories[slot]
+        if slot in self._charged:
+            self._charged.remove(slot)
+            self.pool.charge(-self._history_bytes)
+
+    def share(self, source: int, slot: int) -> None:
+        super().share(source, slot)
+        self.histories[slot] = self.histories[source].at(self.lengths[source])
+
+    def fork(self) -> BlockManager:
+        fork = cast(HybridBlockManager, super().fork())
+        # A pass gives a history new tables, and never changes the old ones.
+        fork.histories = {slot: copy.copy(history) for slot, history in self.histories.items()}
+        return fork
+
+    def peak_bytes(self, length: int, step: int) -> int:
+        return super().peak_bytes(length, step) + self._history_bytes
+
+    def held_bytes(self, slot: int) -> int:
+        return super().held_bytes(slot) + self._history_bytes * (slot in self._charged)
+
+    def missing_bytes(self, slot: int, length: int) -> int:
+        return super().missing_bytes(slot, length) + self._history_bytes * (slot not in self._charged)
+
+    def allocate(self, slot: int, start: int, stop: int, group: int | None = None) -> None:
+        super().allocate(slot, start, stop, group)
+        if slot not in self._charged:
+            self._charged.add(slot)
+            self.pool.charge(self._history_bytes)
+
+    def slide(self, slot: int, min_length: int) -> None:
+        super().slide(slot, min_length)
+        self.histories[slot].slide(min_length)
+
+    def can_truncate(self, lengths: Mapping[int, int]) -> bool:
+        reachable = (self.histories[slot].reaches(length) for slot, length in lengths.items())
+        return super().can_truncate(lengths) and all(reachable)
+
+    def commit_path(self, slot: int, path: Sequence[int]) -> None:
+        self.histories[slot].commit_path(self.lengths[slot], path)
+        super().commit_path(slot, path)
+
+    def match(self, slot: int, tokens: HashedTokens, limit: int) -> Match:
+        """Its last table is that of the states."""
+        owner = self.sequences[slot].owner
+        if owner is None:
+            return Match(0, [], 0)
+        windows = [*(spec.window for spec in self.specs), _STATE_WINDOW]
+        return longest_match(self.pool, owner, windows, tokens, limit, with_partial_block=False)
+
+    def reuse_prefix(self, slot: int, tokens: HashedTokens, limit: int) -> None:
+        """`tokens` are a whole prompt, in which the next passes then save the states that later ones may want."""
+        if self.sequences[slot].owner is None:
+            return
+        with self.pool.lock:
+            match = self.match(slot, tokens, limit)
+            if match.length > self.lengths[slot]:
+                saved = match.tables.pop()[-1]
+                assert saved is not None
+                self.take_prefix(slot, match)
+                self.histories[slot] = saved.data.at(match.length)
+                self.pool.acquire(saved)  # it is now the most recently used
+                self.pool.release(saved)
+            length = len(tokens.tokens)
+            positions = state_positions(self.match(slot, tokens, length - 1), length)
+        self.histories[slot].saves |= {position for position in positions if position > self.lengths[slot]}
+
+    def publish(self, slot: int, tokens: HashedTokens, is_final: bool = False) -> None:
+        """Publish the states that were saved for it too, and if it `is_final` the latest one."""
+        super().publish(slot, tokens, is_final)
+        owner = self.sequences[slot].owner
+        history = self.histories[slot]
+        length = self.lengths[slot]
+        positions = {position for position in history.states if position in history.saves and position <= length}
+        history.saves = history.saves - positions
+        if is_final and history.base(length) > 0:
+            positions.add(history.base(length))
+        for position in positions if owner else ():
+            assert owner is not None
+            index = position // BLOCK_SIZE - 1
+            block = Block(history.at(position), self._recurrent.nbytes(1, self._recurrent.kernel))
+            self.pool.charge(block.nbytes)
+            self.pool.publish(block, tokens.prefix_key(owner, len(self.specs), index), tokens.block(index, position))
+            self.pool.release(block)
