@@ -55,6 +55,15 @@ def count_token(stats: Speculation, drafter: str, position: int, accepted: bool)
         tally.accepted += accepted
 
 
+def describe_paths(stats: Speculation) -> str:
+    """Return a sentence on the target's runner and the drafters, and one on why the runner is no faster one."""
+    runner = stats.paths["target"]
+    drafters = f"drafts by {', '.join(stats.by_drafter)}" if stats.by_drafter and runner != "plain" else "no drafter"
+    line = f"Decoding {'plainly' if runner == 'plain' else f'on the {runner} runner'}, with {drafters}."
+    reason = stats.reasons.get("target")
+    return f"{line} No faster runner takes it: {reason}." if reason else line
+
+
 def note_path(stats: Speculation, part: str, path: str, reason: str | None) -> None:
     stats.paths[part] = path
     if reason:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .cache import HeadCache, Shapes
+from .cache import HeadCache, NativeCache, Shapes
 
 
 def kv_shapes(head: Any) -> Shapes:
@@ -27,15 +27,26 @@ class Pass:
         self._keys = key_positions[:, None]
         self._queries = key_positions.gather(1, slots)[..., None]
         self._masks: dict[tuple[bool, int | None], Tensor] = {}
-        cos, sin = head.rotary(head.norm.weight, self._queries.view(1, -1))
-        self._cos = cos[0, :, None]
-        self._sin = sin[0, :, None]
+        self.is_native = isinstance(cache, NativeCache)  # if so, `run_layers` stands for the head's layers
+        if not self.is_native:
+            cos, sin = head.rotary(head.norm.weight, self._queries.view(1, -1))
+            self._cos = cos[0, :, None]
+            self._sin = sin[0, :, None]
 
     @classmethod
     def after(cls, head: Any, cache: HeadCache, starts: Tensor, width: int) -> "Pass":
         """Return a pass over `width` consecutive positions of each row, from `starts` [rows] on."""
         keys = torch.arange(cache.capacity, device=starts.device).expand(len(starts), -1)
         return cls(head, cache, cache.slots(starts, width), keys, (keys < starts[:, None] + width)[:, None])
+
+    def run_layers(self, layers: Any, *inputs: Tensor, only_caches: bool = False) -> Tensor:
+        """Return the last layer's output [tokens, width], from a native program that reads `inputs` side by side."""
+        assert isinstance(self._cache, NativeCache)
+        kinds = [(layer.self_attn.is_causal, layer.self_attn.window) for layer in layers]
+        masks = {kind: self._mask(*kind) for kind in set(kinds)}
+        joined = torch.cat(inputs, dim=-1).unflatten(0, self._slots.shape)
+        by_layer = [masks[kind] for kind in kinds]
+        return self._cache.run(self._slots, joined, self._queries[..., 0], by_layer, only_caches).flatten(0, 1)
 
     def rotate(self, x: Tensor) -> Tensor:
         """Apply RoPE to `x` [tokens, heads, head size], or to as much of each head as it covers."""
@@ -57,13 +68,16 @@ class Pass:
         rows, width = self._slots.shape
         group = queries.shape[2]
         if (is_causal, window) not in self._masks:
-            distances = self._queries - self._keys
-            reach = window or self._cache.capacity
-            visible = self._visible & (distances < reach) & (distances >= 0 if is_causal else distances > -reach)
-            self._masks[is_causal, window] = visible.repeat(1, group, 1)[:, None]
+            self._masks[is_causal, window] = self._mask(is_causal, window).repeat(1, group, 1)[:, None]
         folded = queries.unflatten(0, (rows, width)).permute(0, 2, 3, 1, 4).flatten(2, 3).contiguous()
         outputs = self._cache.attend(layer, folded, self._masks[is_causal, window])
         return outputs.unflatten(2, (group, width)).permute(0, 3, 1, 2, 4).reshape(rows * width, -1)
+
+    def _mask(self, is_causal: bool, window: int | None) -> Tensor:
+        """Return bools [rows, width, capacity]."""
+        distances = self._queries - self._keys
+        reach = window or self._cache.capacity
+        return self._visible & (distances < reach) & (distances >= 0 if is_causal else distances > -reach)
 
 
 class Attention(nn.Module):

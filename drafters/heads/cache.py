@@ -1,4 +1,4 @@
-"""A head's KV cache, in two layouts: each row apart on the host, and one rectangle of fixed shape on a device."""
+"""A head's KV cache: in its native runner, each row apart on the host, or one rectangle of fixed shape on a device."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_plugins import Workspace
+from spec_plugins import HeadRunner, Workspace
 
 Shapes = Sequence[tuple[int, int, torch.dtype]]  # heads, head size and dtype of each layer's keys, and then its values
 
@@ -63,6 +63,30 @@ class HeadCache:
         return torch.cat([F.pad(part, (0, 0, 0, self.capacity - start - part.shape[2])) for part in parts])
 
 
+class NativeCache(HeadCache):
+    """The rows of one pass of a head whose layers run natively. The runner holds their keys and values."""
+
+    def __init__(self, runner: HeadRunner, rows: Sequence[int], capacity: int) -> None:
+        self.capacity = capacity
+        self._runner = runner
+        self._rows = rows
+
+    def row(self, index: int) -> HeadCache:
+        return NativeCache(self._runner, [self._rows[index]], self.capacity)
+
+    def clear(self) -> None:
+        for row in self._rows:
+            self._runner.free(row)
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        self._runner.write(layer, self._rows, slots[:, 0].tolist(), keys, values)
+
+    def run(
+        self, slots: Tensor, inputs: Tensor, positions: Tensor, masks: Sequence[Tensor] = (), only_caches: bool = False
+    ) -> Tensor:
+        return self._runner.run(self._rows, slots[:, 0].tolist(), inputs, positions, masks, only_caches)
+
+
 class Layout(Protocol):
     def reserve(self, slots: Mapping[int, range], asked: Sequence[int]) -> tuple[HeadCache, Sequence[int]]:
         """Make room for the `slots` that each row may write. Return the cache for the `asked` rows, and its rows."""
@@ -71,6 +95,22 @@ class Layout(Protocol):
         """Return the width of a pass whose longest row has `count` tokens to read, and may read `limit`."""
 
     def free(self, row: int) -> None: ...
+
+
+class NativeRows:
+    """Implements `Layout`."""
+
+    def __init__(self, runner: HeadRunner) -> None:
+        self._runner = runner
+
+    def reserve(self, slots: Mapping[int, range], asked: Sequence[int]) -> tuple[HeadCache, Sequence[int]]:
+        return NativeCache(self._runner, asked, max(slots[row].stop for row in asked)), asked
+
+    def width(self, count: int, limit: int) -> int:
+        return min(count, limit)
+
+    def free(self, row: int) -> None:
+        self._runner.free(row)
 
 
 class SeparateRows:

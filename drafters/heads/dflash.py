@@ -113,8 +113,11 @@ class DFlashModel(HeadModel):
 
     def cache_context(self, taps: Tensor, batch: Pass) -> None:
         context = self.hidden_norm(self.fc(taps))
-        for layer in self.layers:
-            layer.self_attn.cache(context, batch)
+        if batch.is_native:
+            batch.run_layers(self.layers, context, only_caches=True)
+        else:
+            for layer in self.layers:
+                layer.self_attn.cache(context, batch)
 
     def forward(self, anchors: Tensor, batch: Pass, length: int) -> tuple[Tensor, Tensor]:
         """Return the logits [rows, tokens, draft vocab] and hidden states for up to `length` tokens after each anchor.
@@ -125,8 +128,11 @@ class DFlashModel(HeadModel):
         first = int(not config.sample_from_anchor)
         tokens = F.pad(anchors[:, None], (0, config.block_size - 1), value=config.mask_token_id)
         hidden = self.embed(tokens.flatten()) * config.input_embedding_scale
-        for layer in self.layers:
-            hidden = layer(hidden, batch)
+        if batch.is_native:
+            hidden = batch.run_layers(self.layers, hidden)
+        else:
+            for layer in self.layers:
+                hidden = layer(hidden, batch)
         hidden = self.norm(hidden.view(len(anchors), config.block_size, -1)[:, first : first + length])
         logits = self.lm_head(hidden) * config.output_multiplier
         if cap := config.final_logit_softcapping:

@@ -83,6 +83,9 @@ class Eagle3Model(HeadModel):
     def cache_context(self, tokens: Sequence[int] | Tensor, features: Tensor, batch: Pass) -> None:
         """Cache the context tokens. Their outputs are unused, so the last layer makes only keys and values."""
         embeddings = self.embed(tokens)
+        if batch.is_native:
+            batch.run_layers(self.layers, features, embeddings, only_caches=True)
+            return
         *earlier, last = self.layers
         for layer in earlier:
             features = layer(embeddings, features, batch)
@@ -91,8 +94,11 @@ class Eagle3Model(HeadModel):
     def forward(self, tokens: Sequence[int] | Tensor, features: Tensor, batch: Pass) -> tuple[Tensor, Tensor]:
         """Return the logits [tokens, draft vocab], and the features for the next draft step."""
         embeddings = self.embed(tokens)
-        for layer in self.layers:
-            features = layer(embeddings, features, batch)
+        if batch.is_native:
+            features = batch.run_layers(self.layers, features, embeddings)
+        else:
+            for layer in self.layers:
+                features = layer(embeddings, features, batch)
         normed = self.norm(features)
         logits = self.lm_head(normed)
         return logits, normed if self.config.feeds_back_normed else features

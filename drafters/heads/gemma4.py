@@ -71,14 +71,14 @@ class Gemma4Assistant:
         return torch.cat([embeddings.to(hidden), hidden], dim=-1)[:, None]
 
     def shared_layers(self, target: Any) -> list[SharedLayer]:
-        """Return the target's last layer of each kind that makes its own keys and values.
+        """Return the target's last layer of each kind that makes its own keys and values, by the kinds' names.
 
         They are looked up in each call, since a layer may have gained an adapter.
         """
         decoder = target.get_decoder()
         attentions = enumerate(layer.self_attn for layer in decoder.layers)
         last = {attention.layer_type: index for index, attention in attentions if not attention.is_kv_shared_layer}
-        return [SharedLayer(decoder, index, partial(self._local, target)) for index in last.values()]
+        return [SharedLayer(decoder, index, partial(self._local, target)) for _, index in sorted(last.items())]
 
     def _local(self, target: Any, module: Any) -> Any:
         """Return `module`, or an unsharded copy if it is sharded, since only one process runs the drafters."""

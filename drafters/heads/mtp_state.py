@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spec_plugins import Call, DraftRequest
 
-from .cache import HeadCache
+from .cache import HeadCache, NativeCache
 from .mtp import MAX_DEPTH, logits_of
 from .state import HeadState, Unread, additive, last_of
 
@@ -40,6 +40,11 @@ class MtpState(HeadState):
 
     def read(self, cache: HeadCache, unread: Unread) -> tuple[()]:
         hidden = unread.taps
+        if isinstance(cache, NativeCache):
+            slots = cache.slots(unread.starts, hidden.shape[1])
+            embeddings = self.head.embed_tokens(unread.following.clamp_min(0))
+            cache.run(slots, torch.cat([hidden, embeddings], dim=-1), slots + 1, only_caches=True)
+            return ()
         for layer in range(self._depth):
             hidden = self._layer(cache, layer, hidden, unread.following, unread.starts, unread.counts)[0]
         return ()
@@ -73,7 +78,10 @@ class MtpState(HeadState):
         """Return the layer's output [rows, width, ...], and each row's output and logits at its last real token."""
         slots = cache.slots(starts, hidden.shape[1])
         ids = tokens[:, layer : layer + hidden.shape[1]].clamp_min(0)
-        hf_cache = _Cache(cache, slots, hidden.dtype)
-        hidden = self.head.forward_layer(layer, hidden, slots + 1 + layer, hf_cache, input_ids=ids)
+        if isinstance(cache, NativeCache):
+            hidden = cache.run(slots, torch.cat([hidden, self.head.embed_tokens(ids)], dim=-1), slots + 1)
+        else:
+            hf_cache = _Cache(cache, slots, hidden.dtype)
+            hidden = self.head.forward_layer(layer, hidden, slots + 1 + layer, hf_cache, input_ids=ids)
         last = last_of(hidden, counts)
         return hidden, last, logits_of(self.head, layer, last)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spec_plugins import Call, Draft, DraftRequest, DraftState, Features, UnsupportedError
 
-from .cache import HeadCache, Layout, SeparateRows, Shapes, SharedRows
+from .cache import HeadCache, Layout, NativeRows, SeparateRows, Shapes, SharedRows
 
 WIDTH = 16  # the most tokens of a row in the batched pass that caches what the last round accepted
 CHUNK = 256  # the most tokens of a prefill pass, which one row takes when it has more to read, such as its prompt
@@ -112,6 +112,8 @@ class HeadState(FeatureState):
         new_workspace = partial(call.workspace, head, shapes)
         self.workspace = new_workspace()  # runs every pass
         self._layout: Layout = SharedRows(self.workspace) if call.on_device else SeparateRows(new_workspace)
+        if runner := call.head_runner(head, shapes):
+            self._layout = NativeRows(runner)
 
     @abstractmethod
     def read(self, cache: HeadCache, unread: Unread) -> tuple[Tensor, ...]:

@@ -1,8 +1,9 @@
 """Time this package against plain `generate` and llama.cpp: greedy, interleaved, and on the same token ids.
 
 It saves every run in OUT, and `race_report.py` makes the tables and the plot from that. LLAMA is a folder with
-build/bin/llama-server, draft.gguf, and target-f16.gguf, target-bf16.gguf and target-q8_0.gguf. If it also has
-openvino/target and openvino/draft, openvino-genai joins the 16-bit case.
+build/bin/llama-server, draft.gguf, and target-f16.gguf, target-bf16.gguf and target-q8_0.gguf; granite-f16.gguf and
+granite-bf16.gguf; and what random_models.py saves. If it also has openvino/target and openvino/draft, openvino-genai
+joins the 16-bit case.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import spec_plugins
 from spec_plugins import prompts
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
 from spec_plugins.runner.calibration import cpu_name
+from spec_plugins.runner.expert_costs import Mixture
 
 
 class Case(NamedTuple):
@@ -32,6 +34,8 @@ class Case(NamedTuple):
     peers: tuple[tuple[str, str], ...] = ()  # llama.cpp's format, and a key of LLAMA_DRAFTS or ""
     quantize: bool = False
     batch_size: int = 1
+    gguf: str = "target"  # the start of its files' names in LLAMA
+    is_random: bool = False  # then `model` is a folder in LLAMA, from random_models.py, and nothing drafts
 
 
 CASES = {
@@ -39,8 +43,20 @@ CASES = {
     "1.7B, 8 bits": Case(peers=tuple(product(("q8_0",), ("", "the draft", "lookups and the draft"))), quantize=True),
     "3B, 16 bits, no draft": Case("HuggingFaceTB/SmolLM3-3B", draft=None),
     "1.7B, 16 bits, batch 8": Case(batch_size=8),
+    "Granite MoE": Case(
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        draft=None,
+        peers=tuple(product(("f16", "bf16"), ("", "lookups", "short lookups"))),
+        gguf="granite",
+    ),
+    **{
+        f"{label}'s shape": Case(name, None, tuple(product(("f16", "bf16"), [""])), gguf=name, is_random=True)
+        for label, name in (("Qwen3.5-0.8B", "qwen3.5-0.8b"), ("Gemma 4 E2B", "gemma-4-e2b"))
+    },
 }
 LLAMA_DRAFTS = {
+    "lookups": "--spec-type ngram-simple",
+    "short lookups": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4",
     "the draft": "--spec-type draft-simple",
     "lookups and the draft": "--spec-type ngram-simple,draft-simple --spec-draft-n-max 15 --spec-draft-p-min 0.5",
 }
@@ -60,11 +76,12 @@ def generate(model: Any, assistant: Any, rows: list[list[int]], length: int) -> 
     return ended, times[1] - times[0]
 
 
-def llama_methods(folder: Path, peers: tuple[tuple[str, str], ...], stack: ExitStack) -> dict[str, Method]:
+def llama_methods(folder: Path, case: Case, stack: ExitStack) -> dict[str, Method]:
     methods = {}
-    for fmt, drafter in peers:
-        command = [str(folder / "build/bin/llama-server"), "-m", str(folder / f"target-{fmt}.gguf")]
-        command += ["-md", str(folder / "draft.gguf"), *LLAMA_DRAFTS[drafter].split()] if drafter else []
+    for fmt, drafter in case.peers:
+        command = [str(folder / "build/bin/llama-server"), "-m", str(folder / f"{case.gguf}-{fmt}.gguf")]
+        command += LLAMA_DRAFTS[drafter].split() if drafter else []
+        command += ["-md", str(folder / "draft.gguf")] if "the draft" in drafter else []
         methods[f"{LLAMA_PLAIN} {fmt.upper()}" + (drafter and f" with {drafter}")] = stack.enter_context(
             server(command)
         )
@@ -80,7 +97,9 @@ def timed(method: Method, rows: list[list[int]], length: int) -> dict[str, Any]:
 
 
 def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) -> dict[str, Any]:
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(case.model), spec_plugins.load_model(case.model)
+    source = llama / case.model if case.is_random else case.model
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model = spec_plugins.load_model(source)
     model = spec_plugins.enable(spec_plugins.quantize(model) if case.quantize else model)
 
     def encode(text: str) -> list[int]:
@@ -90,11 +109,13 @@ def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) 
     assistants = {PLAIN: False, NO_DRAFTER: {"draft_tokens": 0}, AUTO: {"drafter": "auto", "model": case.draft}}
     if case.batch_size > 1:  # it reads every row's padding, which takes longer than all other methods together
         del assistants[PLAIN]
+    if case.is_random:  # random weights repeat themselves, which any lookup would guess
+        del assistants[PLAIN], assistants[AUTO]
     runs = []
     with ExitStack() as stack:
         methods: dict[str, Method] = {name: partial(generate, model, each) for name, each in assistants.items()}
-        methods |= llama_methods(llama, case.peers, stack)
-        if case.peers and not case.quantize and (llama / "openvino").is_dir():
+        methods |= llama_methods(llama, case, stack)
+        if case.peers and case.draft and not case.quantize and (llama / "openvino").is_dir():
             methods["openvino-genai F16 with the draft"] = import_module("openvino_pipeline").pipeline(
                 llama / "openvino"
             )
@@ -107,8 +128,10 @@ def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) 
                 for name in names[index % len(names) :] + names[: index % len(names)]:
                     runs.append({"set": prompt_set, "method": name, **timed(methods[name], rows, length)})
                     print(prompt_set, index, name, f"{runs[-1]['seconds']:.1f} s", flush=True)
-    embedding = model.get_input_embeddings().weight
-    unread = 0 if embedding is model.get_output_embeddings().weight else embedding.nbytes
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    unread = sum(table.nbytes for table in tables - {model.get_output_embeddings().weight})
+    if mixture := Mixture.of(model.config):
+        unread += (1 - mixture.share_read(1)) * sum(weight.nbytes for weight in model.parameters() if weight.dim() == 3)
     return {"new_tokens": length, "weight_bytes": model.get_memory_footprint() - unread, "runs": runs}
 
 

@@ -40,7 +40,8 @@ def headline(results: dict[str, Any]) -> str:
     for name, case in results["cases"].items():
         methods = listed(case, "method")
         peers = [[each for each in methods if each.startswith(kind)] for kind in (PLAIN, NO_DRAFTER, LLAMA_PLAIN)]
-        rows.append([name, *(", ".join(_ratios(case, each)) for each in peers)])
+        if AUTO in methods:
+            rows.append([name, *(", ".join(_ratios(case, each)) for each in peers)])
     return _table(rows)
 
 

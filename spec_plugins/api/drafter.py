@@ -53,6 +53,9 @@ class Call(Protocol):
     def workspace(self, model: Any, shapes: Sequence[tuple[int, int, torch.dtype]]) -> Workspace:
         """Return KV buffers for a network that the drafter runs itself, one for each (heads, head size, dtype)."""
 
+    def head_runner(self, model: Any, shapes: Sequence[tuple[int, int, torch.dtype]]) -> HeadRunner | None:
+        """Return the native runner of a kind of head that has one, with the same `shapes`. Otherwise return None."""
+
 
 @runtime_checkable
 class DraftRunner(Protocol):
@@ -127,6 +130,31 @@ class Workspace(Protocol):
 
     def close(self) -> None:
         """Let another call have the buffers. That happens by itself when the call ends."""
+
+
+@runtime_checkable
+class HeadRunner(Protocol):
+    """The layers of a trained head as one native program, with a KV cache for each row that it is asked about."""
+
+    def run(
+        self,
+        rows: Sequence[int],
+        starts: Sequence[int],
+        inputs: Tensor,
+        positions: Tensor,
+        masks: Sequence[Tensor] = (),
+        only_caches: bool = False,
+    ) -> Tensor:
+        """Return the last layer's output for `inputs` [rows, tokens, ...], which go to the slots from `starts` on.
+
+        `masks` has bools [rows, tokens, slots] for each layer of the cache; without them, attention is causal. If it
+        `only_caches`, the result means nothing.
+        """
+
+    def write(self, layer: int, rows: Sequence[int], starts: Sequence[int], keys: Tensor, values: Tensor) -> None:
+        """Cache `keys` and `values` [rows, heads, tokens, head size] that the drafter has made itself."""
+
+    def free(self, row: int) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

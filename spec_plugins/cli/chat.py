@@ -43,13 +43,16 @@ def run(args: Namespace) -> None:
         say(_HELP)
     system = [Message("system", args.system)] if args.system else []
     turns: list[Message] = []
+    is_first = True
     while (text := _read()) not in (None, "/exit"):
         if text == "/clear":
             turns.clear()
         elif text:
             try:
                 kept_turns, arguments = _fitted(workload, model, tokenizer, system, [*turns, Message("user", text)])
-                turns = [*kept_turns, Message("assistant", _answer(model, tokenizer, arguments, args.show_drafts))]
+                answer = _answer(model, tokenizer, arguments, args.show_drafts, is_first)
+                turns = [*kept_turns, Message("assistant", answer)]
+                is_first = False
             except ConfigError as error:
                 say(f"spec-plugins: {error}")
             except KeyboardInterrupt:  # a second Ctrl-C, during the prefill
@@ -89,13 +92,13 @@ def _fitted(
     return turns, workload.arguments(model, tokenizer, [(*system, *turns)])
 
 
-def _answer(model: Any, tokenizer: Any, arguments: dict[str, Any], show_drafts: bool) -> str:
+def _answer(model: Any, tokenizer: Any, arguments: dict[str, Any], show_drafts: bool, is_first: bool) -> str:
     """Stream one answer. Ctrl-C acts as a stopping criterion, so the call's KV blocks stay in the prefix cache."""
     start = time.perf_counter()
     with deferred_interrupt(terminate=False) as interrupted, record() as runs:
         criteria = [lambda ids, scores: torch.full((1,), interrupted.is_set(), device=ids.device)]
         sequences = model.generate(
-            **arguments, stopping_criteria=criteria, streamer=Printer(tokenizer, runs, show_drafts)
+            **arguments, stopping_criteria=criteria, streamer=Printer(tokenizer, runs, show_drafts, announces=is_first)
         )
     new_ids = sequences[0, 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1] :]
     if show_drafts:

@@ -20,6 +20,7 @@ from spec_plugins.engine.standalone import RequestFactory, default_num_seqs, sta
 from spec_plugins.errors import ConfigError, require
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner.ranks import Ranks
+from spec_plugins.stats import describe_paths
 from spec_plugins.target.sharded import follow
 from spec_plugins.utils.terminal import say
 from spec_plugins.workload import Workload
@@ -99,6 +100,7 @@ def _serve(
         stack.callback(http.result)
         stack.callback(setattr, server, "should_exit", True)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        say(describe_paths(worker.metrics.stats))
         say(f"Serving {args.model} at {url}")
 
     worker = EngineWorker(open_engine)

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO, get_args
 
-from spec_plugins.stats import Origin, Speculation
+from spec_plugins.stats import Origin, Speculation, describe_paths
 from spec_plugins.utils.detokenizer import Detokenizer
-from spec_plugins.utils.terminal import printable
+from spec_plugins.utils.terminal import printable, say
 
 # The underlines show on spaces, and to those who cannot tell the colours apart.
 _COLOURS = {"accepted": "32", "recovered": "4;31", "bonus": "1;4;34"}
@@ -17,14 +17,21 @@ class Printer:
     """A streamer for one row. A piped stdout gets the bare answer, and the marked answer then goes to stderr."""
 
     def __init__(
-        self, tokenizer: Any, runs: Sequence[Speculation], show_drafts: bool, continued_ids: Sequence[int] = ()
+        self,
+        tokenizer: Any,
+        runs: Sequence[Speculation],
+        show_drafts: bool,
+        continued_ids: Sequence[int] = (),
+        announces: bool = True,
     ) -> None:
         """`runs` is the list from `record()`. It gains the call's stats as the call starts, unless it decodes plainly.
 
-        `continued_ids` holds the prompt's ids if the answer continues the prompt's text.
+        `continued_ids` holds the prompt's ids if the answer continues the prompt's text. If it `announces`, it names
+        the runner and the drafters before the first token.
         """
         self._detokenizer = Detokenizer(tokenizer, prompt_ids=continued_ids)
         self._runs = runs
+        self._announces = announces
         self._show_drafts = show_drafts
         self._live = show_drafts and sys.stdout.isatty()
         self._seen: list[tuple[str, Origin]] = []
@@ -32,6 +39,8 @@ class Printer:
 
     def put(self, tokens: Any) -> None:
         if self._past_prompt:
+            if self._announces and self._runs and not self._seen:
+                say(describe_paths(self._runs[0]))
             text = self._detokenizer(int(tokens))
             origin = self._runs[0].origins[0][len(self._seen)] if self._runs else "plain"
             self._add(text, origin)

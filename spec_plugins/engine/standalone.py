@@ -159,6 +159,7 @@ def _set_up(builder: EngineBuilder, verifier: Verifier, max_num_seqs: int, max_l
         request_bytes = partial(paged.runner.cache.peak_bytes, step=max_chunk)
         return _Setup(plan, paged, paged.runner.decoder.vocab_size, uses_prefixes, request_bytes)
     builder.check_layers(len(sample.hidden_states[-1]) if sample.hidden_states else 0)
+    builder.factory.note_target_on_rows(traits, plan)
     size = RowSize.of(sample)
     settings = {"max_new_tokens": 1, **_PROMPT_SETTINGS}
     source = PromptSource(lambda ids: _prepare(traits, [ids], settings), builder.pool, size, splits_prompts=not reason)

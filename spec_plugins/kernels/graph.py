@@ -52,7 +52,7 @@ class Norm(NamedTuple):
 class Attention(NamedTuple):
     """A step that becomes calls only once the KV cache is known. Each head's result takes its query's place."""
 
-    queries: Operand
+    queries: Operand | None  # None if it only writes the cache
     keys: Operand | None  # None if the layer reads the cache of an earlier one
     values: Operand | None
     softmax: Softmax
@@ -194,6 +194,9 @@ class Graph:
         self.add(self.hidden, update, factor)
         self._live.clear()
 
+    def set_hidden(self, x: Operand) -> None:
+        self._append(*self._copy_call(x.expect(torch.float32, *self.hidden.shape), self.hidden))
+
     def scale(self, x: Operand, factor: Operand | float) -> Operand:
         """Multiply `x` in place, by a number or by one for each token, [tokens, 1]."""
         rows, heads, width = self._lines(x)
@@ -216,8 +219,15 @@ class Graph:
 
     def columns(self, x: Operand, start: int, width: int) -> Operand:
         """Return a copy of `x[..., start : start + width]`."""
+        require(width <= x.shape[-1], "columns that exist")
         y = self._activation(*x.shape[:-1], width)
         self._append(*self._copy_call(x, y, start))
+        return y
+
+    def concat(self, left: Operand, right: Operand) -> Operand:
+        y = self._activation(left.shape[0], left.sizes(2)[1] + right.sizes(2)[1])
+        self._append(*self._copy_call(left, y))
+        self._append(*self._copy_call(right, y, y_start=left.shape[1]))
         return y
 
     def split(self, x: Operand, widths: Sequence[int]) -> list[Operand]:
@@ -240,6 +250,7 @@ class Graph:
 
     def attend(self, step: Attention) -> Operand:
         """Cache the keys and values, and return the heads' results [tokens, width]."""
+        assert step.queries is not None
         attention.lanes_for(step.queries.sizes(3)[2])
         self.steps.append(step)
         self._last_packing = None
@@ -264,7 +275,7 @@ class Graph:
 
     def tap_call(self, buffer: Tensor) -> Call:
         """Return a call that copies the residual stream into `buffer`."""
-        return self._copy_call(self.hidden, Operand(buffer), 0)
+        return self._copy_call(self.hidden, Operand(buffer))
 
     def attention_calls(self, step: Attention, cache: LayerCache, metadata: AttentionMetadata) -> list[Call]:
         """Return the two calls that write the KV cache, if the layer has keys, and the one that attends to it."""
@@ -277,8 +288,10 @@ class Graph:
             for heads, base in ((step.keys, cache.key_base), (step.values, cache.value_base))
             if heads is not None
         ]
-        tables = metadata.block_tables, metadata.mask, metadata.spans
-        return [*calls, attention.attend_paged(step.queries, cache, *tables, step.softmax)]
+        if step.queries is not None:
+            tables = metadata.block_tables, metadata.mask, metadata.spans
+            calls.append(attention.attend_paged(step.queries, cache, *tables, step.softmax))
+        return calls
 
     def _lines(self, x: Operand) -> tuple[Count | Multiple, int, int]:
         """Return the rows of an activation, its heads, and the width of one."""
@@ -286,12 +299,14 @@ class Graph:
         require(rows in self._counts and len(heads) < 2, "an activation")
         return self._counts[rows], math.prod(heads), width
 
-    def _copy_call(self, x: Operand, y: Operand, start: int) -> Call:
-        rows, heads, stride = self._lines(x)
-        width = y.shape[-1]
-        y.expect(torch.float32, *x.shape[:-1], width)
-        require(0 <= start <= stride - width, "columns that exist")
-        return _operator("copy", width), x, y, rows, heads, stride, start, width
+    def _copy_call(self, x: Operand, y: Operand, x_start: int = 0, y_start: int = 0) -> Call:
+        """Copy as many columns as the narrower of the two has."""
+        rows, heads, x_width = self._lines(x)
+        y_width = y.expect(torch.float32, *x.shape[:-1], y.shape[-1]).shape[-1]
+        width = min(x_width, y_width)
+        require(0 <= x_start <= x_width - width and 0 <= y_start <= y_width - width, "columns that exist")
+        source, target = x.view(width, start=x_start), y.view(width, start=y_start)
+        return _operator("copy", width), source, target, rows, heads, x_width, y_width, width
 
     def _add_bias(self, x: Operand, bias: Operand) -> None:
         width = x.sizes(2)[1]

@@ -24,6 +24,11 @@ class Segment(NamedTuple):
     num_settled: int = 0  # its first tokens, which no rollback will undo
     # By window, where an image's tokens see each other: the last position that each of its tokens sees.
     horizons: Mapping[int | None, np.ndarray] = {}
+    # By group of layers, in the place of all the rules above: bools [tokens, at least `stop`] for what each token sees.
+    masks: Mapping[Hashable, np.ndarray] = {}
+
+    def positions(self) -> np.ndarray:
+        return np.arange(self.start, self.stop)
 
     def mask(self) -> np.ndarray:
         """Return the attention mask of its own tokens."""
@@ -122,7 +127,8 @@ class AttentionMetadata:
         token = 0
         for index, (segment, positions) in enumerate(chunk):
             earliest_query = int(positions[0]) if segment.ancestors is None else segment.start
-            start = window_start(earliest_query, self._window)
+            own_mask = segment.masks.get(self._group)
+            start = window_start(earliest_query, self._window) if own_mask is None else 0
             stop = int(positions[-1]) + 1
             require(earliest_query >= 0 and stop <= self.spans.length.limit, "positions within the capacity")
             entries = view.block_table(self._group, segment.row, start, stop)
@@ -135,7 +141,9 @@ class AttentionMetadata:
             self._slot_mapping[tokens] = table[blocks] + offsets * self._position_bytes
             mask = self._mask[tokens, : stop - first_key]
             mask.fill(-np.inf)
-            np.copyto(mask[:, start - first_key :], 0, where=segment.visible(positions, start, self._window))
+            visible = segment.visible(positions, start, self._window) if own_mask is None else own_mask[:, :stop]
+            np.copyto(mask[:, start - first_key :], 0, where=visible)
             runs.append((len(positions), stop - first_key))
             token = tokens.stop
-        self.spans.assign(runs, is_causal=not any(self._window in segment.horizons for segment, _ in chunk))
+        looks_ahead = any(segment.masks or self._window in segment.horizons for segment, _ in chunk)
+        self.spans.assign(runs, is_causal=not looks_ahead)

@@ -24,23 +24,26 @@ class BoundGraph:
     """
 
     def __init__(
-        self, graph: Graph, caches: list[LayerCache], recurrent: RecurrentSpec | None, length: int, taps: list[int]
+        self,
+        graph: Graph,
+        caches: Mapping[int, LayerCache],
+        recurrent: RecurrentSpec | None,
+        length: int,
+        taps: list[int],
     ) -> None:
-        """`caches` has one for each layer with keys of its own."""
+        """`caches` are by the index of each layer with keys of its own."""
         self._graph = graph
         self._caches = caches
         self._capacity = max(_MIN_CAPACITY, 1 << length.bit_length())
         self._taps = {tap: buffer(*graph.hidden.shape) for tap in taps}
         self._metadata: dict[Hashable, AttentionMetadata] = {}
         self._recurrent = recurrent and RecurrentMetadata(graph.tokens, recurrent)
-        layers = [step.cache for step in graph.steps if isinstance(step, Attention) and step.keys]
-        require(len(caches) >= len(layers), "a cache for each layer")
-        by_layer = dict(zip(layers, caches, strict=False))
         calls: list[Call] = []
         num_recurrent = 0
+        self._num_for_all = 0  # the first calls, which every token goes through
         for step in graph.steps:
             if isinstance(step, Attention):
-                calls += self._attention_calls(step, by_layer[step.cache])
+                calls += self._attention_calls(step)
                 needs_all_tokens = step.keys is not None
             elif isinstance(step, DeltaNet):
                 assert self._recurrent is not None
@@ -54,13 +57,13 @@ class BoundGraph:
                 calls.append(step)
                 needs_all_tokens = False
             if needs_all_tokens:
-                self._num_for_all = len(calls)  # the first calls, which every token goes through
+                self._num_for_all = len(calls)
         self._attends_later = any(isinstance(step, Attention) and not step.keys for step in graph.steps)
-        head_size = max(cache.head_size for cache in caches)
+        head_size = max(cache.head_size for cache in caches.values())
         scratch_bytes = max(metadata.spans.scratch_bytes(head_size) for metadata in self._metadata.values())
         self._program = Program(calls, scratch_bytes)
 
-    def serves(self, caches: list[LayerCache], length: int, taps: list[int]) -> bool:
+    def serves(self, caches: Mapping[int, LayerCache], length: int, taps: list[int]) -> bool:
         return length <= self._capacity and taps == list(self._taps) and caches == self._caches
 
     def run(
@@ -108,8 +111,11 @@ class BoundGraph:
         for metadata in self._metadata.values():
             metadata.assign(chunk, view)
 
-    def _attention_calls(self, step: Attention, cache: LayerCache) -> list[Call]:
-        tokens, query_heads, _ = step.queries.sizes(3)
+    def _attention_calls(self, step: Attention) -> list[Call]:
+        require(step.cache in self._caches, "a cache for each layer")
+        cache = self._caches[step.cache]
+        tokens = self._graph.tokens.limit
+        query_heads = cache.heads if step.queries is None else step.queries.sizes(3)[1]
         require(query_heads % cache.heads == 0, "whole groups of query heads")
         key = cache.group, query_heads, step.window
         if key not in self._metadata:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.attention import Softmax
 from spec_plugins.kernels.experts import Routing
-from spec_plugins.kernels.graph import Attention, Graph, Norm, floats
+from spec_plugins.kernels.graph import Attention, Graph, Norm, Tap, floats
 from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.models import weights
 
@@ -28,6 +28,10 @@ ACTIVATIONS = {
 ATTENDED = "attended"  # [tokens, 1]: the attention mask
 EXTRAS = "extras"  # the columns that `embed` returns past the model's width
 
+FLOAT32 = torch.empty(0, dtype=torch.float32, device="cpu")  # a rotary embedding takes its dtype from an activation
+
+# From a builder and position ids. A bound method would make a cycle, which keeps the weights until a collection.
+PositionalInput = Callable[[Any, Tensor], Tensor]
 Rope = tuple[str, ...]  # what the model's rotary embedding takes besides the positions
 
 
@@ -55,10 +59,22 @@ class Builder(ABC):
         self.graph = graph
         self.cache_dtype = cache_dtype
         self.facts: list[LayerFacts] = []  # the last is that of the layer being built
-        self.positional: dict[Hashable, Callable[[Tensor], Tensor]] = {}  # the graph's inputs, from the position ids
+        self._positional: dict[Hashable, PositionalInput] = {}
 
     @abstractmethod
     def layer(self, layer: Any) -> None: ...
+
+    def add_layers(self, layers: Sequence[Any]) -> None:
+        # Without `layer_types`, the one key of `mask_windows` is every layer's type.
+        layer_types = getattr(self.config, "layer_types", None) or list(self.traits.mask_windows) * len(layers)
+        for index, (layer, layer_type) in enumerate(zip(layers, layer_types, strict=False)):
+            self.graph.steps.append(Tap(index))
+            self.facts.append(LayerFacts(index, layer_type))
+            self.layer(layer)
+
+    @property
+    def rotary(self) -> Any:
+        return self.tower.rotary_emb
 
     # Before the first layer and after the last.
 
@@ -94,21 +110,24 @@ class Builder(ABC):
         self.facts[-1].activations.append((activation, ACTIVATIONS[name]))
         return self.graph.activate(ACTIVATIONS[name], x, up)
 
-    def by_position(self, name: Hashable, width: int, function: Callable[[Tensor], Tensor]) -> Operand:
+    def by_position(self, name: Hashable, width: int, function: PositionalInput) -> Operand:
         """Return an input of the graph [tokens, width], which `function` computes from the position ids of a pass."""
-        self.positional.setdefault(name, function)
+        self._positional.setdefault(name, function)
         return self.graph.input(name, width)
+
+    def positional_inputs(self, position_ids: Tensor) -> dict[Hashable, Tensor]:
+        return {name: function(self, position_ids) for name, function in self._positional.items()}
 
     def rotate(self, rope: Rope, *heads: Operand) -> None:
         self.facts[-1].rope = rope
-        half = len(getattr(self.tower.rotary_emb, "_".join([*rope, "inv_freq"])))
-        rotation = self.by_position(rope, 2 * half, partial(self._rotation, rope, half))
+        half = len(getattr(self.rotary, "_".join([*rope, "inv_freq"])))
+        rotation = self.by_position(rope, 2 * half, partial(Builder._rotation, rope=rope, half=half))
         for x in heads:
             self.graph.rotate(x, rotation)
 
     def rotary_embedding(self, position_ids: Tensor, rope: Rope) -> Sequence[Tensor]:
         """Return the model's own cosines and sines, in float32."""
-        return self.tower.rotary_emb(_FLOAT32, position_ids[None], *rope)
+        return self.rotary(FLOAT32, position_ids[None], *rope)
 
     def attend(self, attention: Any, heads: Sequence[Any], softmax: Softmax, cache: int | None = None) -> Operand:
         """`heads` are the queries, keys and values. With `cache`, it reads that layer's, and they are None."""
@@ -133,11 +152,8 @@ class Builder(ABC):
     def expert_gate(self, experts: Any, gate_up: Operand) -> Operand:
         return self.activate(experts.act_fn, *self.graph.chunk(gate_up, 2))
 
-    def _rotation(self, rope: Rope, half: int, position_ids: Tensor) -> Tensor:
+    def _rotation(self, position_ids: Tensor, rope: Rope, half: int) -> Tensor:
         return torch.cat([table[0, :, :half] for table in self.rotary_embedding(position_ids, rope)], dim=1)
-
-
-_FLOAT32 = torch.empty(0, dtype=torch.float32, device="cpu")  # a rotary embedding takes its dtype from an activation
 
 
 def epsilon(norm: Any) -> float:

@@ -14,7 +14,7 @@ from torch import Tensor
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.delta_net import DeltaNet
 from spec_plugins.kernels.formats import FLOAT_FORMATS
-from spec_plugins.kernels.graph import Attention, Graph, Tap
+from spec_plugins.kernels.graph import Attention, Graph
 from spec_plugins.kernels.kv_views import KVView, RowView
 from spec_plugins.kernels.operands import require
 from spec_plugins.kernels.program import Call, Program
@@ -22,7 +22,7 @@ from spec_plugins.kernels.recurrent_state import History, RecurrentSpec
 from spec_plugins.kernels.segments import Segment, chunks
 from spec_plugins.models import BUILDERS, weights
 from spec_plugins.models.bound_graph import BoundGraph, buffer
-from spec_plugins.models.builder import ATTENDED, EXTRAS, LayerFacts
+from spec_plugins.models.builder import ATTENDED, EXTRAS
 
 MAX_TOKENS = 288  # that go through the layers together: three panels of a product, and room for one of Gemma's images
 
@@ -51,7 +51,8 @@ class Decoder:
         self._graph = Graph(buffer(MAX_TOKENS, self.width), self._rounds_inputs)
         self.builder = builder = BUILDERS[type(traits.tower).__name__](traits, self._graph, self.dtype)
         self._norm = builder.norm_weights(getattr(traits.tower, builder.norm_name))
-        self._build()
+        builder.prologue()
+        builder.add_layers(list(getattr(traits.tower, builder.layers_name))[: traits.config.num_hidden_layers])
         self.depth = len(builder.facts)
         steps = self._graph.steps
         # By the index of each layer that has keys of its own, in order.
@@ -97,8 +98,9 @@ class Decoder:
         states = {tap: torch.empty_like(hidden, dtype=self.dtype) for tap in taps if tap < depth}
         inputs = self._inputs(embeddings, position_ids, segments)
         length = max(segment.stop for segment in segments)
-        if self._bound is None or not self._bound.serves(view.layers, length, list(states)):
-            self._bound = BoundGraph(self._graph, view.layers, self.recurrent_spec, length, list(states))
+        caches = dict(zip(self.kv_specs, view.layers, strict=False))
+        if self._bound is None or not self._bound.serves(caches, length, list(states)):
+            self._bound = BoundGraph(self._graph, caches, self.recurrent_spec, length, list(states))
         wanted = range(len(hidden)) if depth in taps else outputs
         start = 0
         for chunk in list(chunks(segments, self._graph.tokens.limit)):
@@ -122,21 +124,9 @@ class Decoder:
         segment = Segment(0, 0, count, num_settled=count)
         return self(embeddings, torch.arange(count, device="cpu"), [segment], view, range(count), taps)
 
-    def _build(self) -> None:
-        traits = self.traits
-        builder = self.builder
-        layers = list(getattr(traits.tower, builder.layers_name))[: traits.config.num_hidden_layers]
-        # Without `layer_types`, the one key of `mask_windows` is every layer's type.
-        layer_types = getattr(traits.config, "layer_types", None) or list(traits.mask_windows) * len(layers)
-        builder.prologue()
-        for index, (layer, layer_type) in enumerate(zip(layers, layer_types, strict=False)):
-            self._graph.steps.append(Tap(index))
-            builder.facts.append(LayerFacts(index, layer_type))
-            builder.layer(layer)
-
     def _inputs(self, embeddings: Tensor, position_ids: Tensor, segments: Sequence[Segment]) -> dict[Hashable, Tensor]:
         """Return the graph's inputs for all tokens. Some kinds of RoPE depend on the last position of the pass."""
-        inputs = {name: function(position_ids) for name, function in self.builder.positional.items()}
+        inputs = self.builder.positional_inputs(position_ids)
         if EXTRAS in self._graph.inputs:
             inputs[EXTRAS] = embeddings[:, self.width :]
         if ATTENDED in self._graph.inputs:

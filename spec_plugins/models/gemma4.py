@@ -66,7 +66,7 @@ class Gemma4(Llama):
         queries = self.norm(self._project(x, attention.q_proj, attention), attention.q_norm, in_place=True)
         if getattr(attention, "is_kv_shared_layer", False):
             self.rotate(rope, queries)
-            x = self.attend(attention, (queries, None, None), softmax, cache=self._source_of(attention))
+            x = self.attend(attention, (queries, None, None), softmax, cache=self.source_of(attention))
         else:
             keys = self._project(x, attention.k_proj, attention)
             values = keys if attention.v_proj is None else self._project(x, attention.v_proj, attention)
@@ -90,7 +90,7 @@ class Gemma4(Llama):
     def _project(self, x: Operand, projection: Any, attention: Any) -> Operand:
         return self.graph.split_heads(self.linear(x, projection), attention.head_dim)
 
-    def _source_of(self, attention: Any) -> int:
+    def source_of(self, attention: Any) -> int:
         """Return the index of the layer whose keys and values a later one shares."""
         same_type = (facts for facts in self.facts[:-1] if facts.layer_type == attention.layer_type)
         sources = [facts.index for facts in same_type if facts.attention.store_full_length_kv]

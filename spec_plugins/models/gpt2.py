@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from spec_plugins.kernels.attention import Softmax
 from spec_plugins.kernels.operands import Operand
 from spec_plugins.models.builder import Builder
@@ -13,7 +15,7 @@ class Gpt2(Builder):
 
     def prologue(self) -> None:
         graph = self.graph
-        graph.add_residual(self.by_position("position embeddings", graph.hidden.shape[1], self.tower.wpe))
+        graph.add_residual(self.by_position("position embeddings", graph.hidden.shape[1], Gpt2._position_embeddings))
 
     def layer(self, layer: Any) -> None:
         graph = self.graph
@@ -27,3 +29,6 @@ class Gpt2(Builder):
             graph.split_heads(part, attention.head_dim) for part in graph.chunk(self.linear(x, attention.c_attn), 3)
         ]
         return self.linear(self.attend(attention, heads, Softmax(attention.scaling)), attention.c_proj)
+
+    def _position_embeddings(self, position_ids: Tensor) -> Tensor:
+        return self.tower.wpe(position_ids)

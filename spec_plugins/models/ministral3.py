@@ -11,7 +11,7 @@ from spec_plugins.models.llama import Llama
 class Ministral3(Llama):
     def heads(self, attention: Any, x: Operand) -> list[Operand]:
         queries, keys, values = super().heads(attention, x)
-        self.graph.scale(queries, self.by_position("query scale", 1, self._query_scale))
+        self.graph.scale(queries, self.by_position("query scale", 1, Ministral3._query_scale))
         return [queries, keys, values]
 
     def _query_scale(self, position_ids: Tensor) -> Tensor:

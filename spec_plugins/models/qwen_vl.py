@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_plugins.models.builder import EXTRAS, Rope
+from spec_plugins.models.builder import EXTRAS, FLOAT32, Rope
 from spec_plugins.models.llama import Llama
 from spec_plugins.models.moe import Qwen3Moe
 
@@ -16,7 +16,7 @@ class Qwen2VL(Llama):
     def rotary_embedding(self, position_ids: Tensor, rope: Rope) -> Sequence[Tensor]:
         """`position_ids` are [tokens, 3], or [tokens] for text, on which the axes agree."""
         by_axis = position_ids.T if position_ids.dim() == 2 else position_ids.expand(3, -1)
-        return self.tower.rotary_emb(torch.empty(0, dtype=torch.float32, device="cpu"), by_axis[:, None])
+        return self.rotary(FLOAT32, by_axis[:, None])
 
 
 class Qwen3VL(Qwen2VL, Qwen3Moe):

@@ -1,18 +1,23 @@
 """Compose each model's runner from the eager one and the wrappers that the model can take."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
+
 from spec_plugins import models
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import native
 from spec_plugins.kernels.operands import LayoutError
 from spec_plugins.kv_cache.block_pool import BlockPool
 from spec_plugins.models.decoder import Decoder
+from spec_plugins.models.heads import HEAD_BUILDERS
 from spec_plugins.plan import Conditions, ExecutionPlan, Feature
 from spec_plugins.runner.costs import ModelCost, TimePasses
 from spec_plugins.runner.eager import EagerRunner
+from spec_plugins.runner.head import NativeHead
 from spec_plugins.runner.interface import RowRunner
 from spec_plugins.runner.native import NativeRowRunner, PagedRunner
 from spec_plugins.runner.state import DecoderState
@@ -34,6 +39,7 @@ class RunnerFactory:
         self._traits = {target.model: target}
         self._costs: dict[ModelTraits, ModelCost] = {}
         self._decoders: dict[ModelTraits, Decoder | str] = {}  # or why a model has none
+        self._native_heads: set[ModelTraits] = set()
         self._fork_plans: dict[ModelTraits, ExecutionPlan] = {}  # a drafter forks in every round
 
     def traits(self, model: Any) -> ModelTraits:
@@ -43,8 +49,8 @@ class RunnerFactory:
 
     def cost(self, traits: ModelTraits) -> ModelCost:
         if traits not in self._costs:
-            # A head is no language model, and has no plan.
-            self._costs[traits] = ModelCost(traits, self.engine, self.is_native(traits), self._time_passes)
+            is_native = traits in self._native_heads or self.is_native(traits)
+            self._costs[traits] = ModelCost(traits, self.engine, is_native, self._time_passes)
         return self._costs[traits]
 
     def plan(self, traits: ModelTraits, model_kwargs: Mapping[str, Any], has_rows: bool = False) -> ExecutionPlan:
@@ -63,7 +69,7 @@ class RunnerFactory:
             try:
                 self._decoders[traits] = models.unsupported_reason(traits) or Decoder(traits)
             except (AttributeError, LayoutError) as error:
-                self._decoders[traits] = f"its layers do not fit the description ({str(error).rstrip('.')})"
+                self._decoders[traits] = _misfit(error)
         return found if isinstance(found := self._decoders[traits], str) else None
 
     def decoder(self, traits: ModelTraits, plan: ExecutionPlan) -> Decoder | None:
@@ -72,6 +78,15 @@ class RunnerFactory:
 
     def prefill_context(self, traits: ModelTraits, plan: ExecutionPlan) -> AbstractContextManager[Any]:
         return prompt_attention(traits) if plan.allows(Feature.STATIC) else nullcontext()
+
+    def note_target_on_rows(self, traits: ModelTraits, plan: ExecutionPlan) -> None:
+        """Note the path that `for_target` will take, for an engine that has no request yet."""
+        if reason := plan.reasons.get(Feature.DRAFTS):
+            note_path(self._stats, "target", "plain", reason)
+        elif plan.allows(Feature.STATIC) or plan.allows(Feature.NATIVE):
+            note_path(self._stats, "target", "static" if plan.allows(Feature.STATIC) else "native", None)
+        else:
+            note_path(self._stats, "target", "eager", self._eager_reason(traits, plan))
 
     def for_target(self, traits: ModelTraits, state: DecoderState, plan: ExecutionPlan) -> RowRunner:
         return self._wrap(EagerRunner(traits, state, self.engine.kernels, is_target=True), traits, plan, "target")
@@ -86,6 +101,21 @@ class RunnerFactory:
         assert isinstance(decoder, Decoder)
         note_path(self._stats, part, _NATIVE_PATHS[part], None)
         return PagedRunner.on_pool(decoder, pool, model_key, **layout)
+
+    def for_head(self, traits: ModelTraits, shapes: Sequence[tuple[int, int, torch.dtype]]) -> NativeHead | None:
+        """Return a trained head's native runner, if the settings allow one and the head fits its builder."""
+        engine = self.engine
+        is_allowed = engine.fused and engine.kernels == "auto" and not engine.stays_on(traits.input_device)
+        if not (is_allowed and native.cpu() and traits.name in HEAD_BUILDERS and traits.is_whole_on_cpu):
+            return None
+        try:
+            head = NativeHead(traits, shapes)
+        except (AttributeError, LayoutError) as error:
+            note_path(self._stats, "draft", "eager", _misfit(error))
+            return None
+        self._native_heads.add(traits)
+        note_path(self._stats, "draft", _NATIVE_PATHS["draft"], None)
+        return head
 
     def fork_decoder(self, traits: ModelTraits, model_kwargs: Mapping[str, Any], has_rows: bool) -> Decoder | None:
         """Return the native program of a copy of the target, if it has one."""
@@ -110,10 +140,17 @@ class RunnerFactory:
         if decoder := self.decoder(traits, plan):
             note_path(self._stats, part, _NATIVE_PATHS[part], None)
             return NativeRowRunner(runner, decoder, partial(self._fall_back, traits, part))
-        wanted = Feature.STATIC if self.engine.is_static or traits.input_device.type != "cpu" else Feature.NATIVE
-        note_path(self._stats, part, "eager", plan.reasons.get(wanted) or self.native_reason(traits))
+        note_path(self._stats, part, "eager", self._eager_reason(traits, plan))
         return runner
+
+    def _eager_reason(self, traits: ModelTraits, plan: ExecutionPlan) -> str | None:
+        wanted = Feature.STATIC if self.engine.is_static or traits.input_device.type != "cpu" else Feature.NATIVE
+        return plan.reasons.get(wanted) or self.native_reason(traits)
 
     def _fall_back(self, traits: ModelTraits, part: str, reason: str) -> None:
         self._decoders[traits] = reason
         note_path(self._stats, part, "eager", reason)
+
+
+def _misfit(error: Exception) -> str:
+    return f"its layers do not fit the description ({str(error).rstrip('.')})"

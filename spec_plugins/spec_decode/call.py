@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import torch
 
-from spec_plugins.api.drafter import BatchSampler, Call, DraftRequest, DraftRunner, Workspace
+from spec_plugins.api.drafter import BatchSampler, Call, DraftRequest, DraftRunner, HeadRunner, Workspace
 from spec_plugins.errors import UnsupportedError
 from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
@@ -100,6 +100,9 @@ class DraftCall(Call):
             made := DrafterWorkspace(self._factory.traits(model), shapes, self._factory.static_context)
         )
         return made
+
+    def head_runner(self, model: Any, shapes: Sequence[tuple[int, int, torch.dtype]]) -> HeadRunner | None:
+        return None if self.on_device else self._factory.for_head(self._factory.traits(model), shapes)
 
     def close(self) -> None:
         self.runners.free_kv_caches()

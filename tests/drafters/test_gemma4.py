@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AttentionInterface
 
 from spec_plugins import ConfigError, enable, quantize
+from spec_plugins.kernels import native
 
 pytestmark = pytest.mark.slow
 
@@ -37,10 +38,14 @@ def oracle_for(model, assistant):
         ({"attention_k_eq_v": True, "num_global_key_value_heads": 1}, {}),
     ],
 )
-def test_its_logits(target, own, tmp_path):
+@pytest.mark.parametrize("fused", [True, False])
+def test_its_logits(target, own, fused, tmp_path):
     model, assistant = heads.gemma4(target, **own)
     assistant.save_pretrained(tmp_path)
-    assert_logits_match(enable(model), fixed("model", 3, model=tmp_path), oracle_for(model, assistant))
+    setting = fixed("model", 3, model=tmp_path, engine={"fused": fused})
+    assert_logits_match(enable(model), setting, oracle_for(model, assistant))
+    paths = generate(model, setting).speculation.paths
+    assert (paths["target"] == "native", paths.get("draft") == "fused") == (bool(fused and native.cpu()),) * 2
 
 
 def test_one_whose_attention_takes_no_4d_mask_drafts_alike_and_keeps_its_setting():

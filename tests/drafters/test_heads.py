@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from pathlib import Path
 
 import heads
 import pytest
@@ -17,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from spec_plugins import ConfigError, UnsupportedError, enable, quantize, stateless
 from spec_plugins.hf.compat import CACHE_KEY
+from spec_plugins.kernels import native
 
 pytestmark = pytest.mark.slow
 
@@ -66,6 +68,17 @@ def test_a_coupled_sample_is_plain_decodings(model, head, keys, large):
             ours = generate(model, fixed("model", draft_tokens, model=head, **keys), **inputs, **HOT)
             assert ours.sequences.tolist() == plain.sequences.tolist()
             assert ours.speculation.accepted or draft_tokens == "auto"
+
+
+@pytest.mark.skipif(native.cpu() is None, reason="the native runner does not run on this machine")
+def test_its_native_layers_draft_as_its_own_do(model, head):
+    inputs = batch(300, 1, 6)
+    natively, eagerly = (fixed("model", model=head, engine={"fused": fused}) for fused in (True, False))
+    has_convolutions = "conv_kernel_size" in Path(head, "config.json").read_text()
+    assert generate(model, natively).speculation.paths["draft"] == ("eager" if has_convolutions else "fused")
+    torch.testing.assert_close(
+        draft_logits(model, natively, **inputs), draft_logits(model, eagerly, **inputs), atol=2e-3, rtol=0
+    )
 
 
 def test_a_round_on_the_device(model, head):

@@ -162,18 +162,18 @@ def serve(model, assistant, prompts, num_slots, **options):
 
 @pytest.mark.parametrize(("name", "seed"), cases([*TEXT, "Qwen3-VL", "Qwen3.5 with vision"]))
 def test_memory_moves_no_bit(name, seed):
-    """Prompts share a start, trees share their passes, and the pool holds under three requests."""
+    """Prompts share a start, trees share their passes, and the pool holds under two whole requests."""
     rng = random.Random(f"{seed} {name}")
     model = in_some_form(name, rng)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     start = rng.choices(range(1, VOCAB), k=40)
     prompts = [start + rng.choices(range(1, VOCAB), k=rng.randint(1, 25)) for _ in range(6)]
     alone, engine = serve(model, {"draft_tokens": 0}, prompts, 1)
-    one_request = engine.target.runner.cache.peak_bytes(120, step=4 * 24)
+    capacity = sum(engine.target.runner.cache.peak_bytes(length, step=4 * 24) for length in (120, 32))
 
     drafters = ["recycle", priced(ModelDrafter(copy.deepcopy(model)), 0.1)] if seed % 2 else ["ngram", "recycle"]
     assistant = {"drafters": drafters, "draft_tokens": 6, "engine": {"prefix_cache": True}}
-    crowded, engine = serve(model, assistant, prompts, 6, prefill_chunk=24, kv_cache_bytes=int(1.6 * one_request))
+    crowded, engine = serve(model, assistant, prompts, 6, prefill_chunk=24, kv_cache_bytes=capacity)
     assert all(map(torch.equal, crowded, alone))
     roomy, other_engine = serve(model, assistant, prompts, 3, prefill_chunk=24)
     assert all(map(torch.equal, roomy, alone))

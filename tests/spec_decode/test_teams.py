@@ -3,7 +3,6 @@
 import pytest
 import torch
 from helpers import PROMPT, VOCAB, Scripted, fixed, generate, oracle, priced, tiny, tokens
-from peft import LoraConfig, get_peft_model
 from spec_drafters import auto
 from spec_drafters.model import ModelDrafter
 
@@ -149,10 +148,10 @@ def test_auto_builds_a_copy_only_where_it_pays_and_fits(model, monkeypatch):
     assert [has_a_copy(half, max_new_tokens=length) for length in (3, 64, 3)] == [False, True, False]
     assert not has_a_copy(half, {"drafter": "auto", "model": tiny(1)}, max_new_tokens=64)
     monkeypatch.setattr(auto, "_MIN_PARAMETERS_FOR_A_COPY", model.num_parameters() / 4)
-    adapted = enable(get_peft_model(tiny(), LoraConfig()).eval().get_base_model())
-    assert has_a_copy(adapted)
+    eager = enable(tiny(family="olmo2"))
+    assert has_a_copy(eager)
     assert has_a_copy(prompt=PROMPT.repeat(2, 1))
-    assert not has_a_copy(adapted, prompt=PROMPT.repeat(2, 1))
+    assert not has_a_copy(eager, prompt=PROMPT.repeat(2, 1))
     monkeypatch.setattr("spec_plugins.spec_decode.call.total_memory", lambda: 8 * model.num_parameters())
     assert not has_a_copy()
 

@@ -35,11 +35,11 @@ class _LayerOps(Emitter):
             factor = self.splat(self.load(F32, factors, self.index(row, stride)))
             self.store(self.b.fmul(self.floats(x, offset), factor), x, offset)
 
-    def copy(self, x: Value, y: Value, rows: Value, heads: Value, stride: Value, start: Value, width: Value) -> None:
-        """`y = x[..., start : start + width]`, for `x` [rows, heads, stride]."""
-        with self.claimed(rows) as row, self.loop(0, heads, 1) as head, self.loop(0, width, self.lanes) as k:
+    def copy(self, x: Value, y: Value, rows: Value, heads: Value, x_stride: Value, y_stride: Value, W: Value) -> None:
+        """`y[..., :W] = x[..., :W]`, where each is [rows, heads, its stride]."""
+        with self.claimed(rows) as row, self.loop(0, heads, 1) as head, self.loop(0, W, self.lanes) as k:
             line = self.index(row, heads, head)
-            self.store(self.floats(x, self.index(line, stride, self.b.add(start, k))), y, self.index(line, width, k))
+            self.store(self.floats(x, self.index(line, x_stride, k)), y, self.index(line, y_stride, k))
 
     def rms_norm(self, x: Value, weight: Value, y: Value, rows: Value, heads: Value, width: Value, eps: Value) -> None:
         """Normalize the last dimension of [rows, heads, width]."""
