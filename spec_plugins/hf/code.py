@@ -1,5 +1,6 @@
 """Which code a model runs: whether it is known, and what its behaviour depends on."""
 
+import inspect
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
@@ -56,27 +57,33 @@ def functions(modules: Sequence[nn.Module]) -> list[Any]:
 def is_patched(modules: Sequence[nn.Module]) -> bool:
     """Whether a module has a `forward` of its own, or a method or a function of the model's file is no library's.
 
-    A wrapper may copy the name of what it wraps, so this goes by where each function was defined. Mixed precision does
-    not count: it changes only the rounding.
+    A wrapper may copy the name of what it wraps, so this goes by where each function was defined.
     """
     for function in functions(modules):
         for layer in _unwrapped(function):
             if str(layer.__globals__.get("__name__")).partition(".")[0] not in _WRAPPERS:
                 return True
-    return any(own_forward(module) and not is_mixed_precision(module) for module in modules)
+    return any(own_forward(module) and not is_wrapped_for_training(module) for module in modules)
 
 
-def is_mixed_precision(model: nn.Module) -> bool:
-    """Whether accelerate has wrapped the model's `forward` in autocast, and nothing else has wrapped it."""
-    forward = own_forward(model)
-    if not (isinstance(forward, MethodType) and forward.__self__ is model and hasattr(model, "generate")):
+def is_wrapped_for_training(model: nn.Module) -> bool:
+    """Whether the model's own `forward` is that of its class, inside nothing but two wrappers that trainers add.
+
+    accelerate's mixed precision changes only the rounding. TRL's fused output layer acts only when a loss asks for it.
+    """
+    function: Any = own_forward(model)
+    if not (isinstance(function, MethodType) and hasattr(model, "generate")):
         return False
-    function: Any = forward.__func__
     while function is not type(model).forward:
         origin = function.__globals__["__name__"] if isinstance(function, FunctionType) else type(function).__module__
-        if origin not in _MIXED_PRECISION:
+        if isinstance(function, MethodType) and function.__self__ is model:
+            function = function.__func__
+        elif origin in _MIXED_PRECISION:
+            function = getattr(function, "__wrapped__", None)
+        elif origin == "trl.trainer.utils" and function.__code__.co_name == "_fused_forward":
+            function = inspect.getclosurevars(function).nonlocals.get("original_forward")
+        else:
             return False
-        function = getattr(function, "__wrapped__", None)
     return True
 
 

@@ -127,7 +127,7 @@ def _sample(traits: ModelTraits) -> Tensor:
 def _stand_in(traits: ModelTraits, shallow: bool) -> ModelTraits:
     """Return a stand-in with a short window, whose experts run one at a time so that few are widened at once."""
     model = stand_in(traits, shallow)
-    vars(model).pop("forward", None)  # mixed precision
+    vars(model).pop("forward", None)  # a trainer's wrapper
     copies: dict[int, Any] = {}  # of the config and its parts, by the id of the original
     config = copy.deepcopy(model.config, copies).get_text_config(decoder=True)
     if getattr(config, "sliding_window", None):

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache,
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from spec_plugins import UnsupportedError, disable, enable, quantize
+from spec_plugins.kernels import native
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_mtp(), reason="needs a later transformers")]
 
@@ -46,6 +47,10 @@ def test_its_logits(family, tmp_path):
         return model.lm_head(output[0, -1])
 
     assert_logits_match(model, fixed("mtp"), oracle)
+    if family.startswith("qwen3_5") and native.cpu():
+        paths = generate(model, fixed("mtp")).speculation.paths
+        assert (paths["target"], paths["draft"]) == ("native", "fused")
+        assert_logits_match(model, fixed("mtp", engine={"fused": False}), oracle)
 
 
 def test_its_first_draw_is_that_of_transformers_own_drafter(tmp_path, monkeypatch):
