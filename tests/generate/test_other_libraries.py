@@ -56,7 +56,7 @@ def test_a_multimodal_model_runs_texts_together(multimodal):
         results = multimodal.generate_batch(prompts, config, assistant={"draft_tokens": 0})
     expected = [tokens(multimodal, prompt=torch.tensor([prompt]), max_new_tokens=12)[-12:] for prompt in prompts]
     assert [result.generated_tokens for result in results.values()] == expected
-    assert runs[0].target_passes == 4 + 11
+    assert runs[0].target_passes == (12 if native.cpu() else 4 + 11)
 
 
 def test_a_multimodal_model_takes_what_its_processor_makes_of_text_as_text(multimodal):
