@@ -80,6 +80,7 @@ QWEN_VIT = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads":
 QWEN_VIT |= {"out_hidden_size": 64, "num_position_embeddings": 16}
 QWEN_TOKENS = {"image_token_id": IMAGE, "video_token_id": IMAGE - 1, "vision_start_token_id": IMAGE - 2}
 GEMMA4_VIT = VIT | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
+GEMMA4_PATCHES = {"patch_size": 2, "pooling_kernel_size": 1, "mm_embed_dim": 16, "output_proj_dims": 16}
 GEMMA4_TOKENS = {"image_token_id": IMAGE, "video_token_id": IMAGE - 1, "audio_token_id": IMAGE - 2}
 VL_TEXT = {"head_dim": 16, "rope_parameters": SECTIONS}
 DEEPSTACK = QWEN_VIT | {"deepstack_visual_indexes": [0]}
@@ -90,6 +91,7 @@ MULTIMODAL = {
     "Mistral 3": ("mistral3", TEXT["Ministral 3"], SQUARE, {"image_token_index": IMAGE, "spatial_merge_size": 1}),
     "Gemma 3 with vision": ("gemma3", TEXT["Gemma 3"], SQUARE, {"image_token_index": IMAGE, "mm_tokens_per_image": 4}),
     "Gemma 4 E2B with vision": ("gemma4", TEXT["Gemma 4 E2B and E4B"], GEMMA4_VIT, GEMMA4_TOKENS),
+    "Gemma 4 12B with vision": ("gemma4_unified", TEXT["Gemma 4 12B"], GEMMA4_PATCHES, GEMMA4_TOKENS),
     "Gemma 4 31B with vision": ("gemma4", TEXT["Gemma 4 31B"], GEMMA4_VIT, GEMMA4_TOKENS),
     "Qwen2-VL": ("qwen2_vl", ("qwen2_vl_text", VL_TEXT), QWEN_VIT | {"embed_dim": 16, "hidden_size": 64}, QWEN_TOKENS),
     "Qwen2.5-VL": ("qwen2_5_vl", ("qwen2_5_vl_text", VL_TEXT), QWEN_VIT | {"window_size": 8}, QWEN_TOKENS),
@@ -101,12 +103,14 @@ MULTIMODAL = {
 NAMES = [*TEXT, *MULTIMODAL]
 
 
-def build(name, seed=0, **sizes):
+def build(name, seed=0, audio=None, **sizes):
     """Its norms, biases and scales are not at their neutral values. It skips where transformers cannot roll it back."""
     model_type, settings = copy.deepcopy(TEXT[name] if name in TEXT else MULTIMODAL[name][1])
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    model = tiny(seed, model_type, **settings | sizes) if name in TEXT else _wrapped(name, seed, settings | sizes)
+    model = (
+        tiny(seed, model_type, **settings | sizes) if name in TEXT else _wrapped(name, seed, settings | sizes, audio)
+    )
     if getattr(model, "_is_stateful", False):
         pytest.skip("this transformers cannot roll its states back")
     scalars = (buffer for key, buffer in model.named_buffers() if key.endswith("layer_scalar"))
@@ -121,13 +125,14 @@ def build(name, seed=0, **sizes):
     return model
 
 
-def _wrapped(name, seed, settings):
+def _wrapped(name, seed, settings, audio):
     model_type, (text_type, _), vision, outer = copy.deepcopy(MULTIMODAL[name])
     text = tiny(family="llama").config.to_diff_dict()
     names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     names += ("num_key_value_heads", "max_position_embeddings", "initializer_range")
     text = {key: text[key] for key in names} | dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     text |= settings | {"model_type": text_type}
+    outer |= {"audio_config": audio} if audio else {}
     if "out_hidden_size" in vision:
         vision["hidden_size" if "embed_dim" in vision else "out_hidden_size"] = text["hidden_size"]
     config = AutoConfig.for_model(
@@ -158,9 +163,10 @@ def with_images(model, *lengths, seed=0):
         ids[:, -8] = inputs["prompt"][:, -8] = IMAGE - 2
         grids = torch.tensor([[1, 4, 4]] * rows)
         return inputs | pixels(rows * 16, 24) | {"image_grid_thw": grids, "mm_token_type_ids": types}
-    if model_type == "gemma4":
-        places = torch.tensor([[[index % 4, index // 4] for index in range(16)]] * rows)
-        return inputs | pixels(rows, 16, 12) | {"image_position_ids": places, "mm_token_type_ids": types}
+    if model_type.startswith("gemma4"):
+        patches = 16 if model_type == "gemma4" else 4
+        places = torch.tensor([[[index % 4, index // 4] for index in range(patches)]] * rows)
+        return inputs | pixels(rows, patches, 12) | {"image_position_ids": places, "mm_token_type_ids": types}
     extras = {"gemma3": {"token_type_ids": types}, "mistral3": {"image_sizes": torch.tensor([[8, 8]] * rows)}}
     return inputs | pixels(rows, 3, 8, 8) | extras.get(model_type, {})
 

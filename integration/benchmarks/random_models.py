@@ -4,6 +4,7 @@
 tokenizer, since only token ids cross.
 """
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -45,7 +46,17 @@ def save(name: str, folder: Path) -> None:
     config = AutoConfig.for_model(**SHAPES[name], tie_word_embeddings=True, eos_token_id=2)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
+    save_tokenizer(folder, config.vocab_size)
+
+
+def save_tokenizer(folder: Path, vocab_size: int) -> None:
+    """llama.cpp's converter cuts Gemma's embeddings to the tokenizer's size, so fill that with unused tokens."""
     AutoTokenizer.from_pretrained(DEFAULT_DRAFT).save_pretrained(folder)
+    path = folder / "tokenizer.json"
+    saved = json.loads(path.read_text(encoding="utf-8"))
+    vocab = saved["model"]["vocab"]
+    vocab |= {f"<unused{index}>": index for index in range(len(vocab), vocab_size)}
+    path.write_text(json.dumps(saved), encoding="utf-8")
 
 
 def convert(source: Path, folder: Path, fmt: str) -> None:

@@ -95,6 +95,11 @@ class ModelTraits:
         return hasattr(getattr(self.model, "base_model", None), "language_model")
 
     @cached_property
+    def dtype(self) -> torch.dtype:
+        """That of the text model. A multimodal model's encoders may have another."""
+        return (self.tower if self.is_multimodal else self.model).dtype
+
+    @cached_property
     def media_arguments(self) -> set[str]:
         """The arguments of a multimodal model that carry or describe images and sounds."""
         if not self.is_multimodal:

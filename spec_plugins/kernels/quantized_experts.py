@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from spec_plugins.hf import compat
-from spec_plugins.kernels.quantized import DequantizingLinear
+from spec_plugins.utils.read_only import ReadOnlyWeight
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 
@@ -15,9 +15,7 @@ PROJECTIONS = ("gate_up_proj", "down_proj")
 class QuantizedExperts(nn.Module):
     """Takes the place of one of transformers' fused experts modules, and saves and loads its weights as floats."""
 
-    # Each is one quantized layer [experts * outputs, inputs].
-    gate_up_proj: DequantizingLinear
-    down_proj: DequantizingLinear
+    stacks: nn.ModuleDict  # by projection: one quantized layer [experts * outputs, inputs]
     num_experts: int
     has_bias: bool
     is_transposed: bool  # whether a checkpoint has [experts, inputs, outputs]
@@ -29,11 +27,20 @@ class QuantizedExperts(nn.Module):
         }
         vars(self).update(settings, num_experts=len(original.down_proj))  # the original's gate reads some of them
         self.original_class = type(original)
-        for name, layer in zip(PROJECTIONS, (gate_up_proj, down_proj), strict=True):
-            self.add_module(name, layer)
-            if original.has_bias:
-                self.register_parameter(f"{name}_bias", getattr(original, f"{name}_bias"))
+        self.stacks = nn.ModuleDict(dict(zip(PROJECTIONS, (gate_up_proj, down_proj), strict=True)))
+        for name in PROJECTIONS if original.has_bias else ():
+            self.register_parameter(f"{name}_bias", getattr(original, f"{name}_bias"))
         self._modules.update(original._modules)  # the activation
+
+    # For code that looks the original's parameters up, as `save_pretrained` may. They refuse a write.
+
+    @property
+    def gate_up_proj(self) -> Tensor:
+        return self._parameter("gate_up_proj")
+
+    @property
+    def down_proj(self) -> Tensor:
+        return self._parameter("down_proj")
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         output = torch.zeros_like(hidden_states, dtype=torch.float32)
@@ -47,18 +54,27 @@ class QuantizedExperts(nn.Module):
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         state = super().state_dict(*args, prefix=prefix, **kwargs)
         for name in PROJECTIONS:
-            weights = state.pop(f"{prefix}{name}.weight").unflatten(0, (self.num_experts, -1))
-            state[prefix + name] = weights.mT.contiguous() if self.is_transposed else weights
+            state[prefix + name] = self._unstacked(state.pop(f"{prefix}stacks.{name}.weight"))
         return state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name in PROJECTIONS:
             if (weights := state_dict.pop(prefix + name, None)) is not None:
-                state_dict[f"{prefix}{name}.weight"] = stacked(weights, self.is_transposed)
+                state_dict[f"{prefix}stacks.{name}.weight"] = stacked(weights, self.is_transposed)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
+    def _unstacked(self, matrix: Tensor) -> Tensor:
+        weights = matrix.unflatten(0, (self.num_experts, -1))
+        return weights.mT.contiguous() if self.is_transposed else weights
+
+    def _parameter(self, name: str) -> Tensor:
+        layer: Any = self.stacks[name]
+        weights = self._unstacked(layer.dequantized()).as_subclass(ReadOnlyWeight)
+        weights._is_param = True  # type: ignore[attr-defined]  # noqa: SLF001
+        return weights
+
     def _linear(self, name: str, expert: int, x: Tensor) -> Tensor:
-        layer = copy.copy(getattr(self, name))
+        layer: Any = copy.copy(self.stacks[name])
         layer.out_features //= self.num_experts
         rows = slice(expert * layer.out_features, (expert + 1) * layer.out_features)
         bias = getattr(self, f"{name}_bias")[expert] if self.has_bias else None

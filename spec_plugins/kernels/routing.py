@@ -38,7 +38,7 @@ def routed(traits: ModelTraits, kernels: Kernels) -> Callable[[], AbstractContex
 
 def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
     """Return up to how many rows a CPU pass costs about as much as one."""
-    single = traits.model.dtype == torch.float32
+    single = traits.dtype == torch.float32
     cpu = native.cpu()
     layer = next((module for module in traits.modules if isinstance(module, NativeLinear)), None) if cpu else None
     if cpu and layer:

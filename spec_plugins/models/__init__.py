@@ -60,7 +60,7 @@ WRAPPERS = {
 }
 
 _STANDARD = {
-    *(nn.Conv1d, nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear, nn.ModuleList, Conv1D),
+    *(nn.Conv1d, nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear, nn.ModuleDict, nn.ModuleList, Conv1D),
     *(IntegerLinear, NativeLinear, QuantizedExperts),
 }
 _AUTOCAST = "autocast is on"

@@ -41,9 +41,9 @@ class Decoder:
     def __init__(self, traits: ModelTraits, in_float32: bool = False) -> None:
         """Sizes come from the tensors, not the config. `in_float32` rounds no activation to 16 bits, for a check."""
         model = traits.model
-        require(model.dtype in FLOAT_FORMATS, "layers in float32 or 16 bits")
+        require(traits.dtype in FLOAT_FORMATS, "layers in float32 or 16 bits")
         self.traits = traits
-        self.dtype: torch.dtype = torch.float32 if in_float32 else model.dtype  # of the KV cache
+        self.dtype: torch.dtype = torch.float32 if in_float32 else traits.dtype  # of the KV cache
         self._rounds_inputs = not in_float32
         self._head = weights.linear(model.get_output_embeddings())
         self.vocab_size = self._head.weight.N

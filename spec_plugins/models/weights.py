@@ -10,6 +10,7 @@ from spec_plugins.kernels.graph import ExpertLinear, Linear, Lora, floats
 from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.kernels.products import ThinWeight, TransposedWeight, Weight
 from spec_plugins.kernels.quantized import NativeLinear
+from spec_plugins.kernels.quantized_experts import QuantizedExperts
 from spec_plugins.kernels.sizes import BAND, GROUP
 
 
@@ -37,10 +38,11 @@ def matrix(weight: Tensor, bias: Tensor | None = None) -> Linear:
 
 def expert_linear(experts: Any, name: str) -> ExpertLinear:
     """Return one of the two projections of a fused experts module."""
-    weights = getattr(experts, name)
     bias = floats(getattr(experts, f"{name}_bias")) if experts.has_bias else None
-    if isinstance(weights, NativeLinear):
-        return ExpertLinear(weights.native_weight(), bias)
+    if isinstance(experts, QuantizedExperts):
+        stack: Any = experts.stacks[name]
+        return ExpertLinear(stack.native_weight(), bias)
+    weights = getattr(experts, name)
     operand = Operand(weights)
     require(len(operand.shape) == 3, "a matrix for each expert")
     num_experts, rows, columns = operand.shape

@@ -84,7 +84,7 @@ def _is_suspect(module: nn.Module, foreign: bool) -> bool:
 
 @torch.no_grad()
 def _is_causal(layer: Any, traits: ModelTraits) -> bool:
-    row = _columns(layer, traits).sin().to(traits.model.dtype)
+    row = _columns(layer, traits).sin().to(traits.dtype)
     small, large = (layer.forward(torch.stack([row, scale * row.flip(0)])[None])[0, 0] for scale in (0.5, 37))
     return torch.equal(small, large)
 
@@ -96,7 +96,7 @@ def _rounds_activations(layer: Any, traits: ModelTraits) -> bool:
     large = 8.0 * (columns % 16 == 0)
     small = 0.125 * (columns % 16 > 0)
     rows = [0 * large, large + small, *(large + small * (1 + nudge) for nudge in _NUDGES)]
-    bias, base, *nudged = layer.forward(torch.stack(rows).to(traits.model.dtype)[None])[0].float()
+    bias, base, *nudged = layer.forward(torch.stack(rows).to(traits.dtype)[None])[0].float()
     return len(base) >= _MIN_OUTPUTS and any((output - base).norm() < 1e-5 * (base - bias).norm() for output in nudged)
 
 

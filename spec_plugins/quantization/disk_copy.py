@@ -79,7 +79,7 @@ class DiskCopy:
         layers: dict[str, dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
             name = key.rpartition(".")[0]
-            if name not in known:  # quantized experts hold a layer where the model has a parameter
+            while name not in known:  # quantized experts hold layers where the model has a parameter
                 name = name.rpartition(".")[0]
             layers.setdefault(name, {})[key.removeprefix(f"{name}.")] = tensor
         return {module: layers[name] for module, name in self._names.items() if name in layers}

@@ -35,7 +35,7 @@ def quantized_experts(module: Any, bits: int, rounds_inputs: bool, saved: Rounde
             if saved is None:
                 layers.append(_layer(weight, bits, rounds_inputs))
             else:
-                own = {key.partition(".")[2]: buffer for key, buffer in saved.items() if key.startswith(f"{name}.")}
+                own = {key.rpartition(".")[2]: buffer for key, buffer in saved.items() if f".{name}." in key}
                 layers.append(weights.saved_layer(weight, None, bits, own))
         return QuantizedExperts(module, *layers)
 

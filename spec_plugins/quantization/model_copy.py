@@ -14,6 +14,7 @@ from spec_plugins.hf import compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, quantized
 from spec_plugins.kernels.products import MIN_INTEGER_WIDTH
+from spec_plugins.kernels.quantized_experts import QuantizedExperts
 from spec_plugins.quantization import equalization, experts, weights
 from spec_plugins.quantization.disk_copy import DiskCopy, Rounded, files_to_keep
 
@@ -111,8 +112,8 @@ def _quantized_layers(
     if backend not in get_args(quantized.Backend):
         raise unknown("back end", backend, get_args(quantized.Backend))
     bits = _cheaper_bits(model, bits)
-    dtype = model.dtype
     traits = ModelTraits(model)
+    dtype = traits.dtype
     if traits.is_sharded or len(traits.devices) > 1:
         raise UnsupportedError(f"Cannot quantize a {type(model).__name__} that runs on several devices or processes.")
     build = quantized.builder(backend, bits, traits.input_device)
@@ -121,6 +122,10 @@ def _quantized_layers(
     spared |= {
         part for module in model.modules() if type(module).__name__.endswith("Router") for part in module.modules()
     }
+    if build is not quantized.NativeLinear:  # only its layout can be cut into experts
+        spared |= {
+            part for module in model.modules() if isinstance(module, QuantizedExperts) for part in module.modules()
+        }
     wrappers: list[Any] = [module for module in model.modules() if "base_layer" in module._modules]
     merged = {wrapper.base_layer: list(getattr(wrapper, "merged_adapters", ())) for wrapper in wrappers}
     spared |= {part for wrapper in wrappers for part in wrapper.modules()} - merged.keys()

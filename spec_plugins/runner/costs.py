@@ -87,7 +87,7 @@ class ModelCost:
         shared = (getattr(config, "num_key_value_heads", None) or heads) / heads if isinstance(heads, int) else 1
         # Outside a graph, transformers writes a copy of the keys for each query head, and attention reads that.
         copies = 2 * (shared < 1 and not self.on_cpu and (engine.compile or not engine.graphs))
-        self._cache_read = 2 * layers * width * (shared + copies) * traits.model.dtype.itemsize / device.bytes_a_second
+        self._cache_read = 2 * layers * width * (shared + copies) * traits.dtype.itemsize / device.bytes_a_second
         self._attending = 4 * layers * width / device.flops
 
     def __call__(self, rows: int, width: int, context: int, from_prior: bool = False) -> float:
@@ -172,7 +172,7 @@ def _weight_bytes(traits: ModelTraits) -> tuple[int, int, int]:
     """Return the bytes in memory, offloaded, and in fused experts. A step reads only one row of an embedding."""
     embedding = traits.model.get_input_embeddings()
     mixture = Mixture.of(traits.config)
-    stacks = {layer for module in traits.modules if isinstance(module, QuantizedExperts) for layer in module.children()}
+    stacks = {layer for module in traits.modules if isinstance(module, QuantizedExperts) for layer in module.modules()}
     sizes = [0, 0, 0]
     for module in traits.step_modules:
         if module is embedding or isinstance(module, nn.Embedding):

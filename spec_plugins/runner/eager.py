@@ -60,7 +60,7 @@ class EagerRunner:
         return ForwardOutput.from_padded(batch, slots, logits, states, skipped=query_len - logits.shape[1])
 
     def fork(self, traits: ModelTraits) -> "EagerRunner":
-        return EagerRunner(traits, self.state.fork(traits.model.dtype), self._kernels)
+        return EagerRunner(traits, self.state.fork(traits.dtype), self._kernels)
 
     def close(self) -> None:
         """It holds nothing that another call can use."""
@@ -81,5 +81,5 @@ class EagerRunner:
         first_keys = masks.first_keys(self._traits, cache.hf_cache.layers)
         starts = ids.new_full((rows, 1), end)
         windows = self._traits.mask_windows
-        mask = masks.tree_mask(visible != 0, starts, ancestors, windows, self._model.dtype, first_keys)
+        mask = masks.tree_mask(visible != 0, starts, ancestors, windows, self._traits.dtype, first_keys)
         return inputs | {"input_ids": ids, "attention_mask": mask, "use_cache": True}

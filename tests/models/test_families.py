@@ -70,6 +70,25 @@ def test_images_get_plain_decodings_outputs(name, max_tokens, monkeypatch):
     assert_same(ours, plain, inputs["attention_mask"])
 
 
+@pytest.mark.slow
+def test_a_sound_gets_plain_decodings_outputs():
+    audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+    model = enable(build("Gemma 4 E2B with vision", audio=audio))
+    inputs = batch(12) | OUTPUTS
+    inputs["prompt"] %= IMAGE - 2
+    inputs["prompt"][:, 3:7] = model.config.audio_token_id
+    inputs |= {"input_features": torch.randn(1, 16, 128), "input_features_mask": torch.ones((1, 16), dtype=torch.bool)}
+    ours, plain = (generate(model, assistant, **inputs) for assistant in (fixed("recycle"), False))
+    assert ours.speculation.paths["target"] == "native"
+    assert_same(ours, plain)
+
+
+def test_the_cache_has_the_text_models_dtype_and_not_the_encoders():
+    model = enable(build("LLaVA"))
+    model.model.vision_tower.bfloat16()
+    assert_same(*(generate(model, assistant, **OUTPUTS) for assistant in (fixed("ngram"), False)))
+
+
 def test_an_image_that_is_too_large_for_a_chunk_runs_eagerly(monkeypatch):
     monkeypatch.setattr("spec_plugins.generate.tower_inputs.MAX_TOKENS", 3)
     model = enable(build("Gemma 3 with vision"))
