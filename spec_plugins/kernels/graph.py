@@ -169,13 +169,22 @@ class Graph:
         """Return `activation(x) * up`, in the place of `x`."""
         rows, heads, width = self._lines(x)
         factor = up.expect(torch.float32, *x.shape) if up else 0
-        self._append(_operator(activation, heads * width), x, factor, rows, heads * width)
+        width *= heads
+        self._append(_operator(activation, width), x, factor, x, rows, width, width)
         return x
 
+    def activate_halves(self, activation: str, x: Operand) -> Operand:
+        """Return `activation(gate) * up`, for an `x` that has the two side by side."""
+        y = self._half_of(x)
+        width = y.shape[1]
+        self._append(
+            _operator(activation, width), x, x.view(width, start=width), y, self._lines(x)[0], width, 2 * width
+        )
+        return y
+
     def clamped_swiglu(self, x: Operand, alpha: float, limit: float) -> Operand:
-        width, remainder = divmod(x.sizes(2)[1], 2)
-        require(not remainder, "a gate for each value")
-        y = self._activation(x.shape[0], width)
+        y = self._half_of(x)
+        width = y.shape[1]
         self._append(
             _operator("clamped_swiglu", width), x, y, self._lines(x)[0], width, *map(float_field, (alpha, limit))
         )
@@ -298,6 +307,11 @@ class Graph:
         rows, *heads, width = x.sizes(len(x.shape))
         require(rows in self._counts and len(heads) < 2, "an activation")
         return self._counts[rows], math.prod(heads), width
+
+    def _half_of(self, x: Operand) -> Operand:
+        rows, width = x.sizes(2)
+        require(width % 2 == 0, "a gate for each value")
+        return self._activation(rows, width // 2)
 
     def _copy_call(self, x: Operand, y: Operand, x_start: int = 0, y_start: int = 0) -> Call:
         """Copy as many columns as the narrower of the two has."""

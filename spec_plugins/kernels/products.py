@@ -74,7 +74,8 @@ class Weight:
     def pack(self, x: Operand, packed: Operand, rows: Count) -> Call:
         """Lay `x` [rows, K] out as `product` reads it."""
         shape = torch.float32, rows.limit, self.K
-        return self._operators["pack"], x.expect(*shape), packed.expect(*shape), rows, self.K, self._input_scales or 0
+        operands = x.expect(*shape), packed.expect(*shape)
+        return self._operators["pack"], *operands, rows, self.K, self._input_scales or 0, torch.get_num_threads()
 
     def product(self, packed: Operand, y: Operand, rows: Count) -> Call:
         """Set `y` [rows, N] to the product of the packed `x` and the transposed weight."""
@@ -97,18 +98,11 @@ class Weight:
         scales = self._scales
         scale_bytes = math.prod(scales.shape) * scales.dtype.itemsize // routing.num_experts if scales else 0
         operators = native.compiled(self._kernel, self._format, True)
-        sizes = N, self.K, torch.get_num_threads(), scale_bytes
+        threads = torch.get_num_threads()
+        packing = rows, self.K, self._input_scales or 0, threads, routing.runs, routing.row_runs
+        sizes = N, self.K, threads, scale_bytes
         return [
-            (
-                operators["expert_pack"],
-                x,
-                packed,
-                rows,
-                self.K,
-                self._input_scales or 0,
-                routing.runs,
-                routing.row_runs,
-            ),
+            (operators["expert_pack"], x, packed, *packing),
             (operators["expert_product"], packed, self._codes, scales or 0, y, routing.runs, *sizes),
         ]
 
@@ -140,7 +134,7 @@ class Weight:
             codes = self._codes.address + first_output * depth * self._codes.dtype.itemsize
             for row in range(start, start + count, height):
                 rows = min(height, start + count - row)
-                words.extend(encode(pack, inputs + 4 * row * depth, packed, rows, depth, input_scales))
+                words.extend(encode(pack, inputs + 4 * row * depth, packed, rows, depth, input_scales, threads))
                 words.extend(
                     encode(product, packed, codes, scales, outputs + 4 * row * width, rows, width, depth, threads)
                 )

@@ -1,7 +1,7 @@
 """What a sequence keeps for its recurrent layers: a state every so often, and a record of each token since.
 
 A pass starts from the latest state and replays the records after it. So a rollback or a tree's path only drops
-records, and needs no state for each draft token. States and records never change once they are written.
+records, and needs no state for each draft token. States and records never change after the pass that makes them.
 """
 
 import math
@@ -43,7 +43,10 @@ class RecurrentSpec(NamedTuple):
 
     @property
     def record_floats(self) -> int:
-        """A layer's record starts with the token's queries, keys, values, decays and betas, in float32."""
+        """A layer's record starts with the token's queries, keys, values, decays and betas, in float32.
+
+        Its own step turns the values into the deltas that it adds to the state, which is all that a replay needs.
+        """
         return self.channels + 2 * self.value_heads
 
     @property

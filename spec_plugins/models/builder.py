@@ -105,10 +105,14 @@ class Builder(ABC):
         return Norm(floats(norm.weight), epsilon(norm), bias)
 
     def activate(self, activation: Any, x: Operand, up: Operand | None = None) -> Operand:
+        return self.graph.activate(self.operator(activation), x, up)
+
+    def operator(self, activation: Any) -> str:
+        """Return the name of the graph's operator for an activation module."""
         name = type(activation).__name__
         require(name in ACTIVATIONS, f"an activation that it knows, not {name}")
         self.facts[-1].activations.append((activation, ACTIVATIONS[name]))
-        return self.graph.activate(ACTIVATIONS[name], x, up)
+        return ACTIVATIONS[name]
 
     def by_position(self, name: Hashable, width: int, function: PositionalInput) -> Operand:
         """Return an input of the graph [tokens, width], which `function` computes from the position ids of a pass."""
@@ -150,7 +154,7 @@ class Builder(ABC):
         return graph.combine(graph.expert_linear(gated, weights.expert_linear(experts, "down_proj"), routing), routing)
 
     def expert_gate(self, experts: Any, gate_up: Operand) -> Operand:
-        return self.activate(experts.act_fn, *self.graph.chunk(gate_up, 2))
+        return self.graph.activate_halves(self.operator(experts.act_fn), gate_up)
 
     def _rotation(self, position_ids: Tensor, rope: Rope, half: int) -> Tensor:
         return torch.cat([table[0, :, :half] for table in self.rotary_embedding(position_ids, rope)], dim=1)

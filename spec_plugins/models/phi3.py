@@ -16,5 +16,5 @@ class Phi3(Llama):
         return [self.graph.split_heads(part, attention.head_dim) for part in parts]
 
     def mlp(self, mlp: Any, x: Operand) -> Operand:
-        gate, up = self.graph.chunk(self.linear(x, mlp.gate_up_proj), 2)
-        return self.linear(self.activate(mlp.activation_fn, gate, up), mlp.down_proj)
+        gated = self.graph.activate_halves(self.operator(mlp.activation_fn), self.linear(x, mlp.gate_up_proj))
+        return self.linear(gated, mlp.down_proj)

@@ -11,8 +11,8 @@ from spec_plugins.kernels.program import Call, Program
 from spec_plugins.kernels.quantized_experts import PROJECTIONS
 from spec_plugins.models import weights
 
-# Neighbouring tokens favour the same experts: n of them touch as many as n ** 0.75 independent ones (on Granite).
-_INDEPENDENCE = 0.75
+# Neighbouring tokens favour the same experts: n of them touch as many as n ** 0.7 independent ones (on Granite).
+_INDEPENDENCE = 0.7
 
 
 class Mixture(NamedTuple):

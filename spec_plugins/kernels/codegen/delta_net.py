@@ -3,6 +3,8 @@
 Prompts, drafts and replays all take the recurrent form, a token at a time. The chunked form would round differently.
 """
 
+from typing import NamedTuple
+
 from spec_plugins.kernels.codegen.emitting import F32, I64, Emitter, Value
 from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.native import Cpu
@@ -10,6 +12,16 @@ from spec_plugins.kernels.recurrent_state import RecurrentSpec, Step
 
 _NORM_EPSILON = 1e-6
 _ATANH_SERIES = [2 / power for power in range(15, 0, -2)]  # of 2 * atanh(z) / z, in z**2
+
+
+class _Token(NamedTuple):
+    """What one strip reads of a record: three addresses, and two vectors."""
+
+    query: Value
+    key: Value
+    values: Value
+    decay: Value
+    beta: Value
 
 
 def build(cpu: Cpu, spec: RecurrentSpec, lanes: int) -> str:
@@ -83,40 +95,53 @@ class _DeltaNet(Emitter):
                 with b.if_then(b.icmp_signed("!=", step.source, I64(0))):
                     self._copy(b.add(step.source, state_offset), self.scratch, strip_floats)
                 record = self.index(layer, step.layer_stride, step.record)
-                outputs = self._update(record, b.udiv(strip, I64(strips_per_head)), self.index(strip, spec.strip))
-                with b.if_then(b.icmp_signed(">=", step.token, I64(0))):
-                    start = self.index(self.index(step.token, strips, strip), spec.strip)
-                    for part, output in zip(self.parts, outputs, strict=True):
-                        self.store(output, y, b.add(start, I64(part)))
+                token = self._token(record, b.udiv(strip, I64(strips_per_head)), self.index(strip, spec.strip))
+                with b.if_else(b.icmp_signed("<", step.token, I64(0))) as (replayed, new):
+                    with replayed:
+                        self._update(token, answers=False)
+                    with new:
+                        self._store_deltas(token)
+                        start = self.index(self.index(step.token, strips, strip), spec.strip)
+                        for part, output in zip(self.parts, self._update(token, answers=True), strict=True):
+                            self.store(output, y, b.add(start, I64(part)))
                 with b.if_then(b.icmp_signed("!=", step.target, I64(0))):
                     self._copy(self.scratch, b.add(step.target, state_offset), strip_floats)
 
-    def _update(self, record: Value, head: Value, column: Value) -> list[Value]:
-        """Decay the strip, and move what it recalls for the key towards the value. Return its answer to the query."""
+    def _token(self, record: Value, head: Value, column: Value) -> _Token:
         b = self.b
         spec = self.spec
         key_head = b.udiv(head, I64(spec.value_heads // spec.key_heads))
         query = self.index(key_head, 4 * spec.key_size, record)
-        key = b.add(query, I64(4 * self.keys))
+        values = self.index(b.add(column, I64(self.values)), 4, record)
         decay, beta = (self._scalar(record, b.add(head, I64(offset))) for offset in (self.decays, self.betas))
+        return _Token(query, b.add(query, I64(4 * self.keys)), values, decay, beta)
+
+    def _store_deltas(self, token: _Token) -> None:
+        """Replace the token's values by how far the decayed strip's recall for its key must move towards them."""
+        b = self.b
         recalled = [self.variable(self.vector(None)) for _ in self.parts]
-        with self.loop(0, spec.key_size, 1) as row:
+        with self.loop(0, self.spec.key_size, 1) as row:
             for part, total in zip(self.parts, recalled, strict=True):
-                state = self.floats(self.scratch, self.index(row, spec.strip, part))
-                b.store(self.fma(state, self._scalar(key, row), b.load(total)), total)
-        deltas = []
+                state = self.floats(self.scratch, self.index(row, self.spec.strip, part))
+                b.store(self.fma(state, self._scalar(token.key, row), b.load(total)), total)
         for part, total in zip(self.parts, recalled, strict=True):
-            value = self.floats(record, b.add(column, I64(self.values + part)))
-            deltas.append(b.fmul(self.fma(b.load(total), b.fneg(decay), value), beta))
+            error = self.fma(b.load(total), b.fneg(token.decay), self.floats(token.values, part))
+            self.store(b.fmul(error, token.beta), token.values, part)
+
+    def _update(self, token: _Token, answers: bool) -> list[Value]:
+        """Decay the strip, and add the key times the deltas. If it `answers`, return its product with the query."""
+        b = self.b
+        deltas = [self.floats(token.values, part) for part in self.parts]
         outputs = [self.variable(self.vector(None)) for _ in self.parts]
-        with self.loop(0, spec.key_size, 1) as row:
-            key_entry = self._scalar(key, row)
-            query_entry = self._scalar(query, row)
+        with self.loop(0, self.spec.key_size, 1) as row:
+            key = self._scalar(token.key, row)
+            query = self._scalar(token.query, row)
             for part, delta, total in zip(self.parts, deltas, outputs, strict=True):
-                offset = self.index(row, spec.strip, part)
-                state = self.fma(key_entry, delta, b.fmul(self.floats(self.scratch, offset), decay))
+                offset = self.index(row, self.spec.strip, part)
+                state = self.fma(key, delta, b.fmul(self.floats(self.scratch, offset), token.decay))
                 self.store(state, self.scratch, offset)
-                b.store(self.fma(state, query_entry, b.load(total)), total)
+                if answers:
+                    b.store(self.fma(state, query, b.load(total)), total)
         return [b.load(total) for total in outputs]
 
     def _normalize(self, record: Value, offset: int, length: float) -> None:

@@ -39,6 +39,8 @@ class _IntegerProduct(Product):
         self.block = GROUP * cpu.lanes
         self.bytes = ir.VectorType(I8, 4 * cpu.lanes)
         self.tile = 1 if cpu.registers == 16 else 3 if fmt == "int8" and cpu.dot != "maddubs" else 2  # weight rows
+        if cpu.name.startswith("znver") and cpu.lanes == 8:  # on Zen 3, bands that lie together are a fifth faster
+            self.max_streamed = 0
 
     def pack_row(self, x: Value, packed: Value, m: Value, M: Value, K: Value, input_scales: Value) -> None:
         b = self.b
@@ -134,11 +136,27 @@ class _IntegerProduct(Product):
         if self.fmt == "int8":
             codes = [self.load(self.bytes, address, step * lanes) for step in range(STEPS)]
             return [b.xor(code, self.bytes(-128)) for code in codes] if self.cpu.dot == "vnni" else codes
-        words = self._quads(self.load(ir.VectorType(I32, 4 * lanes), address, 0))
+        words = self._group_words(address)
         nibbles = (b.and_(b.lshr(word, self.ints(shift)), self.ints(0x0F0F0F0F)) for shift in (0, 4) for word in words)
         pairs = self.load(self.ints, self._scales_address(row, k), 0)
         codes = [b.bitcast(nibble, self.bytes) for nibble in nibbles]
         return [*codes, self.bfloat16(pairs, high=False), self.bfloat16(pairs, high=True)]
+
+    def _group_words(self, address: Value) -> list[Value]:
+        """Return four vectors for a block of 4-bit codes: each group's first word, its second, and so on."""
+        if self.lanes != 8:
+            return self._quads(self.load(ir.VectorType(I32, 4 * self.lanes), address, 0))
+        # AVX2 shuffles slowly across a register's halves. So load a group into each, and transpose within the halves.
+        groups = [self.load(ir.VectorType(I32, 4), address, 4 * group) for group in range(8)]
+        rows = [self._concat([groups[group], groups[group + 4]]) for group in range(4)]
+        low, high = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
+        pairs = [[self.pick(rows[row], rows[row + 1], half) for row in (0, 2)] for half in (low, high)]
+        self.fence([*pairs[0], *pairs[1]])
+        return [
+            self.pick(*pair, half)
+            for pair in pairs
+            for half in ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15))
+        ]
 
     def _dot(self, total: Value, w: Value, x: Value) -> Value:
         b = self.b

@@ -49,18 +49,18 @@ class _LayerOps(Emitter):
         """The same, after subtracting the mean."""
         self._norm(x, weight, y, rows, H, width, eps, is_centered=True)
 
-    def silu(self, x: Value, up: Value, rows: Value, width: Value) -> None:
-        """`x = silu(x) * up`, and likewise for the other activations. An `up` of 0 stands for ones."""
-        self._activate(x, up, rows, width, self.swish)
+    def silu(self, x: Value, up: Value, y: Value, rows: Value, width: Value, stride: Value) -> None:
+        """`y = silu(x) * up`, where the inputs' rows have a `stride`. An `up` of 0 stands for ones."""
+        self._activate(x, up, y, rows, width, stride, function=self.swish)
 
-    def gelu_tanh(self, x: Value, up: Value, rows: Value, width: Value) -> None:
-        self._activate(x, up, rows, width, self._gelu_tanh)
+    def gelu_tanh(self, x: Value, up: Value, y: Value, rows: Value, width: Value, stride: Value) -> None:
+        self._activate(x, up, y, rows, width, stride, function=self._gelu_tanh)
 
-    def gelu(self, x: Value, up: Value, rows: Value, width: Value) -> None:
-        self._activate(x, up, rows, width, self._gelu)
+    def gelu(self, x: Value, up: Value, y: Value, rows: Value, width: Value, stride: Value) -> None:
+        self._activate(x, up, y, rows, width, stride, function=self._gelu)
 
-    def logistic(self, x: Value, up: Value, rows: Value, width: Value) -> None:
-        self._activate(x, up, rows, width, self.sigmoid)
+    def logistic(self, x: Value, up: Value, y: Value, rows: Value, width: Value, stride: Value) -> None:
+        self._activate(x, up, y, rows, width, stride, function=self.sigmoid)
 
     def clamped_swiglu(self, x: Value, y: Value, rows: Value, width: Value, alpha: Value, limit: Value) -> None:
         """gpt-oss's activation. `x` [rows, 2 * width] has each gate just before its `up`."""
@@ -121,14 +121,15 @@ class _LayerOps(Emitter):
                 value = b.fsub(self.floats(x, offset), mean)
                 self.store(b.fmul(b.fmul(value, scale), self.floats(weight, k)), y, offset)
 
-    def _activate(self, x: Value, up: Value, rows: Value, width: Value, function: Callable[[Value], Value]) -> None:
+    def _activate(self, x: Value, up: Value, y: Value, *sizes: Value, function: Callable[[Value], Value]) -> None:
         b = self.b
+        rows, width, stride = sizes
         with self.claimed(rows) as row, self.loop(0, width, self.lanes) as k:
-            offset = self.index(row, width, k)
+            offset = self.index(row, stride, k)
             result = self.variable(function(self.floats(x, offset)))
             with b.if_then(b.icmp_signed("!=", up, I64(0))):
                 b.store(b.fmul(b.load(result), self.floats(up, offset)), result)
-            self.store(b.load(result), x, offset)
+            self.store(b.load(result), y, self.index(row, width, k))
 
     def _gelu_tanh(self, x: Value) -> Value:
         b = self.b

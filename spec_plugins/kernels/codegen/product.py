@@ -16,10 +16,11 @@ from spec_plugins.kernels.native import Cpu
 from spec_plugins.kernels.sizes import BAND, MAX_PANEL
 
 LINE = 64  # bytes of a cache line
-MAX_STREAMED = 4  # rows of `x`, up to which a band's rows lie apart
 
 
 class Product(Emitter, ABC):
+    max_streamed = 4  # rows of `x`, up to which a band's rows lie apart
+
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu)
         self.fmt = fmt
@@ -45,8 +46,9 @@ class Product(Emitter, ABC):
         """Return how many columns the kernel sees in a weight with `K` inputs."""
         return K
 
-    def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value) -> None:
-        with self.claimed(M) as m:
+    def pack(self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value, T: Value) -> None:
+        """Threads take runs of rows, since neighbouring rows share cache lines once they are packed."""
+        with self.claimed(M, T) as m:
             self.pack_row(x, packed, m, M, self.columns(K), input_scales)
 
     def product(self, x: Value, weight: Value, scales: Value, y: Value, M: Value, N: Value, K: Value, T: Value) -> None:
@@ -58,11 +60,11 @@ class Product(Emitter, ABC):
             self._multiply(y, b.udiv(job, bands), b.urem(job, bands))
 
     def expert_pack(
-        self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value, runs: Value, row_runs: Value
+        self, x: Value, packed: Value, M: Value, K: Value, input_scales: Value, T: Value, runs: Value, row_runs: Value
     ) -> None:
         """Pack each run of rows by itself, in its own place."""
         b = self.b
-        with self.claimed(M) as row:
+        with self.claimed(M, T) as row:
             _, first, height = self.run_of(runs, self.integer(row_runs, row))
             run_x, run_packed = (self.index(b.mul(first, K), 4, base) for base in (x, packed))
             self.pack_row(run_x, run_packed, b.sub(row, first), height, self.columns(K), input_scales)
@@ -87,7 +89,7 @@ class Product(Emitter, ABC):
         self.M = M
         self.N = N
         self.K = self.columns(K)
-        self._is_streamed = b.icmp_signed("<=", M, I64(MAX_STREAMED))
+        self._is_streamed = b.icmp_signed("<=", M, I64(self.max_streamed))
         self._row_step = b.select(self._is_streamed, self.ceil_div(N, BAND), I64(1))
         self._band_step = b.select(self._is_streamed, I64(1), I64(BAND))
 
