@@ -46,7 +46,7 @@ CASES = {
     "Granite MoE": Case(
         "ibm-granite/granite-3.1-1b-a400m-instruct",
         draft=None,
-        peers=tuple(product(("f16", "bf16"), ("", "lookups", "short lookups"))),
+        peers=(("f16", ""), ("f16", "lookups"), ("f16", "short lookups"), ("bf16", "")),
         gguf="granite",
     ),
     **{
@@ -54,6 +54,7 @@ CASES = {
         for label, name in (("Qwen3.5-0.8B", "qwen3.5-0.8b"), ("Gemma 4 E2B", "gemma-4-e2b"))
     },
 }
+DENSE_CASES = [name for name, case in CASES.items() if case.gguf == "target"]
 LLAMA_DRAFTS = {
     "lookups": "--spec-type ngram-simple",
     "short lookups": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4",
@@ -151,13 +152,13 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("prompts", nargs="+", help="FILE:SKIP:N, for N prompts of each task after the first SKIP")
     parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=DENSE_CASES, metavar="CASE")
     args = parser.parse_args()
 
     machine = {"cpu": cpu_name(), "threads": torch.get_num_threads(), "bytes_a_second": read_bandwidth()}
     results: dict[str, Any] = machine | {"torch": torch.__version__, "transformers": transformers.__version__}
     results["cases"] = {}
-    if args.cases != list(CASES) and args.out.exists():  # repeat some cases of a saved result
+    if args.cases != DENSE_CASES and args.out.exists():  # repeat some cases of a saved result
         results = json.loads(args.out.read_text(encoding="utf-8"))
         if (results["cpu"], results["threads"]) != (machine["cpu"], machine["threads"]):
             raise SystemExit(f"{args.out} is from another machine.")
