@@ -27,7 +27,7 @@ class Pass:
         self._keys = key_positions[:, None]
         self._queries = key_positions.gather(1, slots)[..., None]
         self._masks: dict[tuple[bool, int | None], Tensor] = {}
-        self.is_native = isinstance(cache, NativeCache)  # if so, `run_layers` stands for the head's layers
+        self.is_native = isinstance(cache, NativeCache)  # if so, call `run_layers` instead of the head's layers
         if not self.is_native:
             cos, sin = head.rotary(head.norm.weight, self._queries.view(1, -1))
             self._cos = cos[0, :, None]
@@ -40,7 +40,10 @@ class Pass:
         return cls(head, cache, cache.slots(starts, width), keys, (keys < starts[:, None] + width)[:, None])
 
     def run_layers(self, layers: Any, *inputs: Tensor, only_caches: bool = False) -> Tensor:
-        """Return the last layer's output [tokens, width], from a native program that reads `inputs` side by side."""
+        """Return the last layer's output [tokens, width], from a native program that reads `inputs` side by side.
+
+        `layers` are those that attend in this pass.
+        """
         assert isinstance(self._cache, NativeCache)
         kinds = [(layer.self_attn.is_causal, layer.self_attn.window) for layer in layers]
         masks = {kind: self._mask(*kind) for kind in set(kinds)}

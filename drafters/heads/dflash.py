@@ -114,7 +114,7 @@ class DFlashModel(HeadModel):
     def cache_context(self, taps: Tensor, batch: Pass) -> None:
         context = self.hidden_norm(self.fc(taps))
         if batch.is_native:
-            batch.run_layers(self.layers, context, only_caches=True)
+            batch.run_layers([], context, only_caches=True)
         else:
             for layer in self.layers:
                 layer.self_attn.cache(context, batch)

@@ -83,10 +83,10 @@ class Eagle3Model(HeadModel):
     def cache_context(self, tokens: Sequence[int] | Tensor, features: Tensor, batch: Pass) -> None:
         """Cache the context tokens. Their outputs are unused, so the last layer makes only keys and values."""
         embeddings = self.embed(tokens)
-        if batch.is_native:
-            batch.run_layers(self.layers, features, embeddings, only_caches=True)
-            return
         *earlier, last = self.layers
+        if batch.is_native:
+            batch.run_layers(earlier, features, embeddings, only_caches=True)
+            return
         for layer in earlier:
             features = layer(embeddings, features, batch)
         last.self_attn.cache(last.attention_input(embeddings, features)[0], batch)

@@ -78,7 +78,8 @@ class Gemma4Assistant:
         decoder = target.get_decoder()
         attentions = enumerate(layer.self_attn for layer in decoder.layers)
         last = {attention.layer_type: index for index, attention in attentions if not attention.is_kv_shared_layer}
-        return [SharedLayer(decoder, index, partial(self._local, target)) for _, index in sorted(last.items())]
+        kinds = sorted(set(self.model.config.get_text_config().layer_types))
+        return [SharedLayer(decoder, last[kind], partial(self._local, target)) for kind in kinds]
 
     def _local(self, target: Any, module: Any) -> Any:
         """Return `module`, or an unsharded copy if it is sharded, since only one process runs the drafters."""

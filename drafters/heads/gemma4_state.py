@@ -69,7 +69,7 @@ class Gemma4State(HeadState):
         return partial(self._own_layers, states, cache.capacity)
 
     def _native_layers(self, cache: NativeCache, inputs: Tensor, lengths: Tensor) -> Tensor:
-        """The token makes no key, so it stands at the last slot that it sees."""
+        """The draft token writes no key, so it runs at the last cached slot, with the next position."""
         masks = [self._visible(layer.kind, lengths, 0, cache.capacity) for layer in self._shared]
         return cache.run(lengths - 1, inputs, lengths, masks)
 

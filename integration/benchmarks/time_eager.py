@@ -18,9 +18,7 @@ from spec_plugins.hf.loading import load_tokenizer
 
 SAMPLED = {"do_sample": True}
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "gpt2": ("openai-community/gpt2", SAMPLED),
     "flan-t5": ("google/flan-t5-small", SAMPLED),
-    "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", {"do_sample": False}),
 }
 METHODS = {"plain": False, "no drafter": {"draft_tokens": 0}, "auto": "auto"}
 PROMPT_CHARACTERS = 400  # so that decoding, and not the prompt's pass, takes most of the time

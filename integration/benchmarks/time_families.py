@@ -1,6 +1,7 @@
 """Time what has no peer in `race.py`. Methods take turns, and each line is a ratio of their total times.
 
-`time_families.py lora|grpo|gpt2|experts FILE:SKIP:N ...`, or `time_families.py rollback MODEL`.
+`time_families.py lora|grpo|gpt2|experts|pages FILE:SKIP:N ...`, `time_families.py rollback MODEL`, or
+`time_families.py head`.
 """
 
 import copy
@@ -8,8 +9,12 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -18,11 +23,13 @@ from transformers import AutoTokenizer
 import spec_plugins
 from spec_plugins import prompts
 from spec_plugins.cli.arguments import DEFAULT_MODEL
+from spec_plugins.conformance.device.models import Sizes, llama, save_head
 from spec_plugins.engine.standalone import standalone_engine
 from spec_plugins.runner.calibration import cpu_name
 from spec_plugins.runner.expert_costs import Mixture
 from spec_plugins.runner.interface import ForwardBatch
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 NEW_TOKENS = 64
 NO_DRAFTER = {"draft_tokens": 0}
 
@@ -85,6 +92,30 @@ def gpt2(*sources: str) -> None:
     race(name, methods, list(sources), min_new_tokens=None)
 
 
+def pages(*sources: str) -> None:
+    """Two copies of Granite in anonymous memory, one of which is left on small pages."""
+    small, huge = (spec_plugins.enable(copy.deepcopy(spec_plugins.load_model(GRANITE))) for _ in range(2))
+    huge.generate(torch.tensor([[5]]), max_new_tokens=1, assistant=NO_DRAFTER)
+    methods = {"small pages": small.generate, "huge pages": huge.generate}
+    with patch("spec_plugins.kernels.huge_pages.collapse_weights"):
+        race(GRANITE, {label: partial(call, assistant=NO_DRAFTER) for label, call in methods.items()}, list(sources))
+
+
+def head() -> None:
+    """A random EAGLE-3 head of the 1.7B's width drafts 4 tokens a round for a random target."""
+    sizes = Sizes(49152, 2048, 8192, 4, 32, 8)
+    model = spec_plugins.enable(llama(sizes, torch.device("cpu"), torch.bfloat16))
+    seconds = Counter[bool]()
+    with TemporaryDirectory() as folder:
+        assistant = {"model": save_head(sizes, torch.bfloat16, Path(folder)), "draft_tokens": 4}
+        for turn, is_native in enumerate((True, False, False, True) * 3):
+            eagerly = patch("spec_plugins.spec_decode.call.DraftCall.head_runner", return_value=None)
+            with spec_plugins.record() as runs, nullcontext() if is_native else eagerly:
+                model.generate(torch.arange(5, 205)[None], max_new_tokens=24, assistant=assistant)
+            seconds[is_native] += (turn > 1) * runs[0].seconds["draft"] / (runs[0].target_passes - 1) / 5
+    print(f"drafting takes {1e3 * seconds[True]:.1f} ms a round natively, and {1e3 * seconds[False]:.1f} ms eagerly")
+
+
 @torch.no_grad()
 def rollback(name: str) -> None:
     """A pass of 4 tokens keeps 2 of them, and a pass of 1 keeps its own."""
@@ -107,12 +138,11 @@ def rollback(name: str) -> None:
 @torch.no_grad()
 def experts(*sources: str) -> None:
     """Count the experts that consecutive tokens of Granite's answers choose, beside what the policy expects."""
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    model = spec_plugins.enable(spec_plugins.load_model(name))
+    model = spec_plugins.enable(spec_plugins.load_model(GRANITE))
     mixture = Mixture.of(model.config)
     assert mixture is not None
     shares: dict[int, list[float]] = {tokens: [] for tokens in (2, 4, 8, 16)}
-    for ids in (ids for source in sources for ids in encoded(name, source)):
+    for ids in (ids for source in sources for ids in encoded(GRANITE, source)):
         sequence = model.generate(ids, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, assistant=NO_DRAFTER)
         logits = torch.stack(model(sequence, output_router_logits=True).router_logits)[:, -NEW_TOKENS:]
         chosen = torch.zeros_like(logits).scatter_(-1, logits.topk(mixture.top_k).indices, 1)
@@ -124,4 +154,4 @@ def experts(*sources: str) -> None:
 
 if __name__ == "__main__":
     print(cpu_name())
-    {case.__name__: case for case in (lora, grpo, gpt2, rollback, experts)}[sys.argv[1]](*sys.argv[2:])
+    {case.__name__: case for case in (lora, grpo, gpt2, pages, head, rollback, experts)}[sys.argv[1]](*sys.argv[2:])

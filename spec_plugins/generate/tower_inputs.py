@@ -79,7 +79,7 @@ def _captured(traits: ModelTraits, kernels: Kernels, inputs: dict[str, Any]) -> 
 def _position_ids(position_ids: Tensor | None) -> Tensor | None:
     if position_ids is None or position_ids.dim() == 2:
         return position_ids
-    by_axis = position_ids[-3:]  # a fourth comes first, and only numbers the text
+    by_axis = position_ids[-3:]  # time, height and width; of four axes, the first has plain text positions
     if len(by_axis) != 3 or (by_axis[..., -1] != by_axis[0, :, -1]).any():
         raise NotNative("the prompt ends within an image, where the axes of its positions differ")
     return by_axis.movedim(0, -1)
@@ -100,7 +100,8 @@ def _horizons(traits: ModelTraits, masks: Any, attended: np.ndarray, start: int)
             continue
         sees = (mask if mask.dtype is torch.bool else mask == 0)[:, 0].expand(len(attended), -1, -1).numpy()
         first_key = length - sees.shape[-1]
-        horizon = np.maximum(queries, np.where(sees.any(-1), length - 1 - sees[..., ::-1].argmax(-1), 0))
+        last_visible = length - 1 - sees[..., ::-1].argmax(-1)
+        horizon = np.maximum(queries, np.where(sees.any(-1), last_visible, 0))
         horizon = np.where(attended[:, start:], horizon, queries)
         for row, own in enumerate(horizon):
             segment = Segment(row, start, length, attended[row], horizons={window: own})

@@ -75,7 +75,9 @@ def is_wrapped_for_training(model: nn.Module) -> bool:
     if not (isinstance(function, MethodType) and hasattr(model, "generate")):
         return False
     while function is not type(model).forward:
-        origin = function.__globals__["__name__"] if isinstance(function, FunctionType) else type(function).__module__
+        origin = (
+            function.__globals__.get("__name__") if isinstance(function, FunctionType) else type(function).__module__
+        )
         if isinstance(function, MethodType) and function.__self__ is model:
             function = function.__func__
         elif origin in _MIXED_PRECISION:

@@ -101,10 +101,12 @@ class _Scan:
         self._root = start if segment.ancestors is None else segment.start  # all before it is a chain
         require(history.reaches(self._root), "a recurrent state to go on from")
         history.drop_from(start)
-        self._base = history.base(self._root)
+        self._base = history.latest_state(self._root)
 
+        # Save a state wherever the prefix cache wants one, and at the last block boundary that no rollback can undo.
+        # Keep the records after the latest state, and those that the convolution reads just after each saved one.
         settled = min(segment.start + segment.num_settled, positions[-1] + 1)
-        saves = {save for save in (*history.saves, settled - settled % BLOCK_SIZE) if self._base < save <= settled}
+        saves = {save for save in (*history.to_publish, settled - settled % BLOCK_SIZE) if self._base < save <= settled}
         self._latest = max(saves, default=self._base)
         self._states = {save: spec.new_state() for save in saves}
         self._records = {
@@ -171,7 +173,7 @@ def state_at(history: History, length: int) -> Tensor:
     """Return the state after `length` tokens, which must be more than none."""
     spec = history.spec
     require(history.reaches(length), "a recurrent state to go on from")
-    base = history.base(length)
+    base = history.latest_state(length)
     state = history.states[base]
     if state is not None and base == length:
         return state

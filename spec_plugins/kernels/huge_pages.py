@@ -4,7 +4,7 @@ That changes no byte and no address. A checkpoint's pages stay huge in the page 
 """
 
 import ctypes
-import sys
+import os
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -14,13 +14,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.utils.memory import total_memory
+from spec_plugins.utils.memory import available_memory
 
 MIN_BYTES = 1 << 26  # smaller weights stay in the CPU's caches
 
 _MADV_COLLAPSE = 25  # from Linux 6.1 on. Where it fails, the pages stay as they are.
 _HUGE_PAGE = 1 << 21
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_IMPORTING_PROCESS = os.getpid()
 _done: "weakref.WeakKeyDictionary[nn.Module, list[range]]" = weakref.WeakKeyDictionary()
 
 
@@ -32,7 +33,8 @@ def collapse_weights(traits: ModelTraits) -> None:
     if _done.get(traits.model) == spans or (madvise := _madvise()) is None:
         return
     _done[traits.model] = spans
-    if MIN_BYTES <= sum(map(len, spans)) <= total_memory() // 2:  # it reads in all of a mapped file
+    # Collapsing reads in all of a mapped checkpoint, and copies pages that are shared with a forked process.
+    if MIN_BYTES <= sum(map(len, spans)) <= available_memory() // 2 and os.getpid() == _IMPORTING_PROCESS:
         for span in spans:
             madvise(span.start, len(span), _MADV_COLLAPSE)
 
@@ -46,14 +48,19 @@ def _spans(tensors: Iterable[Tensor | None]) -> Iterator[range]:
         else:
             runs.append([start, start + size])
     for start, stop in runs:
-        if span := range(start + -start % _HUGE_PAGE, stop - stop % _HUGE_PAGE):
-            yield span
+        first = -(-start // _HUGE_PAGE) * _HUGE_PAGE
+        last = stop // _HUGE_PAGE * _HUGE_PAGE
+        if first < last:
+            yield range(first, last)
 
 
 @cache
 def _madvise() -> Any:
     """Return None on another system, or where the administrator has turned huge pages off."""
-    if sys.platform != "linux" or not _SETTING.exists() or "[never]" in _SETTING.read_text(encoding="ascii"):
+    try:
+        if "[never]" in _SETTING.read_text(encoding="ascii"):
+            return None
+    except OSError:
         return None
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]

@@ -70,7 +70,7 @@ class QuantizedExperts(nn.Module):
     def _parameter(self, name: str) -> Tensor:
         layer: Any = self.stacks[name]
         weights = self._unstacked(layer.dequantized()).as_subclass(ReadOnlyWeight)
-        weights._is_param = True  # type: ignore[attr-defined]  # noqa: SLF001
+        weights._is_param = True  # noqa: SLF001
         return weights
 
     def _linear(self, name: str, expert: int, x: Tensor) -> Tensor:

@@ -94,20 +94,20 @@ class History:
     spec: RecurrentSpec
     states: dict[int, Tensor | None] = field(default_factory=lambda: {0: None})  # None is all zeros
     records: dict[int, Tensor] = field(default_factory=dict)
-    saves: set[int] = field(default_factory=set)  # positions whose states the prefix cache is waiting for
+    to_publish: set[int] = field(default_factory=set)  # positions whose states the prefix cache is waiting for
 
-    def base(self, length: int) -> int:
+    def latest_state(self, length: int) -> int:
         """Return the position of the latest state within `length`, or -1."""
         return max((position for position in self.states if position <= length), default=-1)
 
     def reaches(self, length: int) -> bool:
         """Return whether the state at `length` can be replayed."""
-        base = self.base(length)
+        base = self.latest_state(length)
         return base >= 0 and all(position in self.records for position in range(base, length))
 
-    def at(self, length: int) -> "History":
+    def snapshot(self, length: int) -> "History":
         """Return a history with only what it takes to go on from `length`."""
-        base = self.base(length)
+        base = self.latest_state(length)
         return History(self.spec, {base: self.states[base]}, self._records(base - self.spec.kernel, length))
 
     def drop_from(self, length: int) -> None:
@@ -119,15 +119,17 @@ class History:
 
     def slide(self, min_length: int) -> None:
         """Drop what only a rollback below `min_length` would need."""
-        base = self.base(min_length)
+        base = self.latest_state(min_length)
         kernel = self.spec.kernel
         self.states = {
-            position: state for position, state in self.states.items() if position >= base or position in self.saves
+            position: state
+            for position, state in self.states.items()
+            if position >= base or position in self.to_publish
         }
         self.records = {
             position: record
             for position, record in self.records.items()
-            if position >= base - kernel or any(0 < save - position <= kernel for save in self.saves)
+            if position >= base - kernel or any(0 < save - position <= kernel for save in self.to_publish)
         }
 
     def _records(self, start: int, stop: int) -> dict[int, Tensor]:

@@ -112,6 +112,7 @@ class AttentionMetadata:
     def __init__(self, tokens: int, capacity: int, cache: LayerCache, query_heads: int, window: int | None) -> None:
         """No segment may reach past the position `capacity`, a multiple of the block size."""
         self.spans = Spans(tokens, tokens, query_heads // cache.heads, capacity)
+        self.needs_mask = False  # until a layer attends; a head's pass over its context only writes the cache
         self._group: Hashable = cache.group
         self._position_bytes = cache.head_size * cache.dtype.itemsize
         self._window = window
@@ -139,10 +140,11 @@ class AttentionMetadata:
             tokens = slice(token, token + len(positions))
             blocks, offsets = np.divmod(positions - first_key, BLOCK_SIZE)
             self._slot_mapping[tokens] = table[blocks] + offsets * self._position_bytes
-            mask = self._mask[tokens, : stop - first_key]
-            mask.fill(-np.inf)
-            visible = segment.visible(positions, start, self._window) if own_mask is None else own_mask[:, :stop]
-            np.copyto(mask[:, start - first_key :], 0, where=visible)
+            if self.needs_mask:
+                mask = self._mask[tokens, : stop - first_key]
+                mask.fill(-np.inf)
+                visible = segment.visible(positions, start, self._window) if own_mask is None else own_mask[:, :stop]
+                np.copyto(mask[:, start - first_key :], 0, where=visible)
             runs.append((len(positions), stop - first_key))
             token = tokens.stop
         looks_ahead = any(segment.masks or self._window in segment.horizons for segment, _ in chunk)

@@ -10,10 +10,10 @@ from spec_plugins.kv_cache.block_manager import BlockManager, BlockSpec
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
 from spec_plugins.kv_cache.prefix import HashedTokens, Match, longest_match, state_positions
 
-# What a sequence is charged for: its state and the next one, and the records of a block and of a draft.
-_NUM_STATES = 2
+# What a sequence is charged for: its state, the next one and one to save, and the records of a block and of a draft.
+_NUM_STATES = 3
 _NUM_RECORDS = 3 * BLOCK_SIZE
-_STATE_WINDOW = 2  # as for a sliding window that sees one token back, a match needs only its last block
+_STATE_WINDOW = 2  # saved states are matched as a group with this window, so only a match's last block needs one
 
 
 class HybridBlockManager(BlockManager):
@@ -41,7 +41,7 @@ class HybridBlockManager(BlockManager):
 
     def share(self, source: int, slot: int) -> None:
         super().share(source, slot)
-        self.histories[slot] = self.histories[source].at(self.lengths[source])
+        self.histories[slot] = self.histories[source].snapshot(self.lengths[source])
 
     def fork(self) -> BlockManager:
         fork = cast(HybridBlockManager, super().fork())
@@ -77,7 +77,7 @@ class HybridBlockManager(BlockManager):
         super().commit_path(slot, path)
 
     def match(self, slot: int, tokens: HashedTokens, limit: int) -> Match:
-        """Its last table is that of the states."""
+        """The match has one more table than `specs`, which holds the saved states."""
         owner = self.sequences[slot].owner
         if owner is None:
             return Match(0, [], 0)
@@ -85,7 +85,7 @@ class HybridBlockManager(BlockManager):
         return longest_match(self.pool, owner, windows, tokens, limit, with_partial_block=False)
 
     def reuse_prefix(self, slot: int, tokens: HashedTokens, limit: int) -> None:
-        """`tokens` are a whole prompt, in which the next passes then save the states that later ones may want."""
+        """Take the longest cached prefix with a saved state, and mark where in the prompt `tokens` to save others."""
         if self.sequences[slot].owner is None:
             return
         with self.pool.lock:
@@ -94,27 +94,28 @@ class HybridBlockManager(BlockManager):
                 saved = match.tables.pop()[-1]
                 assert saved is not None
                 self.take_prefix(slot, match)
-                self.histories[slot] = saved.data.at(match.length)
+                self.histories[slot] = saved.data.snapshot(match.length)
                 self.pool.acquire(saved)  # it is now the most recently used
                 self.pool.release(saved)
             length = len(tokens.tokens)
             positions = state_positions(self.match(slot, tokens, length - 1), length)
-        self.histories[slot].saves |= {position for position in positions if position > self.lengths[slot]}
+        self.histories[slot].to_publish |= {position for position in positions if position > self.lengths[slot]}
 
     def publish(self, slot: int, tokens: HashedTokens, is_final: bool = False) -> None:
         """Publish the states that were saved for it too, and if it `is_final` the latest one."""
         super().publish(slot, tokens, is_final)
         owner = self.sequences[slot].owner
+        if owner is None:
+            return
         history = self.histories[slot]
         length = self.lengths[slot]
-        positions = {position for position in history.states if position in history.saves and position <= length}
-        history.saves = history.saves - positions
-        if is_final and history.base(length) > 0:
-            positions.add(history.base(length))
-        for position in positions if owner else ():
-            assert owner is not None
+        positions = {position for position in history.states if position in history.to_publish and position <= length}
+        history.to_publish = history.to_publish - positions
+        if is_final and history.latest_state(length) > 0:
+            positions.add(history.latest_state(length))
+        for position in positions:
             index = position // BLOCK_SIZE - 1
-            block = Block(history.at(position), self._recurrent.nbytes(1, self._recurrent.kernel))
+            block = Block(history.snapshot(position), self._recurrent.nbytes(1, self._recurrent.kernel))
             self.pool.charge(block.nbytes)
             self.pool.publish(block, tokens.prefix_key(owner, len(self.specs), index), tokens.block(index, position))
             self.pool.release(block)

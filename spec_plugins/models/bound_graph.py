@@ -40,7 +40,7 @@ class BoundGraph:
         self._recurrent = recurrent and RecurrentMetadata(graph.tokens, recurrent)
         calls: list[Call] = []
         num_recurrent = 0
-        self._num_for_all = 0  # the first calls, which every token goes through
+        self._num_calls_for_all_tokens = 0
         for step in graph.steps:
             if isinstance(step, Attention):
                 calls += self._attention_calls(step)
@@ -57,10 +57,12 @@ class BoundGraph:
                 calls.append(step)
                 needs_all_tokens = False
             if needs_all_tokens:
-                self._num_for_all = len(calls)
-        self._attends_later = any(isinstance(step, Attention) and not step.keys for step in graph.steps)
+                self._num_calls_for_all_tokens = len(calls)
+        self._has_shared_kv_layers = any(isinstance(step, Attention) and step.keys is None for step in graph.steps)
         head_size = max(cache.head_size for cache in caches.values())
-        scratch_bytes = max(metadata.spans.scratch_bytes(head_size) for metadata in self._metadata.values())
+        scratch_bytes = max(
+            (metadata.spans.scratch_bytes(head_size) for metadata in self._metadata.values()), default=0
+        )
         self._program = Program(calls, scratch_bytes)
 
     def serves(self, caches: Mapping[int, LayerCache], length: int, taps: list[int]) -> bool:
@@ -91,16 +93,16 @@ class BoundGraph:
         stream = graph.tensors[graph.hidden.address][:count]
         stream.copy_(hidden[tokens])
         if not kept:
-            self._program.run(stop=self._num_for_all)
+            self._program.run(stop=self._num_calls_for_all_tokens)
         elif count - len(kept) < _MIN_SPARED:
             self._program.run()
             hidden[tokens] = stream
         else:
-            self._program.run(stop=self._num_for_all)
+            self._program.run(stop=self._num_calls_for_all_tokens)
             graph.keep_tokens(kept)
-            if self._attends_later:
+            if self._has_shared_kv_layers:
                 self._assign(subset(chunk, kept), view)
-            self._program.run(start=self._num_for_all)
+            self._program.run(start=self._num_calls_for_all_tokens)
             hidden[tokens][kept] = stream[: len(kept)]
         if self._recurrent:
             self._recurrent.finish()
@@ -120,6 +122,7 @@ class BoundGraph:
         key = cache.group, query_heads, step.window
         if key not in self._metadata:
             self._metadata[key] = AttentionMetadata(tokens, self._capacity, cache, query_heads, step.window)
+        self._metadata[key].needs_mask |= step.queries is not None
         return self._graph.attention_calls(step, cache, self._metadata[key])
 
 

@@ -1,7 +1,9 @@
 """The layers of trained heads: EAGLE-3, DFlash and DSpark, Qwen3.5's MTP layer, and Gemma 4's assistants.
 
-A head only drafts, so no probe checks these builders: a fault could cost speed, and no exactness. Each has two passes.
-`context` caches the keys and values of tokens whose outputs nobody reads, and `draft` runs every layer.
+No probe checks these builders. The target verifies every draft, so a fault here cannot change the output.
+
+Each has two passes. `context` caches the keys and values of tokens whose outputs nobody reads, and `draft` runs
+every layer.
 """
 
 from typing import Any
@@ -99,7 +101,10 @@ class Qwen35Mtp(Qwen35):
 
 
 class Gemma4Assistant(Gemma4):
-    """It makes no keys. Its drafter writes the target's into the cache: a layer for each type, sorted by name."""
+    """The assistant has no key or value projections.
+
+    Its drafter writes the target's keys and values into the cache: one layer for each type, in alphabetical order.
+    """
 
     def context(self) -> None:
         pass

@@ -37,14 +37,14 @@ class Qwen35(Qwen2VL, Mixtral):
         require(net.layer_idx == self.facts[-1].index, "layers numbered in order")
         sizes = net.num_k_heads, net.num_v_heads, net.head_k_dim, net.head_v_dim, net.conv1d.weight.shape[-1]
         spec = RecurrentSpec(*sizes, dtype=self.cache_dtype)
-        graph.scale(x, graph.input(ATTENDED, 1))
+        graph.scale(x, graph.input(ATTENDED, 1))  # zeroes the padding
         mixed = self.linear(x, net.in_proj_qkv)
         gate = self.linear(x, net.in_proj_z)
         a = self.linear(x, net.in_proj_a)
         b = self.linear(x, net.in_proj_b)
         taps = floats(net.conv1d.weight[:, 0].T)
         heads = graph.delta_net(spec, mixed, a, b, taps, floats(-net.A_log.float().exp()), floats(net.dt_bias))
-        graph.norm(heads, super().norm_weights(net.norm), in_place=True)
+        graph.norm(heads, super().norm_weights(net.norm), in_place=True)  # by `weight`, and not `1 + weight`
         return self.linear(graph.activate("silu", gate, graph.merge_heads(heads)), net.out_proj)
 
     def norm_weights(self, norm: Any) -> Norm:

@@ -42,6 +42,6 @@ class Qwen3VL(Qwen2VL, Qwen3Moe):
         graph = self.graph
         width = graph.hidden.shape[1]
         previous = self.facts[-1].index - 1
-        if 0 <= previous < self._depth:  # a hidden state of transformers does not have them yet
+        if 0 <= previous < self._depth:  # transformers records a hidden state before it adds the features
             graph.add_residual(graph.columns(graph.input(EXTRAS, self._depth * width), previous * width, width))
         super().layer(layer)

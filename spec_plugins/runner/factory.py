@@ -70,7 +70,7 @@ class RunnerFactory:
                 self._decoders[traits] = models.unsupported_reason(traits) or Decoder(traits)
             except (AttributeError, LayoutError) as error:
                 self._decoders[traits] = _misfit(error)
-            if isinstance(self._decoders[traits], Decoder):
+            if isinstance(self._decoders[traits], Decoder) and self._wants_native(traits):
                 huge_pages.collapse_weights(traits)
         return found if isinstance(found := self._decoders[traits], str) else None
 
@@ -106,9 +106,12 @@ class RunnerFactory:
 
     def for_head(self, traits: ModelTraits, shapes: Sequence[tuple[int, int, torch.dtype]]) -> NativeHead | None:
         """Return a trained head's native runner, if the settings allow one and the head fits its builder."""
-        engine = self.engine
-        is_allowed = engine.fused and engine.kernels == "auto" and not engine.stays_on(traits.input_device)
-        if not (is_allowed and native.cpu() and traits.name in HEAD_BUILDERS and traits.is_whole_on_cpu):
+        if not (
+            self._wants_native(traits) and native.cpu() and traits.name in HEAD_BUILDERS and traits.is_whole_on_cpu
+        ):
+            return None
+        if traits.has_forward_hooks:
+            note_path(self._stats, "draft", "eager", "the head has forward hooks")
             return None
         try:
             head = NativeHead(traits, shapes)
@@ -144,6 +147,10 @@ class RunnerFactory:
             return NativeRowRunner(runner, decoder, partial(self._fall_back, traits, part))
         note_path(self._stats, part, "eager", self._eager_reason(traits, plan))
         return runner
+
+    def _wants_native(self, traits: ModelTraits) -> bool:
+        engine = self.engine
+        return engine.fused and engine.kernels == "auto" and not engine.is_static_on(traits.input_device)
 
     def _eager_reason(self, traits: ModelTraits, plan: ExecutionPlan) -> str | None:
         wanted = Feature.STATIC if self.engine.is_static or traits.input_device.type != "cpu" else Feature.NATIVE

@@ -38,6 +38,7 @@ def test_it_keeps_the_conversation_and_its_cache(chat):
     assert [prompts[0], prompts[2]] == ["s:be<end>u:one<end>a:", "s:be<end>u:three<end>a:"]
     assert prompts[1].startswith(prompts[0]) and prompts[1].endswith("<end>u:two\nlines<end>a:")
     assert [run.cached_tokens >= 13 for run in runs] == [False, True, False]
+    assert output.err.count("runner, with drafts by ngram") == 1
     assert "prompt tokens cached" in output.err and "\x1b" not in output.out
 
 

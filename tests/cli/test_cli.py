@@ -8,6 +8,7 @@ from families import seq2seq
 from helpers import save_with_tokenizer, tiny
 
 from spec_plugins.cli import main
+from spec_plugins.kernels import native
 
 
 @pytest.fixture
@@ -38,6 +39,17 @@ def test_generate_prints_plain_decodings_text_and_a_line_of_stats(run, folder):
         out, stats = run(*flags)
         assert out == text
         assert "tokens per target pass" in stats
+
+
+@pytest.mark.skipif(native.cpu() is None, reason="the native runner does not run on this machine")
+def test_generate_first_says_which_runner_and_drafters_it_took(folder, tmp_path, capsys):
+    def notices(model):
+        assert main(["generate", "abc", "--model", model, "--max-new-tokens", "3"]) == 0
+        return capsys.readouterr().err
+
+    assert "Decoding on the native runner, with drafts by ngram, recycle.\n" in notices(folder)
+    slow = notices(save_with_tokenizer(tiny(family="olmo2"), tmp_path))
+    assert re.search("Decoding on the eager runner.* Olmo2ForCausalLM is not one of the families", slow)
 
 
 def test_standard_input_is_read_as_a_file_is(run, monkeypatch):

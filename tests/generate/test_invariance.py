@@ -49,7 +49,13 @@ def build(rng, seed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (15 <= n < 60)) for n in range(CASES)])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (10 <= n < 30) + [pytest.mark.long] * (30 <= n < 60))
+        for n in range(CASES)
+    ],
+)
 def test_nothing_moves_a_bit(seed, large, threads):
     rng = random.Random(seed)
     model, engine, runner = build(rng, seed)

@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.skipif(native.cpu() is None, reason="the kernels do not run on this machine"),
 ]
 
-SEEDS = int(os.environ.get("SPEC_PLUGINS_CASES", "60")) // 30  # for each family
+SEEDS = int(os.environ.get("SPEC_PLUGINS_CASES", "60")) // 15  # for each family
 QUICK = {"Granite MoE", "gpt-oss", "Qwen3.5", "Gemma 4 E2B and E4B", "GPT-2", "Gemma 3 with vision", "Qwen3-VL"}
 NO_DRAFTS = fixed("ngram", 0)
 OUTPUTS = {"output_logits": True, "output_hidden_states": True}
@@ -34,7 +34,7 @@ def families(names):
 
 def cases(names):
     return [
-        pytest.param(name, seed, marks=[pytest.mark.slow] * (seed > 0 or name not in QUICK))
+        pytest.param(name, seed, marks=[pytest.mark.long] if seed else [pytest.mark.slow] * (name not in QUICK))
         for name in names
         for seed in range(SEEDS)
     ]
@@ -190,7 +190,9 @@ def test_memory_moves_no_bit(name, seed):
     alone, engine = serve(model, {"draft_tokens": 0}, prompts, 1)
     capacity = sum(engine.target.runner.cache.peak_bytes(length, step=4 * 24) for length in (120, 32))
 
-    drafters = ["recycle", priced(ModelDrafter(copy.deepcopy(model)), 0.1)] if seed % 2 else ["ngram", "recycle"]
+    drafters = (
+        ["recycle", priced(ModelDrafter(copy.deepcopy(model)), 0.1)] if rng.random() < 0.4 else ["ngram", "recycle"]
+    )
     assistant = {"drafters": drafters, "draft_tokens": 6, "engine": {"prefix_cache": True}}
     crowded, engine = serve(model, assistant, prompts, 6, prefill_chunk=24, kv_cache_bytes=capacity)
     assert all(map(torch.equal, crowded, alone))

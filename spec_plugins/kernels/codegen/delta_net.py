@@ -117,7 +117,7 @@ class _DeltaNet(Emitter):
         return _Token(query, b.add(query, I64(4 * self.keys)), values, decay, beta)
 
     def _store_deltas(self, token: _Token) -> None:
-        """Replace the token's values by how far the decayed strip's recall for its key must move towards them."""
+        """Overwrite the token's values with the deltas: `beta * (value - decay * key @ state)`."""
         b = self.b
         recalled = [self.variable(self.vector(None)) for _ in self.parts]
         with self.loop(0, self.spec.key_size, 1) as row:

@@ -47,8 +47,8 @@ class _Experts(Emitter):
             peak = self.floats(own_logits, self.integer(own_choices, 0))
             total = self.variable(self.vector(None))
             with self.loop(0, experts, 1) as expert:
-                counts = b.icmp_signed(">=", self.integer(is_taken, expert), normalizes)
-                with b.if_then(counts):
+                is_chosen = b.icmp_signed("!=", self.integer(is_taken, expert), I64(0))
+                with b.if_then(b.or_(is_chosen, b.icmp_signed("==", normalizes, I64(0)))):
                     b.store(b.fadd(b.load(total), self.exp(b.fsub(self.floats(own_logits, expert), peak))), total)
             with self.loop(0, top_k, 1) as rank:
                 expert = self.integer(own_choices, rank)

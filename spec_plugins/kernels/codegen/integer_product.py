@@ -153,7 +153,7 @@ class _IntegerProduct(Product):
         pairs = [[self.pick(rows[row], rows[row + 1], half) for row in (0, 2)] for half in (low, high)]
         self.fence([*pairs[0], *pairs[1]])
         return [
-            self.pick(*pair, half)
+            self.pick(pair[0], pair[1], half)
             for pair in pairs
             for half in ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15))
         ]
