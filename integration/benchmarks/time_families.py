@@ -1,6 +1,6 @@
 """Time what has no peer in `race.py`. Methods take turns, and each line is a ratio of their total times.
 
-`time_families.py lora|grpo|gpt2|experts|pages FILE:SKIP:N ...`, `time_families.py rollback MODEL`, or
+`time_families.py lora|grpo|gpt2|experts FILE:SKIP:N ...`, `time_families.py rollback MODEL`, or
 `time_families.py head`.
 """
 
@@ -92,15 +92,6 @@ def gpt2(*sources: str) -> None:
     race(name, methods, list(sources), min_new_tokens=None)
 
 
-def pages(*sources: str) -> None:
-    """Two copies of Granite in anonymous memory, one of which is left on small pages."""
-    small, huge = (spec_plugins.enable(copy.deepcopy(spec_plugins.load_model(GRANITE))) for _ in range(2))
-    huge.generate(torch.tensor([[5]]), max_new_tokens=1, assistant=NO_DRAFTER)
-    methods = {"small pages": small.generate, "huge pages": huge.generate}
-    with patch("spec_plugins.kernels.huge_pages.collapse_weights"):
-        race(GRANITE, {label: partial(call, assistant=NO_DRAFTER) for label, call in methods.items()}, list(sources))
-
-
 def head() -> None:
     """A random EAGLE-3 head of the 1.7B's width drafts 4 tokens a round for a random target."""
     sizes = Sizes(49152, 2048, 8192, 4, 32, 8)
@@ -154,4 +145,4 @@ def experts(*sources: str) -> None:
 
 if __name__ == "__main__":
     print(cpu_name())
-    {case.__name__: case for case in (lora, grpo, gpt2, pages, head, rollback, experts)}[sys.argv[1]](*sys.argv[2:])
+    {case.__name__: case for case in (lora, grpo, gpt2, head, rollback, experts)}[sys.argv[1]](*sys.argv[2:])

@@ -9,7 +9,7 @@ import torch
 
 from spec_plugins import models
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels import huge_pages, native
+from spec_plugins.kernels import native
 from spec_plugins.kernels.operands import LayoutError
 from spec_plugins.kv_cache.block_pool import BlockPool
 from spec_plugins.models.decoder import Decoder
@@ -70,8 +70,6 @@ class RunnerFactory:
                 self._decoders[traits] = models.unsupported_reason(traits) or Decoder(traits)
             except (AttributeError, LayoutError) as error:
                 self._decoders[traits] = _misfit(error)
-            if isinstance(self._decoders[traits], Decoder) and self._wants_native(traits):
-                huge_pages.collapse_weights(traits)
         return found if isinstance(found := self._decoders[traits], str) else None
 
     def decoder(self, traits: ModelTraits, plan: ExecutionPlan) -> Decoder | None:
