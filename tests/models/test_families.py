@@ -22,7 +22,7 @@ pytestmark = [
 ]
 
 SEEDS = int(os.environ.get("SPEC_PLUGINS_CASES", "60")) // 15  # for each family
-QUICK = {"Granite MoE", "gpt-oss", "Qwen3.5", "Gemma 4 E2B and E4B", "GPT-2", "Gemma 3 with vision", "Qwen3-VL"}
+QUICK = {"Granite MoE", "Qwen3.5", "Gemma 4 E2B with vision"}
 NO_DRAFTS = fixed("ngram", 0)
 OUTPUTS = {"output_logits": True, "output_hidden_states": True}
 INTEGERS = {"hidden_size": 512, "num_attention_heads": 32, "initializer_range": 0.04}  # quantized, it rounds its inputs

@@ -22,8 +22,10 @@ def test_each_family_scores_a_tree_or_its_best_chain(family, lengths):
     ours = generate(model, fixed(branching(batch_oracle(plain, max(lengths))), 9), **inputs)
     assert_same(ours, plain, inputs["attention_mask"] if family == "gemma2" else None)
     stats = ours.speculation
-    assert stats.paths["shape"] == ("tree" if family in WITH_TREES else "chain")
-    assert stats.by_position[1].accepted > 0 if family in WITH_TREES else stats.reasons["shape"]
+    # A native hybrid takes trees, except in a batch whose cache is returned.
+    has_trees = family in WITH_TREES or (family == "qwen3_5" and stats.paths["target"] == "native" and not lengths[1:])
+    assert stats.paths["shape"] == ("tree" if has_trees else "chain")
+    assert stats.by_position[1].accepted > 0 if has_trees else stats.reasons["shape"]
 
 
 def test_the_right_branch_is_followed_wherever_it_lies(model):
