@@ -49,6 +49,7 @@ def test_whisper_in_a_batch(whisper):
     assert out.speculation.accepted > 0
 
 
+@pytest.mark.long
 def test_long_audio_with_fallbacks_sums_its_inner_calls():
     model = spec_plugins.enable(spec_plugins.load_model("openai/whisper-tiny"))
     inputs = {**features(35), "language": "en", "return_timestamps": True, "max_new_tokens": 8}

@@ -11,7 +11,7 @@ CASES = int(os.environ.get("SPEC_PLUGINS_CASES", "80"))
 
 
 def case(seed):
-    marks = [pytest.mark.slow] if seed >= 20 and "SPEC_PLUGINS_CASES" not in os.environ else []
+    marks = [pytest.mark.slow] if seed >= 12 and "SPEC_PLUGINS_CASES" not in os.environ else []
     return pytest.param(seed, id=f"{seed}-wide" if seed % WIDE_EVERY == 0 else str(seed), marks=marks)
 
 

@@ -9,7 +9,10 @@ from spec_plugins import enable, quantized_copy
 from spec_plugins.kernels import native, products
 from spec_plugins.quantization import disk_copy
 
-pytestmark = pytest.mark.skipif(native.cpu() is None, reason="the kernels do not run on this machine")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(native.cpu() is None, reason="the kernels do not run on this machine"),
+]
 
 
 @pytest.fixture(autouse=True)

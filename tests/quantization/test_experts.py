@@ -11,7 +11,10 @@ from native_families import build
 from spec_plugins import UnsupportedError, quantize, quantized_copy
 from spec_plugins.kernels import native
 
-pytestmark = pytest.mark.skipif(native.cpu() is None, reason="only the native back end rounds experts")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(native.cpu() is None, reason="only the native back end rounds experts"),
+]
 
 
 @pytest.mark.parametrize("name", ["Granite MoE", "gpt-oss", "Qwen3-VL with experts"])

@@ -11,7 +11,10 @@ from spec_plugins.runner import calibration
 from spec_plugins.runner.costs import ModelCost
 from spec_plugins.runner.expert_costs import Mixture
 
-pytestmark = pytest.mark.skipif(native.cpu() is None, reason="the kernels do not run on this machine")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(native.cpu() is None, reason="the kernels do not run on this machine"),
+]
 
 
 def mixture(top_k):
