@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+import torch
 from transformers import AutoModelForImageTextToText
 
 from spec_plugins import ConfigError, load_model
@@ -11,14 +12,16 @@ from spec_plugins import ConfigError, load_model
 from ._shared import is_quantized
 
 
-def load_whole(source: Any, sees_images: bool = False) -> Any:
+def load_whole(source: Any, device: str, sees_images: bool = False) -> Any:
     """Load a model, and refuse a checkpoint that lacks weights. With `sees_images`, load any vision tower too."""
     draft, report = load_model(source, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         names = f"{missing[0]} and {len(missing) - 1} more" if missing[1:] else missing[0]
         raise ConfigError(f"The draft {os.fspath(source)!r} is no whole {type(draft).__name__}: it lacks {names}.")
+    if hasattr(draft, "gguf_file"):  # its packed weights cannot leave the CPU
+        return draft if torch.device(device).type == "cpu" else load_model(draft.gguf_file, device_map=device)
     draft = _merged(draft)
-    return _with_vision(draft) if sees_images and not takes_images(draft) else draft
+    return (_with_vision(draft) if sees_images and not takes_images(draft) else draft).to(device)
 
 
 def takes_images(model: Any) -> bool:

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from transformers import AutoTokenizer
 
+import spec_plugins
 from spec_plugins import Call, ConfigError, DraftRequest, DraftRunner, DraftState, Features, quantized_copy
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
@@ -62,8 +62,8 @@ def load_tokenizer(source: Any, model: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return source
     try:
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(source), trust_remote_code=False) if source else []
-    except (ImportError, OSError, TypeError, ValueError):
+        tokenizer = spec_plugins.load_tokenizer(source) if source else []
+    except (ConfigError, ImportError, TypeError):
         return None
     # A folder without tokenizer files gives a stub with a tiny vocabulary.
     return tokenizer if 2 * len(tokenizer) > vocab_size(model) else None
@@ -73,6 +73,12 @@ def is_quantized(model: Any) -> bool:
     """torchao's `quantize_` leaves no mark on the model but the type of its weights."""
     marked = getattr(model, "is_quantized", False) or hasattr(model, "quantized_bits")
     return marked or any(type(weight) is not torch.nn.Parameter for weight in model.parameters())
+
+
+def num_weights(model: Any) -> int:
+    """transformers counts only parameters, and this package's quantized layers have none."""
+    quantized = (layer for layer in model.modules() if hasattr(layer, "dequantized") and hasattr(layer, "in_features"))
+    return model.num_parameters() + sum(layer.in_features * layer.out_features for layer in quantized)
 
 
 def check_device(device: str) -> None:

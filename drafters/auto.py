@@ -8,7 +8,7 @@ import torch
 
 from spec_plugins import Call, ConfigError, Drafter, Team, UnsupportedError
 
-from ._shared import cached_copy, is_quantized
+from ._shared import cached_copy, is_quantized, num_weights
 from .heads import mtp
 from .model import ModelDrafter
 from .ngram import NgramDrafter
@@ -69,7 +69,7 @@ def _has_mtp_layers(call: Call) -> bool:
         return False
     config = call.target.config.get_text_config(decoder=True)
     num_values = call.expected_rows * call.prompt_length * config.num_hidden_layers * config.hidden_size
-    if num_values > _MAX_HIDDEN_STATES * call.target.num_parameters():
+    if num_values > _MAX_HIDDEN_STATES * num_weights(call.target):
         return False
     try:
         mtp.cached_layers(call, "auto")

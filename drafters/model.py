@@ -24,7 +24,7 @@ from .heads.checkpoint import Checkpoint, head_kind
 class ModelDrafter(Drafter):
     """A small language model, best with the target's tokenizer. A trained head goes to its own drafter."""
 
-    model: Any  # a hub id, a folder or a loaded model
+    model: Any  # what `load_model` takes, or a loaded model
     bits: Bits = "auto"
     device: str | None = None  # for a model that is given by name; by default the target's
     tokenizer: Any = None  # the draft's, if it is not where the model came from: a hub id, a folder or a loaded one
@@ -68,7 +68,7 @@ class ModelDrafter(Drafter):
 
     def _load(self, call: Call, device: str) -> Any:
         check_device(device)
-        return for_drafting(load_whole(self.model, takes_images(call.target)).to(device), self.bits)
+        return for_drafting(load_whole(self.model, device, takes_images(call.target)), self.bits)
 
 
 class ModelState(LanguageModelState):

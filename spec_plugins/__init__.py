@@ -29,8 +29,8 @@ from spec_plugins.stats import Speculation, record
 
 if TYPE_CHECKING:
     from spec_plugins.conformance import check
-    from spec_plugins.hf.loading import load_model
     from spec_plugins.hook import disable, enable
+    from spec_plugins.loading import load_model, load_tokenizer
     from spec_plugins.quantization.model_copy import quantize, quantized_copy
 
 __all__ = [
@@ -62,6 +62,7 @@ __all__ = [
     "hookimpl",
     "load_config",
     "load_model",
+    "load_tokenizer",
     "quantize",
     "quantized_copy",
     "record",
@@ -75,7 +76,8 @@ _LAZY = {
     "check": "conformance",
     "disable": "hook",
     "enable": "hook",
-    "load_model": "hf.loading",
+    "load_model": "loading",
+    "load_tokenizer": "loading",
     "quantize": "quantization.model_copy",
     "quantized_copy": "quantization.model_copy",
 }

@@ -119,8 +119,11 @@ def target_matrix(target: Any, output: bool) -> Tensor:
 
     A sharded or offloaded matrix is read from the target's checkpoint, since only one process runs the drafters.
     """
+    own = target.get_output_embeddings() if output else target.get_input_embeddings()
+    if hasattr(own, "dequantized"):
+        return own.dequantized()
     embeddings = target.get_input_embeddings().weight
-    weight = target.get_output_embeddings().weight if output else embeddings
+    weight = own.weight
     if type(weight) in (Tensor, nn.Parameter) and not weight.is_meta and weight.is_floating_point():
         return weight.detach()
     is_tied = weight is embeddings or target.config.get_text_config(decoder=True).tie_word_embeddings

@@ -51,7 +51,7 @@ class SharedLayer:
 class Gemma4Assistant:
     def __init__(self, source: Any, target: Any, bits: Bits, device: str) -> None:
         name = Checkpoint(source).name
-        model: Any = source if isinstance(source, nn.Module) else load_whole(source).to(device)
+        model: Any = source if isinstance(source, nn.Module) else load_whole(source, str(device))
         if problem := _mismatch(model.config, target):
             raise ConfigError(f"The head {name!r} is for another target: {problem}.")
         if not takes_4d_masks(model):  # a twin on the same weights, since the user's own settings must not change

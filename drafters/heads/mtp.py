@@ -69,15 +69,27 @@ def _load(target: Any, device: torch.device) -> Any:
         raise UnsupportedError("Multi-token prediction layers need a later transformers.")
     if hasattr(target.get_decoder(), "hc_head"):
         raise UnsupportedError(f"transformers has no module for the multi-token prediction layers of a {name}.")
+    layers = (_from_gguf if hasattr(target, "gguf_file") else _from_checkpoint)(modeling_layers.MtpModel, target)
+    layers.embed_tokens = _whole(target, output=False)
+    layers.shared_head = _whole(target, output=True)
+    layers.mixers = nn.ModuleList(map(_take_mixer, layers.layers))
+    return layers.to(device).eval().requires_grad_(False)
+
+
+def _from_checkpoint(kind: Any, target: Any) -> Any:
     checkpoint = Checkpoint.of_target(target)
     if "quantization_config" in checkpoint.config:
         raise UnsupportedError(f"The multi-token prediction layers of {checkpoint.name!r} are saved quantized.")
     with checkpoint.explained():
-        layers = modeling_layers.MtpModel.from_pretrained(_stand_in(target, checkpoint.name))
-        layers.embed_tokens = _whole(target, output=False)
-        layers.shared_head = _whole(target, output=True)
-        layers.mixers = nn.ModuleList(map(_take_mixer, layers.layers))
-        return layers.to(device).eval().requires_grad_(False)
+        return kind.from_pretrained(_stand_in(target, checkpoint.name))
+
+
+def _from_gguf(kind: Any, target: Any) -> Any:
+    stand_in = _stand_in(target, target.name_or_path)
+    with torch.device("meta"):
+        layers = kind(stand_in, num_layers(target))
+    target.fill_mtp_layers(layers.layers.to(target.dtype))
+    return layers
 
 
 def _with_static_shapes(layers: Any, target: Any) -> Any:
@@ -150,6 +162,11 @@ def _whole(target: Any, output: bool) -> nn.Module:
 
     The target's own module may be sharded or offloaded, or have hooks.
     """
+    own = target.get_output_embeddings() if output else target.get_input_embeddings()
+    if hasattr(own, "ggml_type"):  # share the packed weights, and leave the hooks behind
+        packed = copy.copy(own)
+        vars(packed).update(vars(nn.Module()), _buffers=dict(own._buffers))
+        return packed
     matrix = target_matrix(target, output)
     vocab, width = matrix.shape
     with torch.device("meta"):

@@ -8,7 +8,7 @@ import torch
 
 import spec_plugins
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL
-from spec_plugins.hf.loading import load_tokenizer
+from spec_plugins.loading import load_tokenizer
 
 SHAPES = "square cube disc ball ring cone box tube wedge dome arch kite star oval fan bar cup net rod pin"
 EDITS = "rename `ring_size` to `ring_area`, change the factor in `tube_size` to 99, and remove the function `oval_size`"

@@ -14,7 +14,7 @@ import torch
 
 import spec_plugins
 from spec_plugins import prompts
-from spec_plugins.hf.loading import load_tokenizer
+from spec_plugins.loading import load_tokenizer
 
 SAMPLED = {"do_sample": True}
 CASES: dict[str, tuple[str, dict[str, Any]]] = {

@@ -13,7 +13,7 @@ import torch
 from spec_plugins.bench.results import PLAIN, Entry
 from spec_plugins.config import AssistantConfig, EngineConfig
 from spec_plugins.errors import ConfigError
-from spec_plugins.hf.loading import load_model, load_tokenizer
+from spec_plugins.loading import load_model, load_tokenizer
 from spec_plugins.workload import Workload
 
 LOOKUP_TOKENS = 10

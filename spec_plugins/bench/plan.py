@@ -57,7 +57,7 @@ class Plan:
         assistants = [method.entry.assistant for trial in self.trials for method in trial.methods]
         names = {self.trials[0].workload.model, *_models_in(assistants)}
         return " ".join(
-            str(checkpoints.digest(name)) for name in sorted(names) if os.path.isdir(os.path.expanduser(name))
+            str(checkpoints.digest(name)) for name in sorted(names) if os.path.exists(os.path.expanduser(name))
         )
 
     def blank(self) -> Results:

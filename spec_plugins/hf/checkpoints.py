@@ -9,6 +9,8 @@ from pathlib import Path
 
 from transformers.utils import cached_file
 
+from spec_plugins.hf.gguf_names import is_gguf, locate, parts
+
 _ADAPTER = "adapter_config.json"
 _PATTERNS = ("*.safetensors", "*model*.bin", "*.jinja", "tokenizer*", "config.json", "generation_config.json", _ADAPTER)
 _BLOCK = 1 << 24
@@ -19,19 +21,27 @@ def digest(name: str) -> str | None:
 
     It reads the files whole, so it is the same on every device, and after they have been copied or saved again.
     """
+    if is_gguf(name):
+        paths = parts(locate(name))
+        return _checksum(paths) if all(map(Path.is_file, paths)) else None
     folder = _folder(name)
     if folder is None:
         return None
-    crc = 0
-    for path in sorted({path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()}):
-        with path.open("rb") as file:
-            for block in iter(partial(file.read, _BLOCK), b""):
-                crc = zlib.crc32(block, crc)
+    own = _checksum(sorted({path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()}))
     base = None
     with suppress(KeyError, OSError, TypeError, ValueError):
         base_name = json.loads((folder / _ADAPTER).read_bytes())["base_model_name_or_path"]
         base = digest(base_name) if _folder(base_name) != folder else None
-    return f"{crc:08x}{base or ''}"
+    return own + (base or "")
+
+
+def _checksum(paths: list[Path]) -> str:
+    crc = 0
+    for path in paths:
+        with path.open("rb") as file:
+            for block in iter(partial(file.read, _BLOCK), b""):
+                crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
 
 
 def _folder(name: str) -> Path | None:

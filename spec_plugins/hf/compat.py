@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria, activations, masking_utils
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module, sdpa_attention
@@ -159,6 +159,24 @@ def is_fused_experts(module: Any) -> bool:
 def gated(experts_class: Any, experts: Any, gate_up: Tensor) -> Tensor:
     """Apply the activation of `experts_class`, with the settings of `experts`."""
     return experts_class._apply_gate(experts, gate_up)
+
+
+def own_state(module: nn.Module) -> dict[str, Tensor]:
+    """Return the module's own parameters and buffers that a checkpoint holds."""
+    tensors = {**module._parameters, **module._buffers}
+    computed = module._non_persistent_buffers_set
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in computed}
+
+
+def compute_buffers(model: Any) -> None:
+    """Fill the buffers that no checkpoint holds, in a model that was built on the meta device."""
+    for module in model.modules():
+        if names := [name for name, buffer in module.named_buffers(recurse=False) if buffer.is_meta]:
+            module._buffers.update({name: torch.empty_like(module._buffers[name], device="cpu") for name in names})
+            parameters = module._parameters
+            module._parameters = {name: nn.Parameter(weight.to("meta")) for name, weight in parameters.items()}
+            model._init_weights(module)  # it would overwrite the weights too
+            module._parameters = parameters
 
 
 def loop_over_experts(config: Any) -> None:

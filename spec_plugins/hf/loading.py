@@ -21,8 +21,6 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 
 def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
     """`from_pretrained` for any generating model, or a peft adapter. It never runs a repository's own code."""
-    if options.pop("trust_remote_code", False):
-        raise ConfigError("load_model runs no remote code. Load such a model with from_pretrained, and pass it on.")
     hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
     with _explained(source) as name:
         try:
@@ -35,17 +33,19 @@ def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
             # These locate the adapter. Its base model is another repository, which its own config names.
             options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
             options["adapter_kwargs"] = hub | (options.get("adapter_kwargs") or {})
-            base = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path") or ""
-            kind = _auto_class(_config(base, {key: hub[key] for key in hub.keys() & options.keys()}, options))
+            base_hub = {key: hub[key] for key in hub.keys() & options.keys()}
+            kind = _auto_class(_config(_base_of(adapter), base_hub, options))
         return kind.from_pretrained(name, trust_remote_code=False, **options)
 
 
-def load_tokenizer(source: str, base: str | None = None) -> Any:
-    """`base` is where the model's weights came from. It differs for an adapter, which seldom has a tokenizer."""
+def load_tokenizer(source: str, **hub: Any) -> Any:
+    """An adapter seldom has a tokenizer, and then gets its base model's."""
+    name = os.path.expanduser(source)
     try:
-        if base and not get_tokenizer_config(os.path.expanduser(source)):
-            source = base
-        return transformers.AutoTokenizer.from_pretrained(os.path.expanduser(source), trust_remote_code=False)
+        if not get_tokenizer_config(name, **hub) and (adapter := find_adapter_config_file(name, **hub)):
+            name = _base_of(adapter)
+            hub.pop("revision", None)
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot load the tokenizer of {source!r}: {error}") from error
 
@@ -55,6 +55,10 @@ def load_skeleton(source: str) -> Any:
     with _explained(source) as name, torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         return _auto_class(config).from_config(config)
+
+
+def _base_of(adapter_config: str) -> str:
+    return json.loads(Path(adapter_config).read_bytes()).get("base_model_name_or_path") or ""
 
 
 def _config(name: str, hub: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -68,7 +72,7 @@ def _config(name: str, hub: dict[str, Any], options: dict[str, Any]) -> Any:
 @contextmanager
 def _explained(source: str | os.PathLike[str]) -> Iterator[str]:
     name = os.path.expanduser(source)
-    choices = "Give a hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', or a folder written by save_pretrained."
+    choices = "Give a hub id such as 'HuggingFaceTB/SmolLM2-135M-Instruct', a save_pretrained folder, or a GGUF file."
     if name.endswith(".toml"):
         raise ConfigError(f"{name!r} is not a model. Read a config file with spec_plugins.load_config, or --config.")
     is_local = not isinstance(source, str) or name.startswith(".") or Path(name).is_absolute()

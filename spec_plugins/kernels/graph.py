@@ -6,6 +6,7 @@ and `combine`, they have a row for each of a token's experts.
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,7 @@ class Linear(NamedTuple):
     weight: Weight | TransposedWeight | ThinWeight
     bias: Operand | None = None
     adapters: Sequence[Lora] = ()
+    input_groups: tuple[int, int] | None = None  # as in `BlockLinear`
 
 
 class ExpertLinear(NamedTuple):
@@ -98,14 +100,15 @@ class Graph:
     # Products.
 
     def linear(self, x: Operand, layer: Linear) -> Operand:
-        weight, bias, adapters = layer
+        weight, bias, adapters, input_groups = layer
+        source = self._swap_groups(x, *input_groups) if input_groups else x
         packing = self._last_packing
         y = self._activation(self.tokens.limit, weight.N)
         if isinstance(weight, Weight):
             packed = self._packed_for(x, weight)
-            if packing != (x, weight.packing):
-                packing = x, weight.packing
-                self.steps.append(weight.pack(x, packed, self.tokens))
+            if packing != (source, weight.packing):
+                packing = source, weight.packing
+                self.steps.append(weight.pack(source, packed, self.tokens))
             self.steps.append(weight.product(packed, y, self.tokens))
         else:
             self.steps += weight.calls(x, None, y, self.tokens)
@@ -307,6 +310,11 @@ class Graph:
         rows, *heads, width = x.sizes(len(x.shape))
         require(rows in self._counts and len(heads) < 2, "an activation")
         return self._counts[rows], math.prod(heads), width
+
+    def _swap_groups(self, x: Operand, outer: int, inner: int) -> Operand:
+        """Turn rows that lie as [outer, inner, size] into [inner, outer, size]."""
+        members = self.chunk(self.split_heads(x, x.shape[1] // outer), inner)
+        return reduce(self.concat, map(self.merge_heads, members))
 
     def _half_of(self, x: Operand) -> Operand:
         rows, width = x.sizes(2)

@@ -38,6 +38,11 @@ class Cpu:
         return self.has_bfloat16_dot and self.name.startswith("znver")
 
     @property
+    def prefers_two_streams(self) -> bool:
+        """A Zen 5 core reads one or two runs of memory at twice the rate of three or more."""
+        return self.name == "znver5"
+
+    @property
     def registers(self) -> int:
         return 16 if self.lanes == 8 else 32
 

@@ -8,12 +8,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from spec_plugins.kernels import formats, native
+from spec_plugins.kernels import formats, native, tiles
 from spec_plugins.kernels.experts import Routing
 from spec_plugins.kernels.formats import FLOAT_FORMATS, FORMATS, Format
+from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
 from spec_plugins.kernels.operands import Operand, float_field, require
 from spec_plugins.kernels.program import Call, Count, Program, encode, launch
-from spec_plugins.kernels.sizes import BAND, GROUP, SCRATCH_BYTES, STRIP_PANEL
+from spec_plugins.kernels.sizes import BAND, GROUP, SCRATCH_BYTES, STRIP_PANEL, TILE
 
 MIN_INTEGER_WIDTH = 512  # the integer kernel's block of columns, with the widest registers
 _SHAPES = f"at least {BAND} outputs, and a multiple of {GROUP} inputs"
@@ -63,14 +64,6 @@ class Weight:
             self._kernel = "float_product"
             self._operators = native.compiled(self._kernel, self._format)
 
-    def rows(self, start: int, count: int) -> "Weight":
-        """Return the weight of `count` of the outputs."""
-
-        def part(whole: Operand) -> Operand:
-            return whole.view(count, *whole.shape[1:], start=start * math.prod(whole.shape[1:]))
-
-        return Weight(self._format, part(self._codes), self._scales and part(self._scales), self._input_scales)
-
     def pack(self, x: Operand, packed: Operand, rows: Count) -> Call:
         """Lay `x` [rows, K] out as `product` reads it."""
         shape = torch.float32, rows.limit, self.K
@@ -91,7 +84,7 @@ class Weight:
         """Multiply each row of `x` by its expert. The experts' weights lie one after another in this one."""
         rows = routing.rows
         N, remainder = divmod(self.N, routing.num_experts)
-        require(not remainder and fits(N, self.K), _SHAPES)
+        require(not remainder and self._fits_an_expert(N), _SHAPES)
         for operand in (x, packed):
             operand.expect(torch.float32, rows.limit, self.K)
         y.expect(torch.float32, rows.limit, N)
@@ -139,6 +132,28 @@ class Weight:
                     encode(product, packed, codes, scales, outputs + 4 * row * width, rows, width, depth, threads)
                 )
         launch(words)
+
+    def _fits_an_expert(self, N: int) -> bool:
+        return fits(N, self.K)
+
+
+class BlockWeight(Weight):
+    """A weight [N, K] in one of ggml's types, as `tiles` lays it out. It multiplies integers."""
+
+    __slots__ = ()
+
+    def __init__(self, fmt: str, codes: Operand, N: int) -> None:
+        require(len(codes.shape) == 3 and N > 0, "tiles of blocks")
+        self.N = N
+        self.K = codes.shape[1] * BLOCK_FORMATS[fmt].columns
+        self._format = fmt
+        self._codes = codes.expect(torch.uint8, *tiles.shape(fmt, N, self.K))
+        self._scales = self._input_scales = None
+        self._kernel = "block_product"
+        self._operators = native.compiled(self._kernel, fmt)
+
+    def _fits_an_expert(self, N: int) -> bool:
+        return N % TILE == 0
 
 
 class TransposedWeight:

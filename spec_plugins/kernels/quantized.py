@@ -38,6 +38,7 @@ class DequantizingLinear(nn.Module):
     scales: Tensor
     bias: Tensor | None
     saved_transposed = False  # as in GPT-2's Conv1D
+    rounds_inputs = False  # to 8 bits
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, bits: int, rounded: tuple[Tensor, Tensor] | None = None
@@ -63,6 +64,10 @@ class DequantizingLinear(nn.Module):
 
     def dequantized(self) -> Tensor:
         return formats.dequantize(self.codes, self.scales, self.format).to(self._dtype)
+
+    def rows_of(self, start: int, stop: int) -> dict[str, Tensor]:
+        """Return the buffers that hold these rows of the weight."""
+        return {"codes": self.codes[start:stop], "scales": self.scales[start:stop]}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A checkpoint holds the rounded weights as floats, so that it loads into an ordinary model."""
@@ -118,8 +123,11 @@ class NativeLinear(DequantizingLinear):
         """Go the slow way after `.to()` has moved the layer, or a pickle has taken it to another CPU."""
         if native.cpu():
             with suppress(LayoutError):
-                return self.native_weight().linear(x, self.bias)
+                return self._native_product(x)
         return self._widened_product(x)
+
+    def _native_product(self, x: Tensor) -> Tensor:
+        return self.native_weight().linear(x, self.bias)
 
 
 class IntegerLinear(NativeLinear):
@@ -129,6 +137,7 @@ class IntegerLinear(NativeLinear):
     """
 
     input_scales: Tensor
+    rounds_inputs = True
 
     def __init__(
         self,

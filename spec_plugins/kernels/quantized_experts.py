@@ -76,9 +76,9 @@ class QuantizedExperts(nn.Module):
     def _linear(self, name: str, expert: int, x: Tensor) -> Tensor:
         layer: Any = copy.copy(self.stacks[name])
         layer.out_features //= self.num_experts
-        rows = slice(expert * layer.out_features, (expert + 1) * layer.out_features)
+        rows = layer.rows_of(expert * layer.out_features, (expert + 1) * layer.out_features)
         bias = getattr(self, f"{name}_bias")[expert] if self.has_bias else None
-        layer._buffers = layer._buffers | {"codes": layer.codes[rows], "scales": layer.scales[rows], "bias": bias}
+        layer._buffers = layer._buffers | rows | {"bias": bias}
         return layer(x)
 
 

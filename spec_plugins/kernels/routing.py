@@ -20,7 +20,7 @@ from spec_plugins.kernels import attention, native
 from spec_plugins.kernels.eager_products import MIN_ELEMENTS, EagerProducts, check_linear, grouped_mm
 from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.operands import LayoutError, Operand, require
-from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
+from spec_plugins.kernels.quantized import NativeLinear
 from spec_plugins.utils.function_mode import FunctionMode
 
 _NATIVE_FLAT_ROWS = {4: 8, 8: 11, 16: 16}  # for float32 weights, by the floats in a vector register
@@ -42,7 +42,7 @@ def flat_rows(traits: ModelTraits, kernels: Kernels) -> float:
     cpu = native.cpu()
     layer = next((module for module in traits.modules if isinstance(module, NativeLinear)), None) if cpu else None
     if cpu and layer:
-        gain = (2.5 if cpu.dot != "maddubs" else 1.3) if isinstance(layer, IntegerLinear) else 1
+        gain = (2.5 if cpu.dot != "maddubs" else 1.3) if layer.rounds_inputs else 1
         return gain * _NATIVE_FLAT_ROWS[cpu.lanes] / (3 if layer.bits == 8 else 7)
     if traits.has_llm_int8:
         return 8

@@ -6,6 +6,7 @@ from transformers.pytorch_utils import Conv1D
 from spec_plugins.hf import code, compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native
+from spec_plugins.kernels.block_layers import BlockEmbedding, BlockLinear
 from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
 from spec_plugins.kernels.quantized_experts import QuantizedExperts
 from spec_plugins.models.builder import ACTIVATIONS, Builder
@@ -61,7 +62,7 @@ WRAPPERS = {
 
 _STANDARD = {
     *(nn.Conv1d, nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear, nn.ModuleDict, nn.ModuleList, Conv1D),
-    *(IntegerLinear, NativeLinear, QuantizedExperts),
+    *(BlockEmbedding, BlockLinear, IntegerLinear, NativeLinear, QuantizedExperts),
 }
 _AUTOCAST = "autocast is on"
 _REPLACED = "its forward is wrapped, or other code of it has been replaced"

@@ -23,7 +23,7 @@ def linear(module: Any) -> Linear:
     if is_lora(module):
         return linear(module.base_layer)._replace(adapters=_adapters(module))
     if isinstance(module, NativeLinear):
-        return Linear(module.native_weight(), _bias(module.bias))
+        return Linear(module.native_weight(), _bias(module.bias), input_groups=getattr(module, "input_groups", None))
     if type(module) is Conv1D:
         return Linear(TransposedWeight(_format(module.weight), Operand(module.weight)), _bias(module.bias))
     require(type(module) is nn.Linear, "plain linear layers")

@@ -20,7 +20,8 @@ from torch.utils._pytree import tree_map_only
 from spec_plugins.errors import describe
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels.quantized import IntegerLinear
+from spec_plugins.kernels.block_layers import BlockEmbedding
+from spec_plugins.kernels.quantized import NativeLinear
 from spec_plugins.models.builder import Builder, LayerFacts
 from spec_plugins.models.decoder import Decoder
 from spec_plugins.probe import samples
@@ -103,7 +104,7 @@ def _numerical_mismatch(original: ModelTraits) -> str | None:
     for layer in getattr(traits.tower, decoder.builder.layers_name):
         layer.forward = partial(from_native_input, layer.forward)
     own_logits = traits.model(input_ids=ids, use_cache=False, return_dict=True).logits[0]
-    rounds = any(isinstance(module, IntegerLinear) for module in traits.modules)
+    rounds = any(isinstance(module, NativeLinear) and module.rounds_inputs for module in traits.modules)
     tolerance = ROUGH_TOLERANCE if rounds else FLOAT32_TOLERANCE
 
     def differ(ours: Tensor, own: Tensor) -> bool:
@@ -136,6 +137,8 @@ def _stand_in(traits: ModelTraits, shallow: bool) -> ModelTraits:
     for module in set(model.modules()) - set(traits.modules):
         if id(vars(module).get("config")) in copies:
             module.config = copies[id(module.config)]
+        if isinstance(module, BlockEmbedding):  # `_WidenedWeights` does not see its lookup
+            module.float()
     return ModelTraits(model)
 
 

@@ -187,8 +187,8 @@ def _cheaper_bits(model: Any, bits: int | None) -> int:
     held = weights.quantized_bits(model)
     if held is None and getattr(model, "is_quantized", False):
         raise _from_another_quantizer(model)
-    if held == 4:
-        raise UnsupportedError(f"No cheaper copy exists of a {name} that has 4-bit weights already. {_INSTEAD}")
+    if held and held < 8:
+        raise UnsupportedError(f"No cheaper copy exists of a {name} that has {held}-bit weights already. {_INSTEAD}")
     if held == bits == 8:
         raise UnsupportedError(f"An 8-bit copy is no cheaper than a {name} that has 8-bit weights already. Use bits=4.")
     return bits or (4 if held or ModelTraits(model).input_device.type == "cuda" else 8)

@@ -21,7 +21,7 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, routing
 from spec_plugins.kernels.operands import Operand
 from spec_plugins.kernels.program import Count, Program
-from spec_plugins.kernels.quantized import IntegerLinear, NativeLinear
+from spec_plugins.kernels.quantized import NativeLinear
 from spec_plugins.kernels.quantized_experts import QuantizedExperts
 from spec_plugins.models.weights import linear
 from spec_plugins.quantization.stepwise import as_steps
@@ -105,7 +105,7 @@ def _is_plausible(seconds: list[float], groups: list[list[Any]], weight_bytes: i
     layers = [getattr(layer, "base_layer", layer) for group in groups for layer in group]
     is_high = seconds[0] > len(layers) * _SLOW_LAYER + weight_bytes / _SLOW_BYTES_A_SECOND
     is_judged = all(
-        type(layer) in (nn.Linear, Conv1D, NativeLinear, IntegerLinear) or _is_experts(layer) for layer in layers
+        type(layer) in (nn.Linear, Conv1D) or isinstance(layer, NativeLinear) or _is_experts(layer) for layer in layers
     )
     return not (is_judged and is_high and seconds[-1] < 2.5 * seconds[0])
 
@@ -197,7 +197,7 @@ def _shape(layer: Any) -> tuple[int, int]:
 
 def _kind(layer: Any) -> str:
     inner = getattr(layer, "base_layer", layer)
-    return f"{type(layer).__module__} {type(inner).__name__} {getattr(inner, 'bits', '')} {_shape(layer)}"
+    return f"{type(layer).__module__} {type(inner).__name__} {getattr(inner, 'format', '')} {_shape(layer)}"
 
 
 def cpu_name() -> str:

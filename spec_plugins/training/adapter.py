@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.pytorch_utils import Conv1D
 
 from spec_plugins.errors import ConfigError, describe
-from spec_plugins.hf.loading import load_model, load_tokenizer
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.loading import load_model, load_tokenizer
 from spec_plugins.training.examples import Example, distillation_loss
 from spec_plugins.training.folder import absolute
 from spec_plugins.training.student import Student, has_bfloat16_units

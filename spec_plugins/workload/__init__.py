@@ -13,9 +13,9 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from spec_plugins.errors import ConfigError
-from spec_plugins.hf.loading import load_tokenizer
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.hook import enable
+from spec_plugins.loading import load_tokenizer
 from spec_plugins.prompts import Content, Message, Prompt, joined
 from spec_plugins.prompts.control_tokens import ControlTokens
 from spec_plugins.prompts.quoting import excerpt
@@ -38,7 +38,7 @@ class Workload:
         model = self.placement.load_whole(self.model) if whole else self.placement.load(self.model)
         if model.main_input_name != "input_ids":
             raise ConfigError(f"The command takes text, and {self.model} reads {model.main_input_name}.")
-        return enable(model), load_tokenizer(self.model, model.name_or_path)
+        return enable(model), load_tokenizer(getattr(model, "gguf_file", self.model))
 
     def arguments(self, model: Any, tokenizer: Any, prompts: Sequence[Content]) -> dict[str, Any]:
         """The keywords of `generate` for a batch of `prompts`, with the length cut to what the context holds."""

@@ -12,8 +12,10 @@ import transformers
 from transformers.distributed import DistributedConfig
 
 from spec_plugins.errors import ConfigError, require
-from spec_plugins.hf.loading import load_model, load_skeleton
+from spec_plugins.hf.gguf_names import is_gguf
+from spec_plugins.hf.loading import load_skeleton
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.loading import load_model
 from spec_plugins.quantization.model_copy import quantize
 
 _BITSANDBYTES: dict[str | None, dict[str, Any]] = {
@@ -54,12 +56,19 @@ class Placement:
     disk_layers: int
 
     def load(self, name: str) -> Any:
+        if is_gguf(name) and processes() > 1:
+            raise ConfigError("A GGUF file cannot be sharded. Run the command without torchrun.")
         return self._sharded(name) if processes() > 1 else self.load_whole(name)
 
     def load_whole(self, name: str) -> Any:
         """Load the model into this process alone, whatever launched it."""
         device = self._device()
         options = {}
+        if is_gguf(name):
+            if self.disk_layers or self.quantize in _BITSANDBYTES:
+                raise ConfigError("A GGUF file takes neither --disk-layers nor bitsandbytes.")
+            model = load_model(name, dtype=self.dtype, device_map=device)
+            return quantize(model) if self.quantize else model
         if self.quantize in _BITSANDBYTES:
             require(f"--quantize {self.quantize}", "bitsandbytes", "accelerate")
             options["quantization_config"] = transformers.BitsAndBytesConfig(**_BITSANDBYTES[self.quantize])

@@ -1,20 +1,24 @@
 """Each kernel on each instruction set: its values, and that a position's bits do not depend on what shares its pass."""
 
 import re
+from dataclasses import replace
 from importlib import import_module
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from gguf_files import random_blocks
 from helpers import tiny
 from native_families import build as family
 from native_families import with_lora
 
 from spec_plugins import quantized_copy
 from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.kernels import formats, native, products
+from spec_plugins.kernels import formats, native, products, tiles
 from spec_plugins.kernels.attention import EagerAttention
+from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
 from spec_plugins.kernels.kv_views import RowView
 from spec_plugins.kernels.operands import Operand
 from spec_plugins.kernels.recurrent_state import History, RecurrentSpec
@@ -23,6 +27,7 @@ from spec_plugins.models.decoder import Decoder
 
 emulator = pytest.importorskip("emulator", reason="needs llvmlite")
 FLOATS = list(formats.FLOAT_FORMATS)
+MODULE = native.Module
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "AVX2")) for name in emulator.NAMES])
@@ -83,6 +88,44 @@ def test_the_integer_product(isa, bits):
         torch.testing.assert_close(layer.linear(x, None), x @ exact.T, atol=2e-3, rtol=1e-5)
         x[1, -1], x[2, 0] = torch.nan, torch.inf
         assert layer.linear(x, None).isfinite().any(1).tolist() == [True, False, False, *[True] * 4]
+
+
+@pytest.mark.parametrize("ggml_type", BLOCK_FORMATS)
+def test_the_block_product(isa, ggml_type):
+    columns = BLOCK_FORMATS[ggml_type].columns
+    for N, K in ((1, columns), (83, 512 + columns)):
+        rows, exact = random_blocks(ggml_type, N, K)
+        if N == 1:  # the largest codes, which could saturate a sum
+            rows, exact = random_blocks(ggml_type, N, K, codes=(0x80 if ggml_type == "Q8_0" else 0xFF))
+        codes = tiles.interleave(ggml_type, rows)
+        assert torch.equal(tiles.values(ggml_type, codes, np.arange(N), torch.float32), exact)
+        layer = products.BlockWeight(ggml_type, Operand(codes), N)
+        x = torch.cat([torch.randn(4, K).sign(), exact[:2].sign(), torch.zeros(1, K)])  # inputs that 8 bits hold
+        torch.testing.assert_close(layer.linear(x, None), x @ exact.T, atol=1e-5 * exact.abs().sum(1).max(), rtol=0)
+    x[1, -1], x[2, 0] = torch.nan, torch.inf
+    assert layer.linear(x, None).isfinite().any(1).tolist() == [True, False, False, *[True] * 4]
+    x = torch.randn(101, K)
+    whole = assert_rows_are_independent(lambda rows: layer.linear(rows, None), x, isa)
+    assert 1e-3 < (whole - x @ exact.T).norm() / whole.norm() < 1e-2
+
+
+@pytest.mark.parametrize("fmt", formats.FORMATS)
+def test_the_number_of_streams_moves_no_bit(monkeypatch, fmt):
+    if (host := native.cpu()) is None or host.is_arm:
+        pytest.skip("needs x86")
+    monkeypatch.setattr(native.Cpu, "multiplies_bfloat16", host.multiplies_bfloat16)
+    results = []
+    for name in ("znver4", "znver5"):  # the names steer only the tuning, since the features are the host's
+        monkeypatch.setattr(native, "cpu", lambda name=name: replace(host, name=name))
+        monkeypatch.setattr(native, "Module", lambda source, _, compile=MODULE: compile(source, host))
+        monkeypatch.setattr(native, "_modules", {})
+        torch.manual_seed(0)
+        weight, x = torch.randn(37, 1056), torch.randn(5, 1056)
+        is_float = fmt in formats.FLOAT_FORMATS.values()
+        stored = [weight.to(getattr(torch, fmt))] if is_float else [*formats.quantize(weight, fmt), torch.ones(1056)]
+        layer = products.Weight.of(fmt, *stored)
+        results.append(torch.cat([layer.linear(x[:rows], None) for rows in (1, 4, 5)]))
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -184,7 +227,7 @@ def test_the_code_for_other_systems_needs_no_library(machine):
     ]
     generators += [("layer_ops", name, lanes) for name in layer_ops for lanes in (4, machine.lanes)]
     quantized = product(("float_product", "integer_product"), ("int8", "int4"), (False, True))
-    generators += list(quantized)
+    generators += [*quantized, *product(["block_product"], ("Q4_K", "Q6_K", "Q8_0", "MXFP4"))]
     for fmt in ("bfloat16", "float16"):
         generators += [(name, fmt) for name in ("float_product", "transposed_product", "rounding")]
         generators += [

@@ -126,6 +126,10 @@ class Emitter:
         start, stop = (b.udiv(b.mul(bound, total), parts) for bound in (index, b.add(index, I64(1))))
         return start, b.sub(stop, start)
 
+    def part_with(self, item: Value, parts: Value, total: Value) -> tuple[Value, Value]:
+        """Return the start and the length of the `part` that holds `item`."""
+        return self.part(self.b.udiv(self.index(item, parts, self.b.sub(parts, I64(1))), total), parts, total)
+
     def load(self, kind: ir.Type, base: Value, index: Number, size: int = 4) -> Value:
         return self.b.load(self._pointer(kind, base, self.index(index, size)), align=1)
 

@@ -14,20 +14,22 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import I8, I32, I64, Value
-from spec_plugins.kernels.codegen.product import LINE, Product
+from spec_plugins.kernels.codegen.product import LINE
+from spec_plugins.kernels.codegen.row_product import RowProduct
 from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
 from spec_plugins.kernels.sizes import BAND, GROUP, MAX_PANEL, MAX_STRETCH
 
 MAX_DIRECT = 28  # rows of `x`, past which weights are staged
 NEAR = 192  # bytes by which weights are fetched ahead into the first-level cache
+_WHOLE_ROW = 1 << 40
 
 
 class _Tiling(NamedTuple):
     tile: int  # weight rows
     blocks: range  # the numbers of rows of `x` that a block may have
     stretch: int  # columns
-    is_staged: bool
+    is_staged: bool = False
 
 
 class _Block(NamedTuple):
@@ -47,11 +49,12 @@ def build(cpu: Cpu, fmt: Format, for_experts: bool = False) -> str:
     return emitter.source(for_experts)
 
 
-class FloatProduct(Product):
+class FloatProduct(RowProduct):
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu, fmt)
         most = self.format.max_direct_rows(cpu.registers)
-        self.direct = _Tiling(3, range(1, most + 1), MAX_STRETCH, is_staged=False)
+        self.direct = _Tiling(3, range(1, most + 1), MAX_STRETCH)
+        self.streamed = _Tiling(2, range(1, self.max_streamed + 1), _WHOLE_ROW)  # for two streams only
         self.staged = _Tiling(3 * cpu.registers // 16, range(3, 5), MAX_STRETCH // (1 + (cpu.lanes < 16)), True)
         self.step = self.format.step(cpu.lanes)
         self.packing_step = 2 * cpu.lanes
@@ -60,9 +63,9 @@ class FloatProduct(Product):
     def pack_row(self, x: Value, packed: Value, m: Value, M: Value, K: Value, input_scales: Value) -> None:
         b = self.b
         lanes = self.lanes
-        panel, height = self._part_with(m, self.panels(M), M)
+        panel, height = self.part_with(m, self.panels(M), M)
         for tiling in self._tilings(height):
-            first, rows = self._part_with(b.sub(m, panel), self.ceil_div(height, tiling.blocks[-1]), height)
+            first, rows = self.part_with(b.sub(m, panel), self.ceil_div(height, tiling.blocks[-1]), height)
             row = b.sub(m, b.add(panel, first))
             with self.loop(0, K, tiling.stretch) as start:
                 length = self.min(I64(tiling.stretch), b.sub(K, start))
@@ -105,14 +108,16 @@ class FloatProduct(Product):
 
     def _tilings(self, height: Value) -> Iterator[_Tiling]:
         """Yield each tiling, while the builder is inside the branch that selects it by the panel's `height`."""
-        with self.b.if_else(self.b.icmp_signed("<=", height, I64(self.max_direct))) as branches:
-            for tiling, branch in zip((self.direct, self.staged), branches, strict=True):
-                with branch:
+        b = self.b
+        limits = [(self.streamed, self.max_streamed)] if self.streams == self.streamed.tile else []
+        lowest = 0
+        for tiling, highest in (*limits, (self.direct, self.max_direct), (self.staged, MAX_PANEL)):
+            if highest > lowest:
+                with b.if_then(
+                    b.and_(b.icmp_signed(">", height, I64(lowest)), b.icmp_signed("<=", height, I64(highest)))
+                ):
                     yield tiling
-
-    def _part_with(self, item: Value, parts: Value, total: Value) -> tuple[Value, Value]:
-        """Return the start and the length of the `part` that holds `item`."""
-        return self.part(self.b.udiv(self.index(item, parts, self.b.sub(parts, I64(1))), total), parts, total)
+            lowest = highest
 
     def _stage(self, start: Value, stop: Value) -> None:
         with self.loop(0, BAND, 1) as row, self.loop(start, stop, self.step) as k:
@@ -149,6 +154,9 @@ class FloatProduct(Product):
             inputs = self.index(column, 4 * block.rows, block.address)
             if tiling.is_staged:
                 self._prefetch_next_block(block, column, first_row, tile)
+            elif tiling is self.streamed:
+                for row in weight_rows:
+                    self.prefetch_stream(row, k, self.step)
             else:
                 ahead = self.index(b.udiv(column, I64(self.step)), block.prefetch_pace, block.prefetch_from)
                 for row in weight_rows:

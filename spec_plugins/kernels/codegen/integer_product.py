@@ -17,8 +17,10 @@ from functools import reduce
 
 from llvmlite import ir
 
+from spec_plugins.kernels.codegen import dots
 from spec_plugins.kernels.codegen.emitting import F32, I8, I16, I32, I64, ROUNDER, Value
-from spec_plugins.kernels.codegen.product import LINE, Product
+from spec_plugins.kernels.codegen.product import LINE
+from spec_plugins.kernels.codegen.row_product import RowProduct
 from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
 from spec_plugins.kernels.sizes import BAND, GROUP
@@ -33,7 +35,7 @@ def build(cpu: Cpu, fmt: Format, for_experts: bool = False) -> str:
     return emitter.source(for_experts)
 
 
-class _IntegerProduct(Product):
+class _IntegerProduct(RowProduct):
     def __init__(self, cpu: Cpu, fmt: Format) -> None:
         super().__init__(cpu, fmt)
         self.block = GROUP * cpu.lanes
@@ -82,20 +84,41 @@ class _IntegerProduct(Product):
             self.store(term, record, (STEPS + 1) * lanes)
 
     def add_band(self, first: Value, height: Value) -> None:
+        if self.streams == BAND:
+            self._add_blocks(first, height)
+            return
+        with self.b.if_else(self.is_streamed) as (streamed, together):
+            with streamed:
+                self._add_streams(first, height)
+            with together:
+                self._add_blocks(first, height)
+
+    def _add_streams(self, first: Value, height: Value) -> None:
+        """Go through whole rows, one of each stream at a time."""
+        with self.loop(0, BAND, self.streams) as tile, self.loop(0, self.ceil_div(self.K, self.block), 1) as block:
+            band_rows = [self.b.add(tile, I64(row)) for row in range(self.streams)]
+            for row in band_rows:
+                self.prefetch_stream(self.weight_row(row), self._block_start(block, self.K), self.block)
+            self._add_tile(band_rows, block, first, I64(0), height)
+
+    def _add_blocks(self, first: Value, height: Value) -> None:
+        """Go through the whole band, a block at a time."""
         b = self.b
-        K = self.K
-        with self.loop(0, self.ceil_div(K, self.block), 1) as block, self.loop(0, height, ROWS) as rows:
-            k = self._block_start(block, K)
-            following = self.next_column(b.add(k, I64(self.block)))
+        with self.loop(0, self.ceil_div(self.K, self.block), 1) as block, self.loop(0, height, ROWS) as rows:
+            following = self.next_column(b.add(self._block_start(block, self.K), I64(self.block)))
             with self.loop(0, BAND, self.tile) as tile:
                 band_rows = [b.add(tile, I64(row)) for row in range(self.tile)]
-                weights = [self._weights(self.weight_row(row), k) for row in band_rows]
                 with b.if_then(b.icmp_signed("==", rows, I64(0))):
                     for row in band_rows:
                         self._prefetch(self.weight_row(row), following)
-                with self.loop(rows, self.min(b.add(rows, I64(ROWS)), height), 1) as m:
-                    record = self.index(self.index(block, self.M, b.add(first, m)), RECORD * 4 * self.lanes, self.x)
-                    self._add_row(record, weights, [self.sum_index(m, row) for row in band_rows])
+                self._add_tile(band_rows, block, first, rows, self.min(b.add(rows, I64(ROWS)), height))
+
+    def _add_tile(self, band_rows: Sequence[Value], block: Value, first: Value, start: Value, stop: Value) -> None:
+        """Add one block of the rows from `start` to `stop`, in the panel that begins with the row `first` of `x`."""
+        weights = [self._weights(self.weight_row(row), self._block_start(block, self.K)) for row in band_rows]
+        with self.loop(start, stop, 1) as m:
+            record = self.index(self.index(block, self.M, self.b.add(first, m)), RECORD * 4 * self.lanes, self.x)
+            self._add_row(record, weights, [self.sum_index(m, row) for row in band_rows])
 
     def _prefetch(self, row: Value, k: Value) -> None:
         for offset in range(0, self.block * self.format.bits // 8, LINE):
@@ -111,15 +134,15 @@ class _IntegerProduct(Product):
         is_int8 = self.fmt == "int8"
         is_narrow = dot == "maddubs" and not is_int8  # a group's sums then fit in 16 bits
         initial = ir.VectorType(I16, 2 * lanes)(None) if is_narrow else self.ints(None)
-        dots = [self.load(self.ints, record, (STEPS + 1) * lanes) if dot == "vnni" and is_int8 else initial]
-        dots *= self.tile
+        totals = [self.load(self.ints, record, (STEPS + 1) * lanes) if dot == "vnni" and is_int8 else initial]
+        totals *= len(weights)
         for step in range(STEPS):
             x = self.load(self.bytes, record, step * lanes)
-            dots = [self._dot(total, w[step], x) for total, w in zip(dots, weights, strict=True)]
-            self.fence(dots)
+            totals = [self._dot(total, w[step], x) for total, w in zip(totals, weights, strict=True)]
+            self.fence(totals)
         scale = self.floats(record, STEPS * lanes)
-        for total, w, offset in zip(dots, weights, offsets, strict=True):
-            total = b.sitofp(self._widen(total) if is_narrow else total, self.vector)
+        for total, w, offset in zip(totals, weights, offsets, strict=True):
+            total = b.sitofp(dots.add_pairs(self, total) if is_narrow else total, self.vector)
             sums = self.floats(self.scratch, offset)
             if is_int8:
                 sums = self.fma(total, scale, sums)
@@ -160,31 +183,11 @@ class _IntegerProduct(Product):
 
     def _dot(self, total: Value, w: Value, x: Value) -> Value:
         b = self.b
-        bits = 32 * self.lanes
-        if self.cpu.dot == "sdot":
-            return self.call("llvm.aarch64.neon.sdot.v4i32.v16i8", self.ints, total, w, x)
-        if self.cpu.dot == "vnni":  # LLVM takes this signature in every version
-            operands = (b.bitcast(operand, self.ints) for operand in (w, x))
-            return self.call(f"llvm.x86.avx512.vpdpbusd.{bits}", self.ints, total, *operands)
+        if self.cpu.dot != "maddubs":
+            return dots.add_quads(self, total, w, x)
         if self.fmt == "int4":
-            return b.add(total, self._multiply_bytes(w, x))
-        # The first operand is unsigned, and with a weight's 128 added a pair's sum would saturate. So move x's sign.
-        is_negative = b.icmp_signed("<", x, self.bytes(None))
-        if bits == 256:
-            signed = self.call("llvm.x86.avx2.psign.b", self.bytes, w, x)
-        else:
-            signed = b.select(is_negative, b.sub(self.bytes(None), w), w)
-        magnitude = b.select(is_negative, b.sub(self.bytes(None), x), x)
-        return b.add(total, self._widen(self._multiply_bytes(magnitude, signed)))
-
-    def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
-        name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
-        return self.call(name, ir.VectorType(I16, 2 * self.lanes), unsigned, signed)
-
-    def _widen(self, pairs: Value) -> Value:
-        """Sum each two int16s to an int32."""
-        name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-        return self.call(name, self.ints, pairs, pairs.type(1))
+            return b.add(total, dots.multiply_pairs(self, w, x))
+        return b.add(total, dots.add_pairs(self, dots.multiply_signed_pairs(self, x, w)))
 
     def _block_start(self, block: Value, K: Value) -> Value:
         return self.min(self.index(block, self.block), self.b.sub(K, I64(self.block)))

@@ -1,0 +1,1 @@
+"""GGUF files as transformers models and tokenizers."""
