@@ -61,8 +61,8 @@ def object_code(source, machine):
 
 
 class _ArmModule:
-    def __init__(self, source, machine):
-        code, names = object_code(source, machine)
+    def __init__(self, machine, *generator):
+        code, names = object_code(native.source(machine, *generator), machine)
         path = Path(_folder.name, f"{len(_symbols)}.o")
         path.write_bytes(code)
         subprocess.run([_COMPILER, "-shared", "-nostdlib", "-Wl,-z,defs", path, "-o", f"{path}.so"], check=True)

@@ -164,7 +164,7 @@ def _add_model(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--device", help="such as cpu or cuda:0, or auto to split it (default: cuda if there is one, else cpu)")
     add(
         "--quantize",
-        choices=("int8", "bnb-8bit", "bnb-4bit"),
+        choices=("int8", "int4", "bnb-8bit", "bnb-4bit"),
         help="round the target's weights: with this package's quantizer, which is fast on a CPU, or with bitsandbytes",
     )
     add("--disk-layers", type=_number(int, 0), default=0, metavar="N", help="leave its last N layers on disk")

@@ -12,10 +12,9 @@ from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.kv_views import LayerCache
 from spec_plugins.kernels.operands import Operand, Strided, float_field, require
 from spec_plugins.kernels.program import Call, Count, Replay
-from spec_plugins.kernels.sizes import BLOCK_SIZE
+from spec_plugins.kernels.sizes import BLOCK_SIZE, KEY_TILE, LINE
 
-MASK_SLACK = 16  # columns that a mask has past the last key, since the kernel loads whole vectors
-_QUERIES = 16  # that share a tile of keys
+_QUERIES = 48  # that share a tile of keys
 _MAX_MASK_BYTES = 1 << 24  # an eager pass takes so many queries at a time that their mask fits
 _RECENT_SHAPES = 3  # for full layers, sliding ones, and attention to an encoder
 
@@ -33,6 +32,14 @@ def lanes_for(*widths: int) -> int:
     return lanes
 
 
+class RowKeys(NamedTuple):
+    """Which keys the tokens of one row of the batch may see."""
+
+    starts: np.ndarray | int  # for each token
+    stops: np.ndarray
+    first_masked: int  # from this key on, the mask has a say too
+
+
 class Spans:
     """Runs of a pass's tokens, each in one row of the batch. The kernel indexes with them, so only `assign` writes."""
 
@@ -41,38 +48,40 @@ class Spans:
         self.tokens = tokens
         self.rows = rows
         self.group = group
+        self.max_keys = max_keys
         self.count = Count(tokens)
-        self.length = Count(max_keys)  # the keys of the longest row
-        self._max_len = max(1, _QUERIES // group)
+        self._max_len = min(tokens, max(1, _QUERIES // group))
         self._table = np.zeros((tokens, 4), dtype=np.int64)
-        self.operand = Operand(torch.from_numpy(self._table))
+        self._bounds = np.zeros((tokens, 2), dtype=np.int64)
+        self.fields: Call = Operand(torch.from_numpy(self._table)), self.count, Operand(torch.from_numpy(self._bounds))
 
-    def assign(self, runs: Sequence[tuple[int, int]], is_causal: bool) -> None:
-        """`runs` has each row's number of tokens and of keys. If `is_causal`, its tokens are the last of its keys."""
+    def assign(self, rows: Sequence[RowKeys]) -> None:
         spans = []
         first = 0
-        for row, (count, num_keys) in enumerate(runs):
-            require(row < self.rows and 0 < count <= self.tokens - first, "tokens and rows that exist")
-            require(num_keys >= (count if is_causal else 1), "keys for each token")
-            for start in range(0, count, self._max_len):
-                stop = min(count, start + self._max_len)
-                spans.append((first + start, stop - start, row, num_keys - count + stop if is_causal else num_keys))
-            first += count
-        self.length.set(max(num_keys for _, num_keys in runs))
+        for row, (starts, stops, first_masked) in enumerate(rows):
+            end = first + len(stops)
+            require(row < self.rows and first < end <= self.tokens, "tokens and rows that exist")
+            self._bounds[first:end, 0] = starts
+            self._bounds[first:end, 1] = stops
+            tokens = range(first, end, self._max_len)
+            spans += [(token, min(self._max_len, end - token), row, first_masked) for token in tokens]
+            first = end
+        require(all(0 <= start < stop <= self.max_keys for start, stop in self._bounds[:first].tolist()), "their keys")
         self.count.set(len(spans))
         self._table[: len(spans)] = spans
 
     def scratch_bytes(self, size: int) -> int:
-        query_floats = 3 * MASK_SLACK + size + self.length.limit
-        return 4 * (MASK_SLACK * (size + 1) + self._max_len * self.group * query_floats)
+        num_queries = self._max_len * self.group
+        records = (self.max_keys // KEY_TILE + 1) * (LINE + 4 * KEY_TILE * num_queries)
+        return 4 * size * (1 + KEY_TILE) + num_queries * (4 * size + 3 * LINE) + records
 
 
 def attend_paged(
     x: Operand, cache: LayerCache, block_tables: Operand, mask: Strided, spans: Spans, softmax: Softmax
 ) -> Call:
     """Replace each query in `x` [tokens, heads, size] by its result. `block_tables` has a row for each of `spans`."""
-    table_width = spans.length.limit // BLOCK_SIZE
-    require(x.sizes(3)[2] == cache.head_size and spans.length.limit % BLOCK_SIZE == 0, "whole heads and blocks")
+    table_width = spans.max_keys // BLOCK_SIZE
+    require(x.sizes(3)[2] == cache.head_size and spans.max_keys % BLOCK_SIZE == 0, "whole heads and blocks")
     tables = block_tables.expect(torch.long, spans.rows, table_width), table_width
     strides = 0, cache.head_stride, cache.head_size
     storage = cache.key_base, *strides, cache.value_base, *strides, *tables
@@ -84,7 +93,7 @@ def attend_rows(x: Operand, keys: Strided, values: Strided, mask: Strided, spans
     require(len(keys.shape) == 4, "keys of four dimensions")
     key_heads = keys.shape[1]
     for operand in (keys, values):
-        operand.expect(keys.dtype, spans.rows, key_heads, spans.length.limit, x.sizes(3)[2])
+        operand.expect(keys.dtype, spans.rows, key_heads, spans.max_keys, x.sizes(3)[2])
     storage: Call = keys, *keys.strides, values, *values.strides, 0, 0
     return _attend(x, keys.dtype, key_heads, False, storage, mask, spans, Softmax(scale))
 
@@ -99,16 +108,15 @@ def _attend(
     spans: Spans,
     softmax: Softmax,
 ) -> Call:
-    """`mask` is [tokens, heads, positions]."""
+    """`mask` is [tokens, heads, positions], with a tile to spare, since the kernel loads whole vectors."""
     tokens, heads, size = x.sizes(3)
     require(dtype in FLOAT_FORMATS, "float keys")
     require((spans.tokens, spans.group * key_heads) == (tokens, heads), "whole groups of query heads")
-    mask.expect(torch.float32, tokens, heads, spans.length.limit + MASK_SLACK)
+    mask.expect(torch.float32, tokens, heads, spans.max_keys + KEY_TILE)
     operator = native.compiled("attention", FLOAT_FORMATS[dtype], size, lanes_for(size), is_paged)["attend"]
-    sizes = spans.operand, spans.count, heads, key_heads, spans.length
     scales = float_field(softmax.scale), float_field(softmax.soft_cap)
     sinks = softmax.sinks.expect(torch.float32, heads) if softmax.sinks else 0
-    return operator, x, *sizes, *storage, mask, *mask.strides, *scales, sinks
+    return operator, x, *spans.fields, heads, key_heads, *storage, mask, *mask.strides, *scales, sinks
 
 
 class EagerAttention:
@@ -127,8 +135,8 @@ class EagerAttention:
         require(query.dim() == key.dim() == 4 and query.numel() and key.numel(), "four dimensions")
         require(query.shape[1] % key.shape[1] == 0 and not (is_causal and mask is not None), "whole groups, one mask")
         rows, _, query_len, _ = query.shape
-        mask_heads = mask.shape[-3] if mask is not None and mask.dim() >= 3 else 1
-        step = max(1, _MAX_MASK_BYTES // (4 * rows * mask_heads * key.shape[2]))
+        mask_heads = 0 if mask is None else mask.shape[-3] if mask.dim() >= 3 else 1
+        step = max(1, _MAX_MASK_BYTES // (4 * rows * (mask_heads or 1) * key.shape[2]))
         if step >= query_len:
             if len(self._recent) == _RECENT_SHAPES:
                 self._recent.clear()
@@ -149,19 +157,19 @@ class _Prepared:
     def __init__(
         self, query: Tensor, key: Tensor, value: Tensor, mask_heads: int, causal_from: int | None, scale: float | None
     ) -> None:
-        """With `causal_from`, the first query sees the keys up to that one."""
+        """With `causal_from`, the first query sees the keys up to that one. With no `mask_heads`, it has no mask."""
         rows, heads, count, size = query.shape
         length = key.shape[2]
         queries = query.new_empty((rows, count, heads, size), dtype=torch.float32)
-        added = np.zeros((rows, count, mask_heads, length + MASK_SLACK), dtype=np.float32)
-        if causal_from is not None:
-            np.copyto(added[..., :length], -np.inf, where=~np.tri(count, length, causal_from, dtype=bool)[:, None])
+        added = np.empty((rows, count, mask_heads or 1, length + KEY_TILE), dtype=np.float32)
+        first_stop = length if causal_from is None else causal_from + 1
+        stops = np.minimum(first_stop + np.arange(count), length)
         self._queries = queries.transpose(1, 2)
         self._mask = torch.from_numpy(added[..., :length].transpose(0, 2, 1, 3))
         self._cache = Strided(key), Strided(value)
         spans = Spans(rows * count, rows, heads // key.shape[1], length)
-        spans.assign([(count, length)] * rows, is_causal=False)
-        mask = Strided(torch.from_numpy(added.reshape(rows * count, mask_heads, -1)).expand(-1, heads, -1))
+        spans.assign([RowKeys(0, stops, 0 if mask_heads else length)] * rows)
+        mask = Strided(torch.from_numpy(added.reshape(rows * count, *added.shape[2:])).expand(-1, heads, -1))
         x = Operand(queries).view(rows * count, heads, size)
         call = attend_rows(x, *self._cache, mask, spans, size**-0.5 if scale is None else scale)
         self._replay = Replay([call], spans.scratch_bytes(size))

@@ -1,4 +1,4 @@
-"""Layers whose weights stay in a GGUF file's type, as tiles. Stored pickles name these classes."""
+"""Layers whose weights have one of ggml's types, as tiles. Stored pickles name these classes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from spec_plugins.errors import UnsupportedError
-from spec_plugins.kernels import products, tiles
+from spec_plugins.kernels import native, products, tiles
+from spec_plugins.kernels.block_rounding import ENCODERS, round_to_tiles
 from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
 from spec_plugins.kernels.operands import Operand
 from spec_plugins.kernels.quantized import NativeLinear
@@ -24,16 +25,20 @@ class _Tiles(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         moved = fn(torch.empty(0, dtype=self._dtype, device="cpu"))
         if not moved.is_cpu:
-            raise UnsupportedError(
-                f"Packed GGUF weights stay on the CPU. Load the file with device_map='{moved.device}'."
-            )
+            raise UnsupportedError(f"Packed weights stay on the CPU. Load the model with device_map='{moved.device}'.")
         self._dtype = moved.dtype
         return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if prefix + "weight" in state_dict:
-            raise UnsupportedError("Packed GGUF weights cannot be replaced. Save the model, and load that checkpoint.")
+        if (weight := state_dict.pop(prefix + "weight", None)) is not None:
+            if self.ggml_type not in ENCODERS or not native.cpu():
+                raise UnsupportedError(f"Packed {self.ggml_type} weights cannot be replaced. Load a float checkpoint.")
+            state_dict[prefix + "codes"] = round_to_tiles(self.ggml_type, self._as_stored(weight.cpu()))
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _as_stored(self, weight: Tensor) -> Tensor:
+        """Return a checkpoint's weight with the rows and columns that the tiles have."""
+        return weight
 
 
 class BlockLinear(_Tiles, NativeLinear):
@@ -74,6 +79,10 @@ class BlockLinear(_Tiles, NativeLinear):
 
     def rows_of(self, start: int, stop: int) -> dict[str, Tensor]:
         return {"codes": self.codes[start // TILE : stop // TILE]}
+
+    def _as_stored(self, weight: Tensor) -> Tensor:
+        weight = weight.T if self.saved_transposed else weight
+        return swap_groups(weight, *self.input_groups) if self.input_groups else weight
 
     def _native_product(self, x: Tensor) -> Tensor:
         return super()._native_product(swap_groups(x, *self.input_groups) if self.input_groups else x)

@@ -6,10 +6,12 @@ import sys
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any, Literal
+
+from spec_plugins.kernels.code_files import stored_code
 
 Dot = Literal["vnni", "maddubs", "sdot"]  # the instruction that multiplies bytes and sums them
 
@@ -81,17 +83,17 @@ def toolchain() -> list[str] | None:
     return None if machine is None else [version("llvmlite"), machine.features]
 
 
-def optimized(source: str, machine: Cpu, jit: bool) -> tuple[Any, Any]:
-    """Return the LLVM module of `source`, and the target that compiles it."""
+def source(machine: Cpu, generator: str, *arguments: Hashable) -> str:
+    """Return the LLVM IR that a module of `codegen` builds."""
+    return import_module(f"{__package__}.codegen.{generator}").build(machine, *arguments)
+
+
+def optimized(text: str, machine: Cpu, jit: bool) -> tuple[Any, Any]:
+    """Return the LLVM module of this IR, and the target that compiles it."""
     from llvmlite import binding
 
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    binding.initialize_native_asmparser()
-    target = binding.Target.from_triple(machine.triple).create_target_machine(
-        cpu=machine.name, features=machine.features, opt=3, jit=jit, codemodel="jitdefault" if jit else "small"
-    )
-    module = binding.parse_assembly(source)
+    target = _target(machine, jit)
+    module = binding.parse_assembly(text)
     module.triple = machine.triple
     module.data_layout = str(target.target_data)
     module.verify()
@@ -102,17 +104,40 @@ def optimized(source: str, machine: Cpu, jit: bool) -> tuple[Any, Any]:
     return module, target
 
 
-class Module:
-    """Compiled LLVM IR. It owns the machine code of its operators."""
+def _target(machine: Cpu, jit: bool) -> Any:
+    from llvmlite import binding
 
-    def __init__(self, source: str, machine: Cpu) -> None:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    return binding.Target.from_triple(machine.triple).create_target_machine(
+        cpu=machine.name, features=machine.features, opt=3, jit=jit, codemodel="jitdefault" if jit else "small"
+    )
+
+
+def _compile(machine: Cpu, generator: str, *arguments: Hashable) -> bytes:
+    """Return a line with the operators' names, and then an object file."""
+    module, target = optimized(source(machine, generator, *arguments), machine, jit=True)
+    names = [function.name for function in module.functions if not function.is_declaration]
+    return " ".join(names).encode() + b"\n" + target.emit_object(module)
+
+
+class Module:
+    """Owns the machine code of a generator's operators."""
+
+    def __init__(self, machine: Cpu, generator: str, *arguments: Hashable) -> None:
+        import llvmlite
         from llvmlite import binding
 
-        module, target = optimized(source, machine, jit=True)
-        self._engine = binding.create_mcjit_compiler(module, target)
+        subject = llvmlite.__version__, machine, generator, arguments
+        names, _, code = stored_code(subject, partial(_compile, machine, generator, *arguments)).partition(b"\n")
+        self._code = code  # LLVM reads it in place
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target(machine, jit=True))
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        names = [function.name for function in module.functions if not function.is_declaration]
-        self.operators: dict[str, int] = {name: self._engine.get_function_address(name) for name in names}
+        self.operators: dict[str, int] = {
+            name: self._engine.get_function_address(name) for name in names.decode().split()
+        }
 
 
 _modules: dict[Hashable, Module] = {}
@@ -126,6 +151,5 @@ def compiled(generator: str, *arguments: Hashable) -> dict[str, int]:
     if key not in _modules:
         with _compiling:
             if key not in _modules:
-                source = import_module(f"{__package__}.codegen.{generator}").build(machine, *arguments)
-                _modules[key] = Module(source, machine)
+                _modules[key] = Module(machine, generator, *arguments)
     return _modules[key].operators

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from spec_plugins.kernels.attention import MASK_SLACK, Spans
+from spec_plugins.kernels.attention import RowKeys, Spans
 from spec_plugins.kernels.kv_views import KVView, LayerCache, window_start
 from spec_plugins.kernels.operands import Operand, Strided, require
-from spec_plugins.kernels.sizes import BLOCK_SIZE
+from spec_plugins.kernels.sizes import BLOCK_SIZE, KEY_TILE
 
 
 class Segment(NamedTuple):
@@ -42,6 +42,23 @@ class Segment(NamedTuple):
         """Return whether the tokens before `position` see none from there on."""
         count = position - self.start
         return all(horizon[:count].max(initial=-1) < position for horizon in self.horizons.values())
+
+    def bounds(self, queries: np.ndarray, window: int | None) -> tuple[np.ndarray | int, np.ndarray]:
+        """Return the start and the stop of the positions that each of `queries` sees, before `first_masked`."""
+        last_keys = queries
+        if window in self.horizons:
+            last_keys = np.minimum(self.horizons[window][queries - self.start], queries[-1])
+        if window is None:
+            return 0, last_keys + 1
+        along_path = queries if self.ancestors is None else self.start - 1 + self.ancestors[queries - self.start].sum(1)
+        return np.maximum(0, along_path - window + 1), last_keys + 1
+
+    def first_masked(self) -> int:
+        """Return the first position that may be hidden within a token's `bounds`: padding, or a node of a tree."""
+        first_node = self.stop if self.ancestors is None else self.start
+        if self.attended is None or self.attended.all():
+            return first_node
+        return min(first_node, int(self.attended.argmin()))
 
     def visible(self, queries: np.ndarray, first_key: int, window: int | None) -> np.ndarray:
         """Return bools [queries, keys]: which positions, from `first_key` to the last of `queries`, each one sees."""
@@ -106,32 +123,31 @@ class AttentionMetadata:
     """A chunk's block tables, slot mapping and mask, for the layers of one group and window.
 
     The operators index with these, so only `assign` writes them. A segment's table and mask begin at the first block
-    that it can see.
+    that it can see. A chain with no padding needs no mask.
     """
 
     def __init__(self, tokens: int, capacity: int, cache: LayerCache, query_heads: int, window: int | None) -> None:
         """No segment may reach past the position `capacity`, a multiple of the block size."""
         self.spans = Spans(tokens, tokens, query_heads // cache.heads, capacity)
-        self.needs_mask = False  # until a layer attends; a head's pass over its context only writes the cache
         self._group: Hashable = cache.group
         self._position_bytes = cache.head_size * cache.dtype.itemsize
         self._window = window
         self._block_tables = np.zeros((tokens, capacity // BLOCK_SIZE), dtype=np.int64)
         self._slot_mapping = np.zeros(tokens, dtype=np.int64)
-        self._mask = np.empty((tokens, capacity + MASK_SLACK), dtype=np.float32)
+        self._mask = np.empty((tokens, capacity + KEY_TILE), dtype=np.float32)
         self.block_tables = Operand(torch.from_numpy(self._block_tables))
         self.slot_mapping = Operand(torch.from_numpy(self._slot_mapping))
         self.mask = Strided(torch.from_numpy(self._mask)[:, None].expand(-1, query_heads, -1))
 
     def assign(self, chunk: Chunk, view: KVView) -> None:
-        runs = []
+        rows = []
         token = 0
         for index, (segment, positions) in enumerate(chunk):
             earliest_query = int(positions[0]) if segment.ancestors is None else segment.start
             own_mask = segment.masks.get(self._group)
             start = window_start(earliest_query, self._window) if own_mask is None else 0
             stop = int(positions[-1]) + 1
-            require(earliest_query >= 0 and stop <= self.spans.length.limit, "positions within the capacity")
+            require(earliest_query >= 0 and stop <= self.spans.max_keys, "positions within the capacity")
             entries = view.block_table(self._group, segment.row, start, stop)
             table = self._block_tables[index]
             table[: len(entries)] = entries
@@ -140,12 +156,19 @@ class AttentionMetadata:
             tokens = slice(token, token + len(positions))
             blocks, offsets = np.divmod(positions - first_key, BLOCK_SIZE)
             self._slot_mapping[tokens] = table[blocks] + offsets * self._position_bytes
-            if self.needs_mask:
-                mask = self._mask[tokens, : stop - first_key]
+            starts: np.ndarray | int
+            if own_mask is None:
+                starts, stops = segment.bounds(positions, self._window)
+                first_masked = max(start, segment.first_masked())
+            else:
+                starts, stops = 0, np.full(len(positions), stop)
+                first_masked = 0
+            if first_masked < stop:
+                first_masked = min(first_masked, earliest_query)
+                visible = segment.visible(positions, first_masked, self._window) if own_mask is None else own_mask
+                mask = self._mask[tokens, first_masked - first_key : stop - first_key]
                 mask.fill(-np.inf)
-                visible = segment.visible(positions, start, self._window) if own_mask is None else own_mask[:, :stop]
-                np.copyto(mask[:, start - first_key :], 0, where=visible)
-            runs.append((len(positions), stop - first_key))
+                np.copyto(mask, 0, where=visible[:, : stop - first_masked])
+            rows.append(RowKeys(starts - first_key, stops - first_key, first_masked - first_key))
             token = tokens.stop
-        looks_ahead = any(segment.masks or self._window in segment.horizons for segment, _ in chunk)
-        self.spans.assign(runs, is_causal=not looks_ahead)
+        self.spans.assign(rows)

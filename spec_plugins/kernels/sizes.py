@@ -8,4 +8,6 @@ MAX_STRETCH = 512  # columns of a band that it widens at a time
 SCRATCH_BYTES = BAND * (64 * MAX_PANEL + 4 * MAX_STRETCH)  # a vector for each sum, and the widened weights
 STRIP_PANEL = 32  # the most rows that go down a strip of a transposed weight together
 BLOCK_SIZE = 16  # positions in a block of the KV cache; every CPU's number of lanes divides it
+KEY_TILE = 32  # positions that attention widens together
+LINE = 64  # bytes of a cache line
 WIDTH = 32  # int64s that describe one call of a native operator

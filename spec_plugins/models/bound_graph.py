@@ -122,7 +122,6 @@ class BoundGraph:
         key = cache.group, query_heads, step.window
         if key not in self._metadata:
             self._metadata[key] = AttentionMetadata(tokens, self._capacity, cache, query_heads, step.window)
-        self._metadata[key].needs_mask |= step.queries is not None
         return self._graph.attention_calls(step, cache, self._metadata[key])
 
 

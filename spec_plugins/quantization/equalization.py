@@ -60,6 +60,11 @@ def is_rounded_already(weight: Tensor, bits: int) -> bool:
     )
 
 
+def importance(sizes: Tensor) -> Tensor:
+    """Return float32 [K]: how much the squared rounding error of each column counts, for inputs of these `sizes`."""
+    return (sizes / sizes.mean()).clamp_min(_FLOOR).square()
+
+
 def input_scales(weight: Tensor, sizes: Tensor, bits: int) -> Tensor:
     """Return float32 [K] for a `weight` [N, K] whose inputs have these `sizes`."""
     of_columns, of_inputs = _POWERS[bits]

@@ -33,14 +33,14 @@ def quantized_experts(module: Any, bits: int, rounds_inputs: bool, saved: Rounde
         for name in PROJECTIONS:
             weight = stacked(getattr(module, name), module.is_transposed)
             if saved is None:
-                layers.append(_layer(weight, bits, rounds_inputs))
+                layers.append(stacked_layer(weight, bits, rounds_inputs))
             else:
                 own = {key.rpartition(".")[2]: buffer for key, buffer in saved.items() if f".{name}." in key}
                 layers.append(weights.saved_layer(weight, None, bits, own))
         return QuantizedExperts(module, *layers)
 
 
-def _layer(weight: Tensor, bits: int, rounds_inputs: bool) -> nn.Module:
+def stacked_layer(weight: Tensor, bits: int, rounds_inputs: bool) -> nn.Module:
     """A few tokens reach too few experts to show the sizes of their inputs, so those count as equal."""
     if not rounds_inputs or weight.shape[1] < products.MIN_INTEGER_WIDTH:
         return NativeLinear(weight, None, bits)

@@ -15,7 +15,7 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels import native, quantized
 from spec_plugins.kernels.products import MIN_INTEGER_WIDTH
 from spec_plugins.kernels.quantized_experts import QuantizedExperts
-from spec_plugins.quantization import equalization, experts, weights
+from spec_plugins.quantization import equalization, experts, k_quants, weights
 from spec_plugins.quantization.disk_copy import DiskCopy, Rounded, files_to_keep
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -73,10 +73,10 @@ def quantize(model: Model, bits: int = 8, *, round_inputs: bool | None = None) -
     """Round the weights of `model`'s linear layers and experts to 8 or 4 bits, and free the float ones. Returns it.
 
     This changes the model's output, and cannot be undone. Speculation is then exact for the model as it now is.
-    The output layer stays as it is, since its rounding errors fall straight on the logits.
 
     With `round_inputs`, the CPU kernels round each layer's input to 8 bits too, and multiply integers. That is the
-    default for a 16-bit model, whose activations are about as coarse already.
+    default for a 16-bit model, whose activations are about as coarse already, and for 4 bits. Those then have the
+    types of a Q4_K_M file. Otherwise the output layer stays as it is, since its errors fall straight on the logits.
     """
     inner = compat.uncompiled(model)
     if ModelTraits(inner).is_offloaded:
@@ -84,11 +84,16 @@ def quantize(model: Model, bits: int = 8, *, round_inputs: bool | None = None) -
     if any(hasattr(module, "base_layer") for module in inner.modules()):
         raise UnsupportedError("Cannot quantize a model with peft adapters in place. Call merge_and_unload() first.")
     device = ModelTraits(inner).input_device
-    if quantized.builder("auto", _cheaper_bits(inner, bits), device) is quantized.DequantizingLinear:
+    build = quantized.builder("auto", _cheaper_bits(inner, bits), device)
+    if build is quantized.DequantizingLinear:
         cause = f"{device} has no fast operator for {bits} bits"
         warnings.warn(f"Quantizing saves memory here, and makes the model slower: {cause}.", stacklevel=2)
     places = [(parent, key) for parent in inner.modules() for key in parent._modules]
-    for old, new in _quantized_layers(inner, bits, "auto", round_inputs, {}, spare=inner.get_output_embeddings()):
+    if bits == 4 and build is quantized.NativeLinear and round_inputs is not False:
+        layers = _k_quant_layers(inner)
+    else:
+        layers = _quantized_layers(inner, bits, "auto", round_inputs, {}, spare=inner.get_output_embeddings())
+    for old, new in layers:
         for parent, key in places:
             if parent._modules[key] is old:
                 setattr(parent, key, new)
@@ -108,33 +113,18 @@ def _quantized_layers(
     spare: nn.Module | None = None,
     reuse: dict[Any, Any] | None = None,
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """An encoder's layers, routers, peft's adapters, and layers whose input width is no multiple of 32 are left out."""
+    """Layers whose input width is no multiple of 32 are left out."""
     if backend not in get_args(quantized.Backend):
         raise unknown("back end", backend, get_args(quantized.Backend))
     bits = _cheaper_bits(model, bits)
     traits = ModelTraits(model)
     dtype = traits.dtype
-    if traits.is_sharded or len(traits.devices) > 1:
-        raise UnsupportedError(f"Cannot quantize a {type(model).__name__} that runs on several devices or processes.")
     build = quantized.builder(backend, bits, traits.input_device)
-    floats = compat.kept_in_float(model)
-    spared = {spare, *(module for path, module in model.named_modules() if path.rpartition(".")[2] in floats)}
-    spared |= {
-        part for module in model.modules() if type(module).__name__.endswith("Router") for part in module.modules()
-    }
-    if build is not quantized.NativeLinear:  # only its layout can be cut into experts
-        spared |= {
-            part for module in model.modules() if isinstance(module, QuantizedExperts) for part in module.modules()
-        }
-    wrappers: list[Any] = [module for module in model.modules() if "base_layer" in module._modules]
+    modules = _candidates(traits, spare, with_experts=build is quantized.NativeLinear)
+    mixtures = {module for module in modules if experts.is_quantizable(module)}
+    wrappers = _wrappers(model)
     merged = {wrapper.base_layer: list(getattr(wrapper, "merged_adapters", ())) for wrapper in wrappers}
-    spared |= {part for wrapper in wrappers for part in wrapper.modules()} - merged.keys()
-    modules: list[Any] = [module for module in traits.decoder_modules if module not in spared]
     earlier = {} if reuse is None else {module: reuse.pop(module) for module in list(reuse)}
-    mixtures = (
-        set(filter(experts.is_quantizable, modules)) - merged.keys() if build is quantized.NativeLinear else set()
-    )
-    modules = [module for module in modules if not module._modules or module in mixtures]
     rounds = build is quantized.NativeLinear and (dtype != torch.float32 if round_inputs is None else round_inputs)
     rounds = rounds and not traits.is_offloaded  # the copy that finds the scales would hold all weights at once
     wide = {module for module in modules if rounds and weights.input_width(module) >= MIN_INTEGER_WIDTH}
@@ -159,6 +149,42 @@ def _quantized_layers(
             if reuse is not None:
                 reuse[module] = version, layer
             yield module, layer
+
+
+def _k_quant_layers(model: Any) -> Iterator[tuple[nn.Module, nn.Module]]:
+    traits = ModelTraits(model)
+    modules = _candidates(traits, None, with_experts=True)
+    twins: dict[nn.Module, nn.Module] = {}
+    twin = _rebuild(model, twins, None).eval()
+    sizes = equalization.input_sizes(twin, {module: twins[module] for module in modules if weights.input_width(module)})
+    for module in twins.values():
+        module._parameters.clear()  # so that `quantize` frees a layer at a time
+    return k_quants.block_layers(traits, modules, sizes)
+
+
+def _candidates(traits: ModelTraits, spare: nn.Module | None, with_experts: bool) -> list[Any]:
+    """Return the modules that may be quantized: not `spare`, an encoder's layers, routers, or peft's adapters."""
+    model = traits.model
+    if traits.is_sharded or len(traits.devices) > 1:
+        raise UnsupportedError(f"Cannot quantize a {type(model).__name__} that runs on several devices or processes.")
+    floats = compat.kept_in_float(model)
+    spared = {spare, *(module for path, module in model.named_modules() if path.rpartition(".")[2] in floats)}
+    for module in model.modules():
+        if type(module).__name__.endswith("Router") or (isinstance(module, QuantizedExperts) and not with_experts):
+            spared.update(module.modules())
+    wrappers = _wrappers(model)
+    bases = {wrapper.base_layer for wrapper in wrappers}
+    spared |= {part for wrapper in wrappers for part in wrapper.modules()} - bases
+
+    def is_layer(module: nn.Module) -> bool:
+        return (with_experts and module not in bases) if experts.is_quantizable(module) else not module._modules
+
+    return [module for module in traits.decoder_modules if module not in spared and is_layer(module)]
+
+
+def _wrappers(model: Any) -> list[Any]:
+    """Return peft's."""
+    return [module for module in model.modules() if "base_layer" in module._modules]
 
 
 def _quantized_layer(

@@ -18,6 +18,7 @@ from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.loading import load_model
 from spec_plugins.quantization.model_copy import quantize
 
+_BITS = {"int8": 8, "int4": 4}
 _BITSANDBYTES: dict[str | None, dict[str, Any]] = {
     "bnb-8bit": {"load_in_8bit": True},
     "bnb-4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -68,7 +69,7 @@ class Placement:
             if self.disk_layers or self.quantize in _BITSANDBYTES:
                 raise ConfigError("A GGUF file takes neither --disk-layers nor bitsandbytes.")
             model = load_model(name, dtype=self.dtype, device_map=device)
-            return quantize(model) if self.quantize else model
+            return self._quantized(model)
         if self.quantize in _BITSANDBYTES:
             require(f"--quantize {self.quantize}", "bitsandbytes", "accelerate")
             options["quantization_config"] = transformers.BitsAndBytesConfig(**_BITSANDBYTES[self.quantize])
@@ -76,7 +77,7 @@ class Placement:
             logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_worth_logging)
         if self.disk_layers or device == "auto":
             require("--disk-layers" if self.disk_layers else "--device auto", "accelerate")
-            if self.quantize == "int8" or (self.disk_layers and (self.quantize or device == "auto")):
+            if self.quantize in _BITS or (self.disk_layers and (self.quantize or device == "auto")):
                 raise ConfigError("Give only one of --disk-layers, --device auto and --quantize.")
             folder = tempfile.TemporaryDirectory(prefix="spec-plugins-")
             atexit.register(folder.cleanup)
@@ -85,7 +86,10 @@ class Placement:
         model = load_model(name, dtype=self.dtype, **options)
         if not options:
             model = model.to(device)
-        return quantize(model) if self.quantize == "int8" else model
+        return self._quantized(model)
+
+    def _quantized(self, model: Any) -> Any:
+        return quantize(model, _BITS[self.quantize]) if self.quantize in _BITS else model
 
     def _sharded(self, name: str) -> Any:
         if self.device or self.quantize or self.disk_layers:

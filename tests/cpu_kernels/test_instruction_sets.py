@@ -27,7 +27,7 @@ from spec_plugins.models.decoder import Decoder
 
 emulator = pytest.importorskip("emulator", reason="needs llvmlite")
 FLOATS = list(formats.FLOAT_FORMATS)
-MODULE = native.Module
+OPTIMIZED = native.optimized
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "AVX2")) for name in emulator.NAMES])
@@ -117,7 +117,7 @@ def test_the_number_of_streams_moves_no_bit(monkeypatch, fmt):
     results = []
     for name in ("znver4", "znver5"):  # the names steer only the tuning, since the features are the host's
         monkeypatch.setattr(native, "cpu", lambda name=name: replace(host, name=name))
-        monkeypatch.setattr(native, "Module", lambda source, _, compile=MODULE: compile(source, host))
+        monkeypatch.setattr(native, "optimized", lambda source, _, jit: OPTIMIZED(source, host, jit))
         monkeypatch.setattr(native, "_modules", {})
         torch.manual_seed(0)
         weight, x = torch.randn(37, 1056), torch.randn(5, 1056)
@@ -238,6 +238,5 @@ def test_the_code_for_other_systems_needs_no_library(machine):
         generators += [("delta_net", RecurrentSpec(16, 32, 128, 128, 4, getattr(torch, fmt)), machine.lanes)]
         generators += [("attention", fmt, 256, machine.lanes, is_paged) for is_paged in (False, True)]
     for name, *arguments in generators:
-        source = import_module(f"spec_plugins.kernels.codegen.{name}").build(machine, *arguments)
-        module, target = native.optimized(source, machine, jit=False)
+        module, target = native.optimized(native.source(machine, name, *arguments), machine, jit=False)
         assert not re.findall(r"^\s*(?:callq?|bl)\s+\w+|\w*chkstk\w*", target.emit_assembly(module), re.MULTILINE), name

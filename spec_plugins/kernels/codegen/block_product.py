@@ -17,10 +17,10 @@ from llvmlite import ir
 from spec_plugins.kernels.codegen import dots
 from spec_plugins.kernels.codegen.block_reader import BlockReader
 from spec_plugins.kernels.codegen.emitting import F32, I8, I32, I64, ROUNDER, Number, Value
-from spec_plugins.kernels.codegen.product import LINE, Product
+from spec_plugins.kernels.codegen.product import Product
 from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
 from spec_plugins.kernels.native import Cpu
-from spec_plugins.kernels.sizes import GROUP, TILE
+from spec_plugins.kernels.sizes import GROUP, LINE, TILE
 
 _SCALE = GROUP // 4  # the word of a record that has the scale; the terms follow it
 _AHEAD = 8192  # bytes by which prefetching leads, in all of a band's tiles together

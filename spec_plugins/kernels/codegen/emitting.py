@@ -254,6 +254,19 @@ class Emitter:
             level = [(combine or self.b.fadd)(*(self.pick(*pair, half) for half in halves)) for pair in pairs]
         return level[0]
 
+    def transpose(self, vectors: Sequence[Value]) -> list[Value]:
+        """Return the columns of a square. Each step swaps blocks across the diagonal, of twice the last size."""
+        lanes = self.lanes
+        rows = list(vectors)
+        for size in (1 << step for step in range(lanes.bit_length() - 1)):
+            upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+            lower = [lane + size for lane in upper]
+            for row in (row for row in range(lanes) if not row & size):
+                pair = rows[row], rows[row + size]
+                rows[row] = self.pick(*pair, upper)
+                rows[row + size] = self.pick(*pair, lower)
+        return rows
+
     def fence(self, vectors: Sequence[Value]) -> None:
         """Have `vectors` computed before any later load. Left alone, LLVM loads early and runs out of registers."""
         kind = ir.FunctionType(ir.VoidType(), [vector.type for vector in vectors])

@@ -14,11 +14,10 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen.emitting import I8, I32, I64, Value
-from spec_plugins.kernels.codegen.product import LINE
 from spec_plugins.kernels.codegen.row_product import RowProduct
 from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
-from spec_plugins.kernels.sizes import BAND, GROUP, MAX_PANEL, MAX_STRETCH
+from spec_plugins.kernels.sizes import BAND, GROUP, LINE, MAX_PANEL, MAX_STRETCH
 
 MAX_DIRECT = 28  # rows of `x`, past which weights are staged
 NEAR = 192  # bytes by which weights are fetched ahead into the first-level cache

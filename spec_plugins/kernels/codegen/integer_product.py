@@ -19,11 +19,10 @@ from llvmlite import ir
 
 from spec_plugins.kernels.codegen import dots
 from spec_plugins.kernels.codegen.emitting import F32, I8, I16, I32, I64, ROUNDER, Value
-from spec_plugins.kernels.codegen.product import LINE
 from spec_plugins.kernels.codegen.row_product import RowProduct
 from spec_plugins.kernels.formats import Format
 from spec_plugins.kernels.native import Cpu
-from spec_plugins.kernels.sizes import BAND, GROUP
+from spec_plugins.kernels.sizes import BAND, GROUP, LINE
 
 STEPS = GROUP // 4
 RECORD = STEPS + 2

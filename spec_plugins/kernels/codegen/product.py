@@ -10,8 +10,6 @@ from abc import ABC, abstractmethod
 from spec_plugins.kernels.codegen.emitting import I64, Emitter, Value
 from spec_plugins.kernels.sizes import MAX_PANEL
 
-LINE = 64  # bytes of a cache line
-
 
 class Product(Emitter, ABC):
     band: int  # weight rows

@@ -7,10 +7,10 @@ that the next band goes on with. Most cores read a dozen streams fastest, and so
 from abc import abstractmethod
 
 from spec_plugins.kernels.codegen.emitting import I32, I64, Number, Value
-from spec_plugins.kernels.codegen.product import LINE, Product
+from spec_plugins.kernels.codegen.product import Product
 from spec_plugins.kernels.formats import FORMATS, Format
 from spec_plugins.kernels.native import Cpu
-from spec_plugins.kernels.sizes import BAND
+from spec_plugins.kernels.sizes import BAND, LINE
 
 _AHEAD = 4096  # bytes by which prefetching leads, in each of two streams
 

@@ -1,0 +1,89 @@
+"""Give a model the mix of ggml's types that a Q4_K_M file has, so that it takes no more bytes than that file.
+
+The loss is lower than the file's, since each weight's error counts by the size of the input that it meets.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import products
+from spec_plugins.kernels.block_layers import BlockEmbedding, BlockLinear
+from spec_plugins.kernels.block_rounding import round_to_tiles
+from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
+from spec_plugins.kernels.quantized_experts import PROJECTIONS, QuantizedExperts, stacked
+from spec_plugins.kernels.sizes import GROUP, TILE
+from spec_plugins.quantization import equalization, experts, weights
+
+_FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for a width that is no whole number of blocks
+_SENSITIVE = re.compile(r"\.(\d+)\..*\b(?:v_proj|down_proj)$")  # with the index of the layer
+
+
+def block_layers(
+    traits: ModelTraits, modules: Sequence[Any], input_sizes: Mapping[nn.Module, Tensor]
+) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yield those of `modules` that can be rounded, and the embeddings and the output layer, each with its new layer."""
+    paths = {module: path for path, module in traits.model.named_modules()}
+    depth = getattr(traits.config, "num_hidden_layers", 1)
+    head = traits.model.get_output_embeddings()
+    for module in modules:
+        if experts.is_quantizable(module):
+            types = (_type_for(f"{paths[module]}.{name}", depth) for name in PROJECTIONS)
+            yield (
+                module,
+                QuantizedExperts(module, *(_stack(module, *pair) for pair in zip(PROJECTIONS, types, strict=True))),
+            )
+        elif module is not head and (layer := _linear(module, _type_for(paths[module], depth), traits, input_sizes)):
+            yield module, layer
+    if not traits.is_encoder_decoder:
+        yield from _ends(traits, input_sizes)
+
+
+def _type_for(path: str, depth: int) -> str:
+    """The values and the MLP's output get more bits in the first and last eighth of the layers, and in every third."""
+    if not (found := _SENSITIVE.search(path)):
+        return "Q4_K"
+    index = int(found[1])
+    return "Q4_K" if depth // 8 <= index < 7 * depth // 8 and (index - depth // 8) % 3 != 2 else "Q6_K"
+
+
+def _rounded(ggml_type: str, weight: Tensor, sizes: Tensor | None = None) -> tuple[str, Tensor]:
+    if weight.shape[1] % BLOCK_FORMATS[ggml_type].columns:
+        ggml_type = _FALLBACKS[ggml_type]
+    return ggml_type, round_to_tiles(ggml_type, weight, None if sizes is None else equalization.importance(sizes))
+
+
+def _linear(
+    module: Any, ggml_type: str, traits: ModelTraits, input_sizes: Mapping[nn.Module, Tensor]
+) -> BlockLinear | None:
+    weight = weights.float_weight(module, traits.dtype)
+    if weight is None or not products.fits(*weight.shape):
+        return None
+    return BlockLinear(*_rounded(ggml_type, weight, input_sizes.get(module)), len(weight), weight.dtype, module.bias)
+
+
+def _stack(module: Any, name: str, ggml_type: str) -> nn.Module:
+    weight = stacked(getattr(module, name), module.is_transposed)
+    if len(weight) // module.num_experts % TILE:  # an expert must start a tile
+        return experts.stacked_layer(weight, 4, rounds_inputs=True)
+    return BlockLinear(*_rounded(ggml_type, weight), len(weight), weight.dtype)
+
+
+def _ends(traits: ModelTraits, input_sizes: Mapping[nn.Module, Tensor]) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Tied embeddings share the output layer's tiles. Those with code of their own stay, and so does their twin."""
+    embedding = traits.model.get_input_embeddings()
+    head = traits.model.get_output_embeddings()
+    if type(head) is not nn.Linear or not isinstance(table := embedding._parameters.get("weight"), nn.Parameter):
+        return
+    scale = getattr(embedding, "scalar_embed_scale", None)  # Gemma's
+    is_plain = (type(embedding) is nn.Embedding or scale is not None) and embedding.max_norm is None
+    is_tied = head.weight is table
+    if (is_tied and not is_plain) or not (layer := _linear(head, "Q6_K", traits, input_sizes)):
+        return
+    yield head, layer
+    if is_plain and table.shape[1] % GROUP == 0:
+        ggml_type, codes = (layer.ggml_type, layer.codes) if is_tied else _rounded("Q4_K", table)
+        yield embedding, BlockEmbedding(ggml_type, codes, len(table), table.dtype, scale)
