@@ -22,6 +22,7 @@ from spec_plugins.kernels.sizes import BLOCK_SIZE, KEY_TILE, LINE
 
 HIDDEN = -3e4  # a mask this low hides its key; float16's lowest value is about twice that
 _AHEAD = 2 * KEY_TILE  # positions by which prefetching leads
+LEVEL = 2
 _ONE = 2.0**30  # a weight of 1, in the integers of the total
 _ALL_SEEN = (1 << KEY_TILE) - 1
 
@@ -75,7 +76,7 @@ class _Attention(Emitter):
         self.size = size
         self.is_paged = is_paged
         self.longs = ir.VectorType(I64, lanes)
-        self.runs = range(0, KEY_TILE, lanes)  # a tile's keys, a vector at a time
+        self.key_runs = range(0, KEY_TILE, lanes)  # a tile's keys, a vector at a time
 
     def attend(self, call: _Fields) -> None:
         b = self.b
@@ -157,7 +158,7 @@ class _Attention(Emitter):
                 self.store(masked, scores, place)
             with self.loop(0, self.num_queries, 1) as index:
                 peak = self.floats(self.peaks, self.index(index, self.lanes))
-                for run in self.runs:
+                for run in self.key_runs:
                     peak = self.fmax(self.floats(scores, self.index(index, KEY_TILE, run)), peak)
                 self.store(peak, self.peaks, self.index(index, self.lanes))
 
@@ -240,7 +241,7 @@ class _Attention(Emitter):
         """Turn one query's scores for a tile into weights, and add those to its total."""
         b = self.b
         terms = [self.load(self.longs, self.totals, place, 8)]
-        for run in self.runs:
+        for run in self.key_runs:
             score = self.floats(scores, run)
             weight = self.exp(b.fsub(score, self.floats(self.peaks, place)))
             weight = b.select(b.fcmp_ordered("==", score, self.vector(-math.inf)), self.vector(None), weight)
@@ -285,7 +286,7 @@ class _Attention(Emitter):
             if self.is_paged:  # the CPU cannot foresee where the next block lies
                 later = self._address(b.add(position, b.add(run, I64(_AHEAD))), *layout)
                 with self.loop(0, self.lanes * self.size * self.itemsize, LINE) as offset:
-                    self.prefetch(b.add(later, offset), level=2)
+                    self.prefetch(b.add(later, offset), level=LEVEL)
             first = self._address(b.add(position, run), *layout)
             bits = b.lshr(seen, run)
             are_seen = (b.trunc(b.lshr(bits, I64(lane)), ir.IntType(1)) for lane in range(self.lanes))

@@ -1,37 +1,32 @@
 """LLVM IR for a product of a weight in one of ggml's types with inputs that are rounded to 8 bits.
 
-Each lane has a weight row of its own, so no sum crosses lanes. A group of columns is unpacked once, into registers, and
-every row of the panel then passes it: four bytes of that row go to all lanes for each dot product. The sums are exact
-integers within a group, so the outputs have the same bits on every instruction set.
+Each lane has a weight row of its own, so no sum crosses lanes. A group of columns is unpacked once, into the scratch
+memory, and every row of the panel then passes it: four bytes of that row go to all lanes for each dot product. The sums
+are exact integers within a group, so the outputs have the same bits on every instruction set.
 
 `pack` writes a panel as [groups, rows] records: the codes of `GROUP` columns, their scale, and a term for each of the
 format's groups among them. That is the codes' sum, to multiply a low, or what cancels the `zero` of unsigned weights.
 """
 
-from collections.abc import Sequence
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
 
 from llvmlite import ir
 
 from spec_plugins.kernels.codegen import dots
 from spec_plugins.kernels.codegen.block_reader import BlockReader
-from spec_plugins.kernels.codegen.emitting import F32, I8, I32, I64, ROUNDER, Number, Value
+from spec_plugins.kernels.codegen.emitting import F32, I8, I16, I32, I64, ROUNDER, Number, Value
 from spec_plugins.kernels.codegen.product import Product
 from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
 from spec_plugins.kernels.native import Cpu
-from spec_plugins.kernels.sizes import GROUP, LINE, TILE
+from spec_plugins.kernels.sizes import GROUP, LINE, MAX_PANEL, TILE
 
 _SCALE = GROUP // 4  # the word of a record that has the scale; the terms follow it
-_AHEAD = 8192  # bytes by which prefetching leads, in all of a band's tiles together
-
-
-class _Group(NamedTuple):
-    """The unpacked weights of one of the format's groups, for one vector of rows."""
-
-    codes: list[Value]  # for each four columns
-    scale: Value
-    low: Value | None
+_STEPS = GROUP // 4  # of a dot product, each over four columns
+_VECTORS = 2  # of weight rows, that share each broadcast of an input
+_ROW_COUNTS = (4, 3, 2, 1)  # of `x`, that share each load of the weights
+_AHEAD = 2048  # bytes by which prefetching leads the end of a block
 
 
 def build(cpu: Cpu, fmt: str, for_experts: bool = False) -> str:
@@ -42,13 +37,11 @@ class _BlockProduct(Product):
     def __init__(self, cpu: Cpu, fmt: str) -> None:
         super().__init__(cpu)
         self.format = BLOCK_FORMATS[fmt]
-        self.band = TILE * (2 if cpu.prefers_two_streams else 4)
+        self.band = max(TILE, _VECTORS * self.lanes)
         self.record_bytes = 4 * (_SCALE + 1 + GROUP // self.format.group)
         # The products whose sums of pairs an int16 holds. With none, x86 multiplies signed weights as Arm does.
         self.narrow_steps = 0x7FFF // (2 * 127 * self.format.max_code)
         self.is_signed = cpu.is_arm or (cpu.dot == "maddubs" and not self.narrow_steps)
-        self.vectors = cpu.registers // 16  # of weight rows, that are in registers together
-        self.row_counts = (1,) if cpu.dot == "maddubs" else (3, 1)  # of `x`, that pass them together
 
     def weight_bytes(self, count: Value) -> Value:
         return self.index(self.b.udiv(count, I64(self.format.columns)), self.format.block_bytes)
@@ -81,89 +74,97 @@ class _BlockProduct(Product):
         first, height = self.part(panel, self.panels(self.M), self.M)
         with self.loop(0, self.index(height, self.band), self.lanes) as offset:
             self.store(self.vector(None), self.scratch, offset)
-        with self.loop(0, self.K, fmt.columns) as k, self.loop(0, self.band, self.vectors * self.lanes) as band_row:
-            band_rows = [b.add(band_row, I64(vector * self.lanes)) for vector in range(self.vectors)]
-            blocks = [self._block(band, row, k) for row in band_rows]
-            for column in range(0, fmt.columns, GROUP):
-                self._prefetch(blocks, column)
-                weights = [self._unpack(block, column) for block in blocks]
-                group = b.udiv(b.add(k, I64(column)), I64(GROUP))
-                self._pass_rows(weights, self._records(self.x, first, height, self.K, group), height, band_row)
+        with self.loop(0, self.K, fmt.columns) as k, self.loop(0, self.band, _VECTORS * self.lanes) as band_row:
+            blocks = [self._block(band, b.add(band_row, I64(vector * self.lanes)), k) for vector in range(_VECTORS)]
+            with self.loop(0, fmt.columns, GROUP) as column:
+                for block in blocks[:: TILE // self.lanes]:
+                    self._prefetch(block, column)
+                # Only the unpacking has code for each column, so that the whole loop fits the CPU's decoded cache.
+                for start in self.cases(column, range(0, fmt.columns, GROUP)):
+                    self._unpack(blocks, start)
+                group = b.udiv(b.add(k, column), I64(GROUP))
+                self._pass_rows(self._records(self.x, first, height, self.K, group), height, band_row)
         with self.loop(0, height, 1) as m, self.loop(0, self.band, TILE) as band_row:
             outputs = self.index(self.index(b.add(first, m), self.N), 4, y)
             self._store_tile(self._sums(m, band_row), outputs, self._first_row(band, band_row))
 
-    def _pass_rows(self, weights: Sequence[list[_Group]], records: Value, height: Value, band_row: Value) -> None:
+    def _prefetch(self, block: BlockReader, column: Value) -> None:
+        """Fetch the share of a later block that `GROUP` columns are of this one. A block is not read in order."""
+        block_bytes = TILE * self.format.block_bytes
+        share = block_bytes * GROUP // self.format.columns
+        start = self.index(self.b.udiv(column, I64(GROUP)), share, self.b.add(block.address, I64(block_bytes + _AHEAD)))
+        for offset in range(0, share, LINE):
+            self.prefetch(self.b.add(start, I64(offset)), level=1)
+
+    def _unpack(self, blocks: Sequence[BlockReader], column: int) -> None:
+        size = self.format.group
+        for vector, block in enumerate(blocks):
+            for step in range(_STEPS):
+                self.store(block.codes(column + 4 * step, self.is_signed), *self._unpacked(step, vector))
+            for index in range(GROUP // size):
+                for slot, value in enumerate(self.format.scales(block, column // size + index), _STEPS + 2 * index):
+                    if value is not None:
+                        self.store(value, *self._unpacked(slot, vector))
+        self.fence([])  # or LLVM would hold them in registers, and spill those
+
+    def _pass_rows(self, records: Value, height: Value, band_row: Value) -> None:
         """Add one record of each row of the panel to its sums."""
-        b = self.b
-        row = self.variable(I64(0))
-        for count in self.row_counts:
-            last = b.sub(height, I64(count))
-            with self.repeat(lambda: b.icmp_signed("<=", b.load(row), last)):  # noqa: B023
-                m = b.load(row)
-                self._add_rows(weights, self.index(m, self.record_bytes, records), self._sums(m, band_row), count)
-                b.store(b.add(m, I64(count)), row)
+        for m, count in self.runs(height, _ROW_COUNTS):
+            own = [self.index(self.b.add(m, I64(row)), self.record_bytes, records) for row in range(count)]
+            for index in range(GROUP // self.format.group):
+                self._add_group(self._dot_products(own, index), own, index, self._sums(m, band_row))
 
-    def _add_rows(self, weights: Sequence[list[_Group]], first_record: Value, sums: Value, count: int) -> None:
+    def _dot_products(self, records: Sequence[Value], index: int) -> list[list[Value]]:
+        """Return int32 vectors [rows, vectors], for the format's group with this `index` in the `records`."""
         b = self.b
-        records = [b.add(first_record, I64(row * self.record_bytes)) for row in range(count)]
-        places = [(row, vector) for row in range(count) for vector in range(self.vectors)]
-        products: dict[tuple[int, int], Value] = {}
-        for index, groups in enumerate(zip(*weights, strict=True)):
-            integers = self._dot_products(groups, records, index)
-            for row, vector in places:
-                _, scale, low = groups[vector]
-                dot = b.sitofp(integers[row][vector], self.vector)
-                product = self.fma(dot, scale, products[row, vector]) if index else b.fmul(dot, scale)
-                if low is not None:
-                    product = self.fma(low, self._broadcast(F32, records[row], _SCALE + 1 + index), product)
-                products[row, vector] = product
-        for row, vector in places:
-            offset = row * self.band + vector * self.lanes
-            scale = self._broadcast(F32, records[row], _SCALE)
-            self.store(self.fma(products[row, vector], scale, self.floats(sums, offset)), sums, offset)
-
-    def _dot_products(self, groups: Sequence[_Group], records: Sequence[Value], index: int) -> list[list[Value]]:
-        """Return int32 vectors [rows, vectors], for the group with this `index` in the `records`."""
-        b = self.b
-        steps = self.format.group // 4
+        steps = range(index * self.format.group // 4, (index + 1) * self.format.group // 4)
         has_term = self.format.zero and not self.is_signed
-        terms = [
-            self._broadcast(I32, record, _SCALE + 1 + index) if has_term else self.ints(None) for record in records
+        totals = [
+            [self._broadcast(I32, record, _SCALE + 1 + index) if has_term else self.ints(None)] * _VECTORS
+            for record in records
         ]
-        totals = [[term] * self.vectors for term in terms]
-        is_narrow = self.cpu.dot == "maddubs"
-        run = min(steps, max(1, self.narrow_steps)) if is_narrow else 1
-        for start in range(0, steps, run):
-            span = slice(start, start + run)
-            for record, own in zip(records, totals, strict=True):
-                inputs = [self._broadcast(I32, record, index * steps + step) for step in range(steps)[span]]
-                for vector, group in enumerate(groups):
-                    pairs = [(w, b.bitcast(x, w.type)) for w, x in zip(group.codes[span], inputs, strict=True)]
-                    if is_narrow:
-                        multiply = dots.multiply_signed_pairs if self.is_signed else dots.multiply_pairs
-                        narrow = reduce(b.add, [multiply(self, w, x) for w, x in pairs])
-                        own[vector] = b.add(own[vector], dots.add_pairs(self, narrow))
-                    else:
-                        own[vector] = dots.add_quads(self, own[vector], *pairs[0])
-                self.fence(own)
+        if self.cpu.dot != "maddubs":
+            self._accumulate(totals, records, steps, partial(dots.add_quads, self))
+            return totals
+        run = max(1, self.narrow_steps)
+        for start in range(0, len(steps), run):
+            pairs = [[ir.VectorType(I16, 2 * self.lanes)(None)] * _VECTORS for _ in records]
+            self._accumulate(pairs, records, steps[start : start + run], self._add_pairs)
+            for row, vector in product(range(len(records)), range(_VECTORS)):
+                totals[row][vector] = b.add(totals[row][vector], dots.add_pairs(self, pairs[row][vector]))
         return totals
 
-    def _unpack(self, block: BlockReader, column: int) -> list[_Group]:
-        size = self.format.group
-        groups = []
-        for start in range(column, column + GROUP, size):
-            codes = [block.codes(k, self.is_signed) for k in range(start, start + size, 4)]
-            groups.append(_Group(codes, *self.format.scales(block, start // size)))
-        return groups
+    def _accumulate(
+        self, totals: list[list[Value]], records: Sequence[Value], steps: range, add: Callable[..., Value]
+    ) -> None:
+        as_bytes = ir.VectorType(I8, 4 * self.lanes)
+        for step in steps:
+            codes = [self.load(as_bytes, *self._unpacked(step, vector)) for vector in range(_VECTORS)]
+            for row, record in enumerate(records):
+                x = self.b.bitcast(self._broadcast(I32, record, step), as_bytes)
+                totals[row] = [add(total, w, x) for total, w in zip(totals[row], codes, strict=True)]
+                self.fence(totals[row])
 
-    def _prefetch(self, blocks: Sequence[BlockReader], column: int) -> None:
-        """Fetch the share of a later block that `GROUP` columns are of this one."""
-        share = TILE * self.format.block_bytes * GROUP // self.format.columns
-        start = _AHEAD * TILE // self.band + column // GROUP * share
-        for block in blocks[:: TILE // self.lanes]:
-            for offset in range(start, start + share, LINE):
-                self.prefetch(self.b.add(block.address, I64(offset)), level=1)
+    def _add_pairs(self, total: Value, w: Value, x: Value) -> Value:
+        multiply = dots.multiply_signed_pairs if self.is_signed else dots.multiply_pairs
+        return self.b.add(total, multiply(self, w, x))
+
+    def _add_group(self, integers: list[list[Value]], records: Sequence[Value], index: int, sums: Value) -> None:
+        b = self.b
+        scales = [self.floats(*self._unpacked(_STEPS + 2 * index, vector)) for vector in range(_VECTORS)]
+        lows = [self.floats(*self._unpacked(_STEPS + 2 * index + 1, vector)) for vector in range(_VECTORS)]
+        for row, record in enumerate(records):
+            for vector, dot in enumerate(integers[row]):
+                term = b.fmul(b.sitofp(dot, self.vector), scales[vector])
+                if not self.format.zero:
+                    term = self.fma(lows[vector], self._broadcast(F32, record, _SCALE + 1 + index), term)
+                offset = row * self.band + vector * self.lanes
+                total = self.fma(term, self._broadcast(F32, record, _SCALE), self.floats(sums, offset))
+                self.store(total, sums, offset)
+
+    def _unpacked(self, slot: int, vector: int) -> tuple[Value, int]:
+        """Return where a vector lies, after the sums: the codes of each step, then each group's scale and low."""
+        return self.scratch, MAX_PANEL * self.band + (slot * _VECTORS + vector) * self.lanes
 
     def _store_tile(self, sums: Value, outputs: Value, first_row: Value) -> None:
         """The last tile may have rows past the end of the weight."""

@@ -14,22 +14,17 @@ def multiply(
 
     Each output is summed along K in order, so it does not depend on M. The lanes divide N, and 4 divides K.
     """
-    b = emitter.b
     M, N, K = shape
-    row = emitter.variable(I64(0))
-    for count in _ROW_COUNTS:
+    for m, count in emitter.runs(M, _ROW_COUNTS):
         width = emitter.lanes * min(_MAX_VECTORS, emitter.cpu.registers * 3 // 4 // count)
         whole = N - N % width
-        last = b.sub(M, I64(count))
-        with emitter.repeat(lambda: b.icmp_signed("<=", b.load(row), last)):  # noqa: B023
-            m = b.load(row)
-            for start, stop, step in ((0, whole, width), (whole, N, N - whole)):
-                if start < stop:
-                    with emitter.loop(start, stop, step) as n:
-                        corners = emitter.index(m, K), n, emitter.index(m, N, n)
-                        operands = map(emitter.index, corners, [4] * 3, (left, right, result))
-                        _multiply_block(emitter, *operands, count, step, N, K, accumulates)
-            b.store(b.add(m, I64(count)), row)
+        for start, stop, step in ((0, whole, width), (whole, N, N - whole)):
+            if start < stop:
+                with emitter.loop(start, stop, step) as n:
+                    rows = emitter.index(m, 4 * K, left)
+                    columns = emitter.index(n, 4, right)
+                    outputs = emitter.index(emitter.index(m, N, n), 4, result)
+                    _multiply_block(emitter, rows, columns, outputs, count, step, N, K, accumulates)
 
 
 def _multiply_block(

@@ -103,6 +103,29 @@ class Emitter:
         b.cbranch(b.icmp_signed("<", following, _value(stop)), body, after)
         b.position_at_end(after)
 
+    def runs(self, total: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
+        """Cover `range(total)` with as many runs of each of `sizes` as fit. Each turn emits the code for one size."""
+        b = self.b
+        start = self.variable(I64(0))
+        for size in sizes:
+            last = b.sub(total, I64(size))
+            with self.repeat(lambda: b.icmp_signed("<=", b.load(start), last)):  # noqa: B023
+                first = b.load(start)
+                yield first, size
+                b.store(b.add(first, I64(size)), start)
+
+    def cases(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
+        """`match value`, which is one of `choices`. Each turn emits the code for one."""
+        b = self.b
+        *bodies, after = (b.append_basic_block() for _ in range(len(choices) + 1))
+        switch = b.switch(value, bodies[0])
+        for choice, body in zip(choices, bodies, strict=True):
+            switch.add_case(I64(choice), body)
+            b.position_at_end(body)
+            yield choice
+            b.branch(after)
+        b.position_at_end(after)
+
     def call(self, intrinsic: str, result: ir.Type, *arguments: Value) -> Value:
         if intrinsic not in self.module.globals:
             ir.Function(self.module, ir.FunctionType(result, [argument.type for argument in arguments]), intrinsic)
