@@ -1,5 +1,6 @@
 """Checked calls of the attention kernel, for the native runner and in place of PyTorch's own attention."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ from spec_plugins.kernels.program import Call, Count, Replay
 from spec_plugins.kernels.sizes import BLOCK_SIZE, KEY_TILE, LINE
 
 _QUERIES = 48  # that share a tile of keys
+_BALANCED = 3  # jobs for each thread, from which splitting them gains nothing
+_MAX_PARTS = 64
+_MIN_PART_KEYS = 128
+_SHARED_JOBS = 4  # of the largest size, whose scores fit the memory that the threads share
 _MAX_MASK_BYTES = 1 << 24  # an eager pass takes so many queries at a time that their mask fits
 _RECENT_SHAPES = 3  # for full layers, sliding ones, and attention to an encoder
 
@@ -43,17 +48,22 @@ class RowKeys(NamedTuple):
 class Spans:
     """Runs of a pass's tokens, each in one row of the batch. The kernel indexes with them, so only `assign` writes."""
 
-    def __init__(self, tokens: int, rows: int, group: int, max_keys: int) -> None:
+    def __init__(self, tokens: int, rows: int, key_heads: int, group: int, max_keys: int) -> None:
         """`group` query heads share a key head."""
         self.tokens = tokens
         self.rows = rows
+        self.key_heads = key_heads
         self.group = group
         self.max_keys = max_keys
-        self.count = Count(tokens)
+        self._count = Count(tokens)
+        self._parts = Count(_MAX_PARTS)
         self._max_len = min(tokens, max(1, _QUERIES // group))
         self._table = np.zeros((tokens, 4), dtype=np.int64)
         self._bounds = np.zeros((tokens, 2), dtype=np.int64)
-        self.fields: Call = Operand(torch.from_numpy(self._table)), self.count, Operand(torch.from_numpy(self._bounds))
+        shared = torch.empty(_SHARED_JOBS * self._score_bytes(self._max_len, max_keys), dtype=torch.uint8, device="cpu")
+        self._job_bytes = Count(len(shared))
+        table, bounds = (Operand(torch.from_numpy(array)) for array in (self._table, self._bounds))
+        self.fields: Call = table, self._count, bounds, self._parts, Operand(shared), self._job_bytes
 
     def assign(self, rows: Sequence[RowKeys]) -> None:
         spans = []
@@ -66,19 +76,37 @@ class Spans:
             tokens = range(first, end, self._max_len)
             spans += [(token, min(self._max_len, end - token), row, first_masked) for token in tokens]
             first = end
-        require(all(0 <= start < stop <= self.max_keys for start, stop in self._bounds[:first].tolist()), "their keys")
-        self.count.set(len(spans))
+        bounds = self._bounds[:first].tolist()
+        require(all(0 <= start < stop <= self.max_keys for start, stop in bounds), "keys that exist")
+        self._count.set(len(spans))
         self._table[: len(spans)] = spans
+        self._split(len(spans) * self.key_heads, max(span[1] for span in spans), max(stop for _, stop in bounds))
 
     def scratch_bytes(self, size: int) -> int:
-        num_queries = self._max_len * self.group
-        records = (self.max_keys // KEY_TILE + 1) * (LINE + 4 * KEY_TILE * num_queries)
-        return 4 * size * (1 + KEY_TILE) + num_queries * (4 * size + 3 * LINE) + records
+        query_bytes = 4 * (size + KEY_TILE) + 3 * LINE
+        own_scores = self._score_bytes(self._max_len, self.max_keys)
+        return 4 * size * (1 + KEY_TILE) + self._max_len * self.group * query_bytes + own_scores
+
+    def _split(self, num_jobs: int, longest: int, num_keys: int) -> None:
+        """Split the jobs into as many parts as give every thread the same number, if their scores fit."""
+        threads = torch.get_num_threads()
+        parts = min(threads // math.gcd(num_jobs, threads), _MAX_PARTS, num_keys // _MIN_PART_KEYS)
+        job_bytes = self._score_bytes(longest, num_keys, parts)
+        if parts > 1 and num_jobs < _BALANCED * threads and num_jobs * job_bytes <= self._job_bytes.limit:
+            self._parts.set(parts)
+            self._job_bytes.set(job_bytes)
+        else:
+            self._parts.set(1)
+
+    def _score_bytes(self, tokens: int, num_keys: int, parts: int = 1) -> int:
+        """Return those of one job: each part's peaks, and each tile's record."""
+        num_queries = tokens * self.group
+        return parts * num_queries * LINE + (num_keys // KEY_TILE + 1) * (LINE + 4 * KEY_TILE * num_queries)
 
 
 def attend_paged(
     x: Operand, cache: LayerCache, block_tables: Operand, mask: Strided, spans: Spans, softmax: Softmax
-) -> Call:
+) -> list[Call]:
     """Replace each query in `x` [tokens, heads, size] by its result. `block_tables` has a row for each of `spans`."""
     table_width = spans.max_keys // BLOCK_SIZE
     require(x.sizes(3)[2] == cache.head_size and spans.max_keys % BLOCK_SIZE == 0, "whole heads and blocks")
@@ -88,7 +116,7 @@ def attend_paged(
     return _attend(x, cache.dtype, cache.heads, True, storage, mask, spans, softmax)
 
 
-def attend_rows(x: Operand, keys: Strided, values: Strided, mask: Strided, spans: Spans, scale: float) -> Call:
+def attend_rows(x: Operand, keys: Strided, values: Strided, mask: Strided, spans: Spans, scale: float) -> list[Call]:
     """The same for `keys` and `values` [rows, key heads, positions, size] with any strides."""
     require(len(keys.shape) == 4, "keys of four dimensions")
     key_heads = keys.shape[1]
@@ -107,16 +135,20 @@ def _attend(
     mask: Strided,
     spans: Spans,
     softmax: Softmax,
-) -> Call:
+) -> list[Call]:
     """`mask` is [tokens, heads, positions], with a tile to spare, since the kernel loads whole vectors."""
     tokens, heads, size = x.sizes(3)
     require(dtype in FLOAT_FORMATS, "float keys")
-    require((spans.tokens, spans.group * key_heads) == (tokens, heads), "whole groups of query heads")
+    require(
+        (spans.tokens, spans.key_heads, spans.group * key_heads) == (tokens, key_heads, heads),
+        "whole groups of query heads",
+    )
     mask.expect(torch.float32, tokens, heads, spans.max_keys + KEY_TILE)
     operator = native.compiled("attention", FLOAT_FORMATS[dtype], size, lanes_for(size), is_paged)["attend"]
     scales = float_field(softmax.scale), float_field(softmax.soft_cap)
     sinks = softmax.sinks.expect(torch.float32, heads) if softmax.sinks else 0
-    return operator, x, *spans.fields, heads, key_heads, *storage, mask, *mask.strides, *scales, sinks
+    fields = heads, key_heads, *storage, mask, *mask.strides, *scales, sinks
+    return [(operator, x, *spans.fields, is_second_call, *fields) for is_second_call in (0, 1)]
 
 
 class EagerAttention:
@@ -167,12 +199,12 @@ class _Prepared:
         self._queries = queries.transpose(1, 2)
         self._mask = torch.from_numpy(added[..., :length].transpose(0, 2, 1, 3))
         self._cache = Strided(key), Strided(value)
-        spans = Spans(rows * count, rows, heads // key.shape[1], length)
+        spans = Spans(rows * count, rows, key.shape[1], heads // key.shape[1], length)
         spans.assign([RowKeys(0, stops, 0 if mask_heads else length)] * rows)
         mask = Strided(torch.from_numpy(added.reshape(rows * count, *added.shape[2:])).expand(-1, heads, -1))
         x = Operand(queries).view(rows * count, heads, size)
-        call = attend_rows(x, *self._cache, mask, spans, size**-0.5 if scale is None else scale)
-        self._replay = Replay([call], spans.scratch_bytes(size))
+        calls = attend_rows(x, *self._cache, mask, spans, size**-0.5 if scale is None else scale)
+        self._replay = Replay(calls, spans.scratch_bytes(size))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         self._replay.rebind(self._cache[0], key)

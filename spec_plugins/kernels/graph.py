@@ -290,7 +290,7 @@ class Graph:
         return self._copy_call(self.hidden, Operand(buffer))
 
     def attention_calls(self, step: Attention, cache: LayerCache, metadata: AttentionMetadata) -> list[Call]:
-        """Return the two calls that write the KV cache, if the layer has keys, and the one that attends to it."""
+        """Return the two calls that write the KV cache, if the layer has keys, and those that attend to it."""
         require(cache.dtype in FLOAT_FORMATS, "a cache of floats")
         write = _operator(f"write_{FLOAT_FORMATS[cache.dtype]}", cache.head_size)
         slots = metadata.slot_mapping.expect(torch.long, self.tokens.limit)
@@ -302,7 +302,7 @@ class Graph:
         ]
         if step.queries is not None:
             tables = metadata.block_tables, metadata.mask, metadata.spans
-            calls.append(attention.attend_paged(step.queries, cache, *tables, step.softmax))
+            calls += attention.attend_paged(step.queries, cache, *tables, step.softmax)
         return calls
 
     def _lines(self, x: Operand) -> tuple[Count | Multiple, int, int]:

@@ -58,13 +58,13 @@ class Program:
         self._scratch_bytes = scratch_bytes
         self._held: dict[tuple[int, int], Operand] = {}  # one operand for each storage, to keep that storage alive
         self._counts: list[tuple[int, Count | Multiple]] = []  # by index in `_words`
-        self._indices: dict[int, int] = {}  # in `_words`, by each operand's id
+        self._indices: dict[int, list[int]] = {}  # in `_words`, by each operand's id
         for call in calls:
             fields = []
             for index, field in enumerate(call, len(self._words) + len(_HEADER)):
                 if isinstance(field, Operand):
                     self._held[field.extent] = field
-                    self._indices[id(field)] = index
+                    self._indices.setdefault(id(field), []).append(index)
                     field = field.address
                 elif isinstance(field, Count | Multiple):
                     self._counts.append((index, field))
@@ -98,7 +98,9 @@ class Replay(Program):
 
     def rebind(self, operand: Strided, twin: Tensor) -> None:
         """Read `twin` in the place of `operand` from now on. The caller keeps it alive."""
-        self._words[self._indices[id(operand)]] = operand.address_of(twin)
+        address = operand.address_of(twin)
+        for index in self._indices[id(operand)]:
+            self._words[index] = address
 
     def __call__(self) -> None:
         self._running[:] = self._words  # with the counters at zero

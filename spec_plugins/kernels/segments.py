@@ -128,7 +128,7 @@ class AttentionMetadata:
 
     def __init__(self, tokens: int, capacity: int, cache: LayerCache, query_heads: int, window: int | None) -> None:
         """No segment may reach past the position `capacity`, a multiple of the block size."""
-        self.spans = Spans(tokens, tokens, query_heads // cache.heads, capacity)
+        self.spans = Spans(tokens, tokens, cache.heads, query_heads // cache.heads, capacity)
         self._group: Hashable = cache.group
         self._position_bytes = cache.head_size * cache.dtype.itemsize
         self._window = window

@@ -25,7 +25,7 @@ _SENSITIVE = re.compile(r"\.(\d+)\..*\b(?:v_proj|down_proj)$")  # with the index
 def block_layers(
     traits: ModelTraits, modules: Sequence[Any], input_sizes: Mapping[nn.Module, Tensor]
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Yield those of `modules` that can be rounded, and the embeddings and the output layer, each with its new layer."""
+    """Yield the `modules` that can be rounded, the output layer and the embeddings, each with its new layer."""
     paths = {module: path for path, module in traits.model.named_modules()}
     depth = getattr(traits.config, "num_hidden_layers", 1)
     head = traits.model.get_output_embeddings()

@@ -172,6 +172,22 @@ def test_attention(isa, dtype, size):
         assert torch.equal(alone[0, :, 0], whole[row, :, index])
 
 
+@pytest.mark.parametrize("size", [20, 96])
+def test_splitting_a_long_context_among_threads_moves_no_bit(isa, size, threads):
+    query, (key, value) = torch.randn(1, 4, 2, size).bfloat16(), torch.randn(2, 1, 1, 700, size).bfloat16()
+    seen = torch.rand(1, 1, 2, 700) > 0.1
+    seen[..., :300] = False  # a whole part sees nothing
+    key[:, :, :300] = value[:, :, :300] = torch.nan
+    wide = (tensor[:, :, -400:].float() for tensor in (query, key, value))
+    wanted = F.scaled_dot_product_attention(*wide, seen[..., 300:], enable_gqa=True)
+    results = []
+    for count in (1, 2, 5):
+        threads(count)
+        results.append(EagerAttention()(query, key, value, seen, False, None))
+    assert all(torch.equal(results[0], result) for result in results)
+    torch.testing.assert_close(results[0].float(), wanted, atol=0.01, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("build", "tolerance"),
     [
@@ -228,6 +244,7 @@ def test_the_code_for_other_systems_needs_no_library(machine):
     generators += [("layer_ops", name, lanes) for name in layer_ops for lanes in (4, machine.lanes)]
     quantized = product(("float_product", "integer_product"), ("int8", "int4"), (False, True))
     generators += [*quantized, *product(["block_product"], ("Q4_K", "Q6_K", "Q8_0", "MXFP4"))]
+    generators += product(["block_fit"], ["bfloat16", "float16"], ["Q4_K", "Q6_K"])
     for fmt in ("bfloat16", "float16"):
         generators += [(name, fmt) for name in ("float_product", "transposed_product", "rounding")]
         generators += [

@@ -172,8 +172,9 @@ def test_a_packed_model_is_a_module_like_any_other(name, tmp_path):
     model.save_pretrained(tmp_path)
     saved = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(saved(IDS).logits, wanted(IDS).logits, atol=1e-4, rtol=0)
-    with pytest.raises(UnsupportedError, match="cannot be replaced"):
-        model.load_state_dict(saved.state_dict())
+    halved = {key: tensor / 2 for key, tensor in saved.state_dict().items()}
+    model.load_state_dict(halved)
+    torch.testing.assert_close(model.state_dict(), halved, atol=5e-3, rtol=0)
     with pytest.raises(UnsupportedError, match="device_map='meta'"):
         model.to("meta")
 
