@@ -107,8 +107,8 @@ class BlockEmbedding(_Tiles, nn.Embedding):
         return tiles.values(self.ggml_type, self.codes, np.arange(self.num_embeddings), self._dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
-        indices = ids.flatten().numpy()
-        if indices.size and not 0 <= indices.min() <= indices.max() < self.num_embeddings:
+        indices = ids.numpy().ravel()
+        if not all(0 <= index < self.num_embeddings for index in indices.tolist()):
             raise IndexError(f"A token id lies outside the vocabulary of {self.num_embeddings}.")
         rows = tiles.values(self.ggml_type, self.codes, indices, self._dtype).view(*ids.shape, self.embedding_dim)
         return rows if self.scale is None else rows * torch.tensor(self.scale, dtype=self._dtype, device="cpu")

@@ -79,10 +79,6 @@ class Operand:
         part.shape = shape
         return part
 
-    def check_unmoved(self) -> None:
-        """`share_memory_` and a storage's `resize_` free its memory, whoever refers to it."""
-        require((self.storage.data_ptr(), self.storage.nbytes()) == self.extent, "memory that has not moved")
-
 
 class Strided(Operand):
     """A tensor that need only be contiguous in its last dimension. `strides` are those of the others."""

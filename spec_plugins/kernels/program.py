@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from spec_plugins.kernels import native
 from spec_plugins.kernels.operands import Operand, Strided, require
@@ -56,14 +56,14 @@ class Program:
         """Each thread gets `scratch_bytes` of its own, and at least what a product needs."""
         self._words = array("q")
         self._scratch_bytes = scratch_bytes
-        self._held: dict[tuple[int, int], Operand] = {}  # one operand for each storage, to keep that storage alive
+        held: dict[tuple[int, int], UntypedStorage] = {}  # by address and size
         self._counts: list[tuple[int, Count | Multiple]] = []  # by index in `_words`
         self._indices: dict[int, list[int]] = {}  # in `_words`, by each operand's id
         for call in calls:
             fields = []
             for index, field in enumerate(call, len(self._words) + len(_HEADER)):
                 if isinstance(field, Operand):
-                    self._held[field.extent] = field
+                    held[field.extent] = field.storage
                     self._indices.setdefault(id(field), []).append(index)
                     field = field.address
                 elif isinstance(field, Count | Multiple):
@@ -71,15 +71,18 @@ class Program:
                     field = 0
                 fields.append(field)
             self._words.extend(encode(*fields))
+        self._storages = list(held.values())
+        self._extents = [address for address, _ in held], [size for _, size in held]
 
     def run(self, start: int = 0, stop: int | None = None) -> None:
         """Run the calls from `start` to `stop`."""
-        for operand in self._held.values():
-            operand.check_unmoved()
+        extents = list(map(UntypedStorage.data_ptr, self._storages)), list(map(UntypedStorage.nbytes, self._storages))
+        require(extents == self._extents, "memory that has not moved")  # as `share_memory_` and `resize_` move it
         words = self._words[:]  # a copy, with the counters at zero
         for index, count in self._counts:
             words[index] = count.value
-        words = words[start * WIDTH : None if stop is None else stop * WIDTH]
+        if start or stop is not None:
+            words = words[start * WIDTH : None if stop is None else stop * WIDTH]
         require(words, "at least one call")
         launch(words, self._scratch_bytes)
 

@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spec_plugins.kernels import native
 from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
+from spec_plugins.kernels.operands import Operand, require
+from spec_plugins.kernels.program import Program
 from spec_plugins.kernels.sizes import TILE
 
 _ALIGNMENT = 64
@@ -33,13 +36,34 @@ def interleave(fmt: str, rows: np.ndarray) -> Tensor:
 
 def values(fmt: str, tiles: Tensor, indices: np.ndarray, dtype: torch.dtype) -> Tensor:
     """Return the weight's rows with these indices."""
-    import gguf
-
+    read = _native_rows if native.cpu() else _gguf_rows
+    if 0 < len(indices) <= _SLICE:
+        return read(fmt, tiles, indices).to(dtype)
     result = torch.empty((len(indices), tiles.shape[1] * BLOCK_FORMATS[fmt].columns), dtype=dtype, device="cpu")
     for start in range(0, len(indices), _SLICE):
-        rows = _file_rows(fmt, tiles.numpy(), indices[start : start + _SLICE])
-        result[start : start + _SLICE] = torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[fmt]))
+        result[start : start + _SLICE] = read(fmt, tiles, indices[start : start + _SLICE])
     return result
+
+
+def _native_rows(fmt: str, tiles: Tensor, indices: np.ndarray) -> Tensor:
+    num_tiles, num_blocks, _ = tiles.shape
+    block = BLOCK_FORMATS[fmt]
+    rows = torch.from_numpy(indices.astype(np.int64))
+    require(all(0 <= row < num_tiles * TILE for row in rows.tolist()), "rows that exist")
+    codes = Operand(tiles).expect(torch.uint8, num_tiles, num_blocks, TILE * block.block_bytes)
+    result = torch.empty((len(indices), num_blocks * block.columns), dtype=torch.float32, device="cpu")
+    sizes = len(indices), num_blocks, torch.get_num_threads()
+    Program([(native.compiled("block_rows", fmt)["rows"], codes, Operand(rows), Operand(result), *sizes)]).run()
+    return result
+
+
+def _gguf_rows(fmt: str, tiles: Tensor, indices: np.ndarray) -> Tensor:
+    """For a pickle that is opened where the kernels do not run."""
+    import gguf
+
+    places = _places(fmt)
+    rows = [tiles[index // TILE].numpy().take(places[index % TILE], axis=1).ravel() for index in indices.tolist()]
+    return torch.from_numpy(gguf.dequantize(np.stack(rows), gguf.GGMLQuantizationType[fmt]))
 
 
 def _allocate(sizes: tuple[int, ...]) -> np.ndarray:
@@ -56,12 +80,6 @@ def _interleave(fmt: str, rows: np.ndarray, tiles: np.ndarray) -> None:
         unit = f"u{min(4, size)}"
         source = blocks[..., start : start + size].view(unit).transpose(0, 2, 3, 1)
         tiles[..., TILE * start : TILE * (start + size)].view(unit).reshape(source.shape)[:] = source
-
-
-def _file_rows(fmt: str, tiles: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """Return those rows as a file has them, uint8 [rows, bytes]."""
-    places = _places(fmt)
-    return np.stack([tiles[index // TILE].take(places[index % TILE], axis=1).ravel() for index in indices.tolist()])
 
 
 @cache

@@ -16,7 +16,7 @@ from spec_plugins.kernels.delta_net import DeltaNet
 from spec_plugins.kernels.formats import FLOAT_FORMATS
 from spec_plugins.kernels.graph import Attention, Graph
 from spec_plugins.kernels.kv_views import KVView, RowView
-from spec_plugins.kernels.operands import require
+from spec_plugins.kernels.operands import Operand, require
 from spec_plugins.kernels.program import Call, Program
 from spec_plugins.kernels.recurrent_state import History, RecurrentSpec
 from spec_plugins.kernels.segments import Segment, chunks
@@ -25,6 +25,7 @@ from spec_plugins.models.bound_graph import BoundGraph, buffer
 from spec_plugins.models.builder import ATTENDED, EXTRAS
 
 MAX_TOKENS = 288  # that go through the layers together: three panels of a product, and room for one of Gemma's images
+_MAX_KEPT_OUTPUTS = 8  # up to so many rows of logits, building the output layer's program would take a noticeable time
 
 
 class KVSpec(NamedTuple):
@@ -68,6 +69,7 @@ class Decoder:
             None,
         )
         self._bound: BoundGraph | None = None
+        self._head_stage: _Stage | None = None
 
     @property
     def cache_layout(self) -> object:
@@ -137,9 +139,32 @@ class Decoder:
         """Apply the last norm, and then the output layer."""
         if not len(hidden):
             return buffer(0, self.vocab_size)
+        if not with_head or len(hidden) > _MAX_KEPT_OUTPUTS:
+            return self._final_stage(hidden, with_head).run()
+        if self._head_stage is None:
+            self._head_stage = self._final_stage(buffer(_MAX_KEPT_OUTPUTS, self.width), with_head=True)
+        return self._head_stage.run_on(hidden)
+
+    def _final_stage(self, hidden: Tensor, with_head: bool) -> "_Stage":
         graph = Graph(hidden, self._rounds_inputs)
         result = graph.norm(graph.hidden, self._norm)
-        if with_head:
-            result = graph.linear(result, self._head)
-        Program(cast(list[Call], graph.steps)).run()
-        return graph.tensors[result.address]
+        return _Stage(graph, graph.linear(result, self._head) if with_head else result)
+
+
+class _Stage:
+    """The program of a graph that needs no cache."""
+
+    def __init__(self, graph: Graph, result: Operand) -> None:
+        self._tokens = graph.tokens
+        self._hidden = graph.tensors[graph.hidden.address]
+        self._result = graph.tensors[result.address]
+        self._program = Program(cast(list[Call], graph.steps))
+
+    def run(self) -> Tensor:
+        self._program.run()
+        return self._result
+
+    def run_on(self, hidden: Tensor) -> Tensor:
+        self._tokens.set(len(hidden))
+        self._hidden[: len(hidden)] = hidden
+        return self.run()[: len(hidden)].clone()
