@@ -25,9 +25,9 @@ class LanguageModelState(DraftState):
 
     supports_batches = True
 
-    def __init__(self, call: Call, model: Any) -> None:
-        self.cost = call.cost(model)
-        self.guess_cost = (call.cost(model, 5) - self.cost) / 4
+    def __init__(self, call: Call, model: Any, context: int | None = None) -> None:
+        self.cost = call.cost(model, 1, context)
+        self.guess_cost = (call.cost(model, 5, context) - self.cost) / 4
 
     @abstractmethod
     def runner(self) -> DraftRunner:

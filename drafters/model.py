@@ -1,11 +1,13 @@
 """Draft with a smaller language model (Chen et al. 2023, arXiv 2302.01318)."""
 
+import math
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from spec_plugins import Call, ConfigError, Drafter, DraftRunner, DraftState, Team
+from spec_plugins import Call, ConfigError, Drafter, DraftRequest, DraftRunner, DraftState, Features, Team
 
 from ._bridge import Bridge, BridgedRunner, find_bridge
 from ._loading import load_whole, takes_images
@@ -19,6 +21,11 @@ from ._shared import (
 )
 from .heads.checkpoint import Checkpoint, head_kind
 
+_WINDOW = 256  # tokens that the draft reads of a long prompt
+_HEAD = 64  # of those, the prompt's first ones, which often state the task
+_WHOLE_GAIN = 0.12  # target steps that each new token takes less, if the draft has read the whole prompt
+_LIKELY_LENGTH = 256  # tokens that an answer is taken to have, at most
+
 
 @dataclass(frozen=True)
 class ModelDrafter(Drafter):
@@ -28,6 +35,7 @@ class ModelDrafter(Drafter):
     bits: Bits = "auto"
     device: str | None = None  # for a model that is given by name; by default the target's
     tokenizer: Any = None  # the draft's, if it is not where the model came from: a hub id, a folder or a loaded one
+    whole_prompt: bool = False  # True reads all of a long prompt, whatever that costs
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike) and not (
@@ -53,7 +61,7 @@ class ModelDrafter(Drafter):
         else:
             draft = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
             draft = quantized_draft(draft, self.bits, partial(cached_copy, call)) or draft
-        return ModelState(call, draft, find_bridge(call, draft, self.tokenizer))
+        return ModelState(call, draft, find_bridge(call, draft, self.tokenizer), self.whole_prompt)
 
     def _head_kind(self, call: Call) -> str | None:
         if not isinstance(self.model, str | os.PathLike):
@@ -72,11 +80,16 @@ class ModelDrafter(Drafter):
 
 
 class ModelState(LanguageModelState):
+    """Of a prompt that would take too long to read, the draft reads only the start and the end."""
+
     looks_ahead = True
 
-    def __init__(self, call: Call, draft: Any, bridge: Bridge | None) -> None:
-        super().__init__(call, draft)
-        self.start_cost = call.cost(draft, call.prompt_length)
+    def __init__(self, call: Call, draft: Any, bridge: Bridge | None, whole_prompt: bool) -> None:
+        self._max_whole = math.inf if whole_prompt or takes_images(draft) else _longest_worth_reading(call, draft)
+        self._num_skipped: dict[int, int] = {}  # by row
+        num_read = call.prompt_length if call.prompt_length <= self._max_whole else _WINDOW
+        super().__init__(call, draft, num_read)
+        self.start_cost = call.cost(draft, num_read, num_read)
         if bridge is not None:
             self.guess_cost = self.cost  # a bridged runner reads no guesses, so price them out
         runner = call.runner(draft)
@@ -84,6 +97,24 @@ class ModelState(LanguageModelState):
 
     def runner(self) -> DraftRunner:
         return self._runner
+
+    def on_prefill(self, features: Features) -> None:
+        length = len(features.tokens)
+        self._num_skipped[features.row] = length - _WINDOW if length > self._max_whole else 0
+
+    def propose_batch(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
+        return super().propose_batch(list(map(self._shortened, requests)))
+
+    def _shortened(self, request: DraftRequest) -> DraftRequest:
+        if not (num_skipped := self._num_skipped.get(request.row)):
+            return request
+        return replace(request, tokens=[*request.tokens[:_HEAD], *request.tokens[_HEAD + num_skipped :]])
+
+
+def _longest_worth_reading(call: Call, draft: Any) -> float:
+    """Return the length up to which the better drafts from a whole prompt repay its reading."""
+    token_cost = call.cost(draft, _WINDOW, _WINDOW) / _WINDOW
+    return max(2 * _WINDOW, _WINDOW + _WHOLE_GAIN * min(call.max_new_tokens, _LIKELY_LENGTH) / token_cost)
 
 
 def _head_kinds(call: Call) -> dict[str, str | None]:

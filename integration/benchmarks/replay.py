@@ -141,7 +141,7 @@ class ReplayedState(LanguageModelState):
     def __init__(self, name: str, outputs: Sequence[Output], clock: Clock) -> None:
         rows = len(outputs)
 
-        def cost(model: Any, tokens: int = 1) -> float:
+        def cost(model: Any, tokens: int = 1, context: int | None = None) -> float:
             return clock.cost(name, rows * tokens) / clock.cost("target", rows)
 
         super().__init__(SimpleNamespace(cost=cost), None)

@@ -44,8 +44,11 @@ class Call(Protocol):
     def fork(self, model: Any) -> DraftRunner:
         """Return a runner for a copy of the target, on the target's KV cache. It is valid until `propose` returns."""
 
-    def cost(self, model: Any, tokens: int = 1) -> float:
-        """Return the time of a pass of `model` over so many `tokens` of each row, in target steps."""
+    def cost(self, model: Any, tokens: int = 1, context: int | None = None) -> float:
+        """Return the time of a pass of `model` over so many `tokens` of each row, in target steps.
+
+        The rows have `context` tokens, by default the prompt's.
+        """
 
     def batch_sampler(self, requests: Sequence[DraftRequest | None]) -> BatchSampler:
         """Return a sampler for logits that have a row for each of `requests`. None stands for a row of padding."""

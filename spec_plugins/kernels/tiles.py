@@ -73,13 +73,13 @@ def _allocate(sizes: tuple[int, ...]) -> np.ndarray:
 
 
 def _interleave(fmt: str, rows: np.ndarray, tiles: np.ndarray) -> None:
-    block = BLOCK_FORMATS[fmt]
-    blocks = rows.reshape(len(tiles), TILE, tiles.shape[1], block.block_bytes)
-    for field, size in block.fields.items():
-        start = block.offset(field)
-        unit = f"u{min(4, size)}"
-        source = blocks[..., start : start + size].view(unit).transpose(0, 2, 3, 1)
-        tiles[..., TILE * start : TILE * (start + size)].view(unit).reshape(source.shape)[:] = source
+    num_tiles, num_blocks, tile_bytes = tiles.shape
+    if num_tiles:
+        source = Operand(torch.from_numpy(np.ascontiguousarray(rows)))
+        source.expect(torch.uint8, num_tiles * TILE, num_blocks * tile_bytes // TILE)
+        target = Operand(torch.from_numpy(tiles))
+        operator = native.compiled("block_tiles", fmt)["interleave"]
+        Program([(operator, source, target, num_tiles, num_blocks, torch.get_num_threads())]).run()
 
 
 @cache

@@ -84,13 +84,14 @@ class DraftCall(Call):
     def fork(self, model: Any) -> DraftRunner:
         return self.runners.forked(self._factory.traits(model))
 
-    def cost(self, model: Any, tokens: int = 1) -> float:
+    def cost(self, model: Any, tokens: int = 1, context: int | None = None) -> float:
         target = self._factory.cost(self._traits)
         draft = self._factory.cost(self._factory.traits(model))
         # Accelerators differ twentyfold in speed, so the prior is compared only with itself.
         from_prior = target.is_timed_whole != draft.is_timed_whole and not (target.on_cpu or draft.on_cpu)
         step = target(self.expected_rows, 1, self.prompt_length, from_prior)
-        return draft(self.expected_rows, tokens, max(0, self.prompt_length - tokens // 2), from_prior) / step
+        context = self.prompt_length if context is None else context
+        return draft(self.expected_rows, tokens, max(0, context - tokens // 2), from_prior) / step
 
     def batch_sampler(self, requests: Sequence[DraftRequest | None]) -> BatchSampler:
         return batch_sampler(requests)

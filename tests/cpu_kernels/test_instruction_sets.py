@@ -243,7 +243,10 @@ def test_the_code_for_other_systems_needs_no_library(machine):
     ]
     generators += [("layer_ops", name, lanes) for name in layer_ops for lanes in (4, machine.lanes)]
     quantized = product(("float_product", "integer_product"), ("int8", "int4"), (False, True))
-    generators += [*quantized, *product(["block_product", "block_rows"], ("Q4_K", "Q6_K", "Q8_0", "MXFP4"))]
+    generators += [
+        *quantized,
+        *product(["block_product", "block_rows", "block_tiles"], ("Q4_K", "Q6_K", "Q8_0", "MXFP4")),
+    ]
     generators += product(["block_fit"], ["bfloat16", "float16"], ["Q4_K", "Q6_K"])
     for fmt in ("bfloat16", "float16"):
         generators += [(name, fmt) for name in ("float_product", "transposed_product", "rounding")]
