@@ -18,10 +18,10 @@ _fetch = build_opener(ProxyHandler({})).open
 
 
 @contextmanager
-def server(command: list[str]) -> Iterator[Method]:
+def server(command: list[str], context: int = 2048) -> Iterator[Method]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} -t {torch.get_num_threads()} -c 2048 -np 1 --cache-ram 0 -lv 1"
+    flags = f"--host 127.0.0.1 --port {port} -t {torch.get_num_threads()} -c {context} -np 1 --cache-ram 0 -lv 1"
     url = f"http://127.0.0.1:{port}"
 
     def complete(prompts: list[list[int]], length: int) -> tuple[list[list[int]], float]:

@@ -2,8 +2,8 @@
 
 It saves every run in OUT, and `race_report.py` makes the tables and the plot from that. LLAMA is a folder with
 build/bin/llama-server, draft.gguf, and target-f16.gguf, target-bf16.gguf and target-q8_0.gguf; granite-f16.gguf and
-granite-bf16.gguf; and what random_models.py saves. If it also has openvino/target and openvino/draft, openvino-genai
-joins the 16-bit case.
+granite-bf16.gguf; target-q4_k_m.gguf, granite-q4_k_m.gguf and 360m-q8_0.gguf, which both sides load; and what
+random_models.py saves. If it also has openvino/target and openvino/draft, openvino-genai joins the 16-bit case.
 """
 
 import argparse
@@ -31,14 +31,27 @@ from spec_plugins.runner.expert_costs import Mixture
 class Case(NamedTuple):
     model: str = DEFAULT_MODEL
     draft: str | None = DEFAULT_DRAFT
-    peers: tuple[tuple[str, str], ...] = ()  # llama.cpp's format, and a key of LLAMA_DRAFTS or ""
+    peers: tuple[tuple[str, str], ...] = ()  # llama.cpp's format, and a key of LLAMA_SETTINGS or ""
     quantize: bool = False
     batch_size: int = 1
     gguf: str = "target"  # the start of its files' names in LLAMA
     is_random: bool = False  # then `model` is a folder in LLAMA, from random_models.py, and nothing drafts
+    prompt_tokens: int = (
+        0  # if so, each set has one prompt, which further prompts of its file precede up to this length
+    )
+
+
+def on_one_file(gguf: str, fmt: str, draft: str | None, *settings: str, prompt_tokens: int = 0) -> Case:
+    peers = tuple(product([fmt], ("", *settings)))
+    return Case(f"{gguf}-{fmt}.gguf", draft, peers, gguf=gguf, prompt_tokens=prompt_tokens)
 
 
 CASES = {
+    "1.7B, Q4_K_M": on_one_file(
+        "target", "q4_k_m", "draft.gguf", "short lookups", "the draft", "lookups and the draft"
+    ),
+    "Granite MoE, Q4_K_M": on_one_file("granite", "q4_k_m", None, "lookups", "short lookups"),
+    "360M, Q8_0, 6,000 tokens": on_one_file("360m", "q8_0", "draft.gguf", "no flash attention", prompt_tokens=6000),
     "1.7B, 16 bits": Case(peers=tuple(product(("f16", "bf16"), ("", "lookups and the draft")))),
     "1.7B, 8 bits": Case(peers=tuple(product(("q8_0",), ("", "the draft", "lookups and the draft"))), quantize=True),
     "3B, 16 bits, no draft": Case("HuggingFaceTB/SmolLM3-3B", draft=None),
@@ -54,8 +67,9 @@ CASES = {
         for label, name in (("Qwen3.5-0.8B", "qwen3.5-0.8b"), ("Gemma 4 E2B", "gemma-4-e2b"))
     },
 }
-DENSE_CASES = [name for name, case in CASES.items() if case.gguf == "target"]
-LLAMA_DRAFTS = {
+DENSE_CASES = [name for name, case in CASES.items() if case.gguf == "target" and ".gguf" not in case.model]
+LLAMA_SETTINGS = {
+    "no flash attention": "--flash-attn off",
     "lookups": "--spec-type ngram-simple",
     "short lookups": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4",
     "the draft": "--spec-type draft-simple",
@@ -81,10 +95,10 @@ def llama_methods(folder: Path, case: Case, stack: ExitStack) -> dict[str, Metho
     methods = {}
     for fmt, drafter in case.peers:
         command = [str(folder / "build/bin/llama-server"), "-m", str(folder / f"{case.gguf}-{fmt}.gguf")]
-        command += LLAMA_DRAFTS[drafter].split() if drafter else []
+        command += LLAMA_SETTINGS[drafter].split() if drafter else []
         command += ["-md", str(folder / "draft.gguf")] if "the draft" in drafter else []
         methods[f"{LLAMA_PLAIN} {fmt.upper()}" + (drafter and f" with {drafter}")] = stack.enter_context(
-            server(command)
+            server(command, context=2048 + case.prompt_tokens)
         )
     return methods
 
@@ -98,17 +112,21 @@ def timed(method: Method, rows: list[list[int]], length: int) -> dict[str, Any]:
 
 
 def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) -> dict[str, Any]:
-    source = llama / case.model if case.is_random else case.model
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    is_file = case.model.endswith(".gguf")
+    source = llama / case.model if case.is_random or is_file else case.model
+    draft = str(llama / case.draft) if is_file and case.draft else case.draft
+    tokenizer = spec_plugins.load_tokenizer(source)
     model = spec_plugins.load_model(source)
     model = spec_plugins.enable(spec_plugins.quantize(model) if case.quantize else model)
 
     def encode(text: str) -> list[int]:
+        if case.prompt_tokens:
+            text = tokenizer.decode(tokenizer.encode(text)[-case.prompt_tokens :])
         options = {"add_generation_prompt": True, "return_dict": True, "enable_thinking": False}
         return tokenizer.apply_chat_template([{"role": "user", "content": text}], **options)["input_ids"]
 
-    assistants = {PLAIN: False, NO_DRAFTER: {"draft_tokens": 0}, AUTO: {"drafter": "auto", "model": case.draft}}
-    if case.batch_size > 1:  # it reads every row's padding, which takes longer than all other methods together
+    assistants = {PLAIN: False, NO_DRAFTER: {"draft_tokens": 0}, AUTO: {"drafter": "auto", "model": draft}}
+    if case.batch_size > 1 or case.prompt_tokens:  # it would take longer than all other methods together
         del assistants[PLAIN]
     if case.is_random:  # random weights repeat themselves, which any lookup would guess
         del assistants[PLAIN], assistants[AUTO]
@@ -116,7 +134,7 @@ def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) 
     with ExitStack() as stack:
         methods: dict[str, Method] = {name: partial(generate, model, each) for name, each in assistants.items()}
         methods |= llama_methods(llama, case, stack)
-        if case.peers and case.draft and not case.quantize and (llama / "openvino").is_dir():
+        if case.peers and case.draft and not (case.quantize or is_file) and (llama / "openvino").is_dir():
             methods["openvino-genai F16 with the draft"] = import_module("openvino_pipeline").pipeline(
                 llama / "openvino"
             )
@@ -129,11 +147,24 @@ def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) 
                 for name in names[index % len(names) :] + names[: index % len(names)]:
                     runs.append({"set": prompt_set, "method": name, **timed(methods[name], rows, length)})
                     print(prompt_set, index, name, f"{runs[-1]['seconds']:.1f} s", flush=True)
-    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    unread = sum(table.nbytes for table in tables - {model.get_output_embeddings().weight})
+    return {"new_tokens": length, "weight_bytes": step_bytes(model), "runs": runs}
+
+
+def step_bytes(model: Any) -> float:
+    """Return the bytes of weights that a step reads."""
+    head = model.get_output_embeddings()
+    tables = {
+        tensor
+        for module in model.modules()
+        if isinstance(module, torch.nn.Embedding)
+        for tensor in (*module.parameters(), *module.buffers())
+    }
+    unread = sum(table.nbytes for table in tables - {*head.parameters(), *head.buffers()})
     if mixture := Mixture.of(model.config):
-        unread += (1 - mixture.share_read(1)) * sum(weight.nbytes for weight in model.parameters() if weight.dim() == 3)
-    return {"new_tokens": length, "weight_bytes": model.get_memory_footprint() - unread, "runs": runs}
+        stacks = [buffer for name, buffer in model.named_buffers() if ".stacks." in name]
+        stacks += [weight for weight in model.parameters() if weight.dim() == 3]
+        unread += (1 - mixture.share_read(1)) * sum(stack.nbytes for stack in stacks)
+    return model.get_memory_footprint() - unread
 
 
 def read_bandwidth() -> float:
@@ -170,7 +201,10 @@ def main() -> None:
             if case.batch_size > 1:  # one batch, with a prompt of each task in turn
                 turns = (prompts.select(rows, int(skip) + turn, 1) for turn in range(case.batch_size))
                 chosen = [each for turn in turns for each in turn][: case.batch_size]
-            texts[Path(path).stem] = [each.text for each in chosen]
+            texts[Path(path).stem] = [prompt.text for prompt in chosen]
+            if case.prompt_tokens:
+                earlier = [prompt.text for prompt in prompts.select(rows, 0, int(skip))]
+                texts[Path(path).stem] = ["\n\n".join([*earlier, chosen[0].text])[-8 * case.prompt_tokens :]]
         results["cases"][name] = run_case(case, texts, args.llama, args.new_tokens)
         args.out.write_text(json.dumps(results) + "\n", encoding="utf-8")
     report(args.out)

@@ -41,8 +41,8 @@ class Cpu:
 
     @property
     def prefers_two_streams(self) -> bool:
-        """A Zen 5 core reads one or two runs of memory at twice the rate of three or more."""
-        return self.name == "znver5"
+        """AMD's cores read one or two runs of memory faster than a dozen: Zen 3 a little, and Zen 5 by half."""
+        return self.name.startswith("znver")
 
     @property
     def registers(self) -> int:

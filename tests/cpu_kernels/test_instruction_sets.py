@@ -115,7 +115,7 @@ def test_the_number_of_streams_moves_no_bit(monkeypatch, fmt):
         pytest.skip("needs x86")
     monkeypatch.setattr(native.Cpu, "multiplies_bfloat16", host.multiplies_bfloat16)
     results = []
-    for name in ("znver4", "znver5"):  # the names steer only the tuning, since the features are the host's
+    for name in ("skylake", "znver5"):  # the names steer only the tuning, since the features are the host's
         monkeypatch.setattr(native, "cpu", lambda name=name: replace(host, name=name))
         monkeypatch.setattr(native, "optimized", lambda source, _, jit: OPTIMIZED(source, host, jit))
         monkeypatch.setattr(native, "_modules", {})

@@ -11,7 +11,7 @@ from spec_plugins.kernels.native import Cpu
 
 _GRIDS = 16
 _NARROWEST = -1.0  # steps that a grid has more than the group's range; a wider one clips the extremes
-_SPACING = 0.2
+_SPACING = 0.15
 
 
 def build(cpu: Cpu, source: Format, fmt: str) -> str:
@@ -33,13 +33,13 @@ class _BlockFit(Emitter):
         with self.claimed(N, T) as n, self.loop(0, K, self.lanes) as k:
             offset = self.index(n, K, k)
             w = self.floats(weight, offset, self.source)
-            origin, start, length, steps = self._range(w)
+            origin, length, steps = self._range(w)
             counts = self.floats(importance, k)
             best = [self.variable(F32(initial)) for initial in (-1.0, 0.0, 0.0)]
             with self.loop(0, _GRIDS, 1) as grid:
                 extra = b.fadd(b.fmul(b.sitofp(grid, F32), F32(_SPACING)), F32(_NARROWEST))
                 inverse = b.fdiv(b.fadd(F32(steps), extra), length)
-                codes = self._round(self.fma(b.fsub(w, self.splat(origin)), self.splat(inverse), self.vector(start)))
+                codes = self._round(b.fmul(b.fsub(w, self.splat(origin)), self.splat(inverse)))
                 fitted = self._least_squares(w, codes, counts)
                 is_better = b.fcmp_ordered(">", fitted[0], b.load(best[0]))
                 for variable, value in zip(best, fitted, strict=True):
@@ -48,16 +48,16 @@ class _BlockFit(Emitter):
             self.store(b.load(best[1]), scales, group)
             self.store(b.load(best[2]), lows, group)
 
-    def _range(self, w: Value) -> tuple[Value, float, Value, int]:
-        """Return a weight and its place on every grid, and a length and the steps that it takes on the plain grid."""
+    def _range(self, w: Value) -> tuple[Value, Value, int]:
+        """Return the origin of every grid, and a length and the steps that it takes on the plain grid."""
         b = self.b
         fmt = self.format
         lowest = self.fmin(self._first(self.reduce([w], self.fmin)), F32(0.0))
         highest = self._first(self.reduce([w], self.fmax))
         if fmt.zero:  # the negative side has one more code, so the largest magnitude goes there
             extreme = b.select(b.fcmp_ordered(">", highest, b.fneg(lowest)), highest, lowest)
-            return F32(0.0), 0.0, b.fneg(extreme), fmt.zero
-        return b.fmul(b.fadd(lowest, highest), F32(0.5)), fmt.max_code / 2, b.fsub(highest, lowest), fmt.max_code
+            return F32(0.0), b.fneg(extreme), fmt.zero
+        return lowest, b.fsub(highest, lowest), fmt.max_code
 
     def _round(self, places: Value) -> Value:
         b = self.b
