@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gguf_files import CHAT, read, write
 from helpers import save_with_tokenizer, tiny
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
@@ -17,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 import spec_plugins
 from spec_plugins.cli.arguments import DEFAULT_DRAFT, DEFAULT_MODEL, parser
 from spec_plugins.config import EngineConfig
+from spec_plugins.hf.gguf_names import parts
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.plan import Conditions, ExecutionPlan, Feature, rules
 
@@ -39,6 +41,9 @@ def samples(tmp_path, monkeypatch):
     save_with_tokenizer(tiny(1), "draft")
     get_peft_model(tiny(), LoraConfig(target_modules=["q_proj"])).save_pretrained("my-adapter")
     Path("README.md").write_text("abc abc")
+    metadata, tensors = read(*parts(CHAT))
+    for name in ("model-Q4_K_M.gguf", "draft-Q8_0.gguf"):
+        write(name, metadata, tensors)
     return lambda page: [
         block.replace(DEFAULT_MODEL, "./target").replace(DEFAULT_DRAFT, "./draft") for block in blocks(page, "python")
     ]

@@ -36,9 +36,7 @@ class Case(NamedTuple):
     batch_size: int = 1
     gguf: str = "target"  # the start of its files' names in LLAMA
     is_random: bool = False  # then `model` is a folder in LLAMA, from random_models.py, and nothing drafts
-    prompt_tokens: int = (
-        0  # if so, each set has one prompt, which further prompts of its file precede up to this length
-    )
+    prompt_tokens: int = 0  # if so, each set has one prompt, led by its file's earlier ones up to this length
 
 
 def on_one_file(gguf: str, fmt: str, draft: str | None, *settings: str, prompt_tokens: int = 0) -> Case:
@@ -108,7 +106,9 @@ def timed(method: Method, rows: list[list[int]], length: int) -> dict[str, Any]:
     with spec_plugins.record() as runs:
         outputs, prompt_seconds = method(rows, length)
     found = {"seconds": time.perf_counter() - start, "prompt_seconds": prompt_seconds, "outputs": outputs}
-    return found | {"prompt_tokens": sum(map(len, rows)), "passes": runs[0].target_passes if runs else None}
+    if runs:
+        found |= {"passes": runs[0].target_passes, "drafted": runs[0].drafted, "phases": runs[0].seconds}
+    return found | {"prompt_tokens": sum(map(len, rows))}
 
 
 def run_case(case: Case, texts: dict[str, list[str]], llama: Path, length: int) -> dict[str, Any]:

@@ -61,6 +61,22 @@ def details(results: dict[str, Any]) -> str:
     return _table(rows)
 
 
+def rounds(results: dict[str, Any]) -> str:
+    """Return where the time of `auto`'s rounds goes, in milliseconds, beside one read of the target's weights."""
+    phases = "draft", "score", "verify"
+    rows = [["case", "set", "tokens", "drafted", *phases, "a plain step", "one read"]]
+    for (name, case), prompt_set in product(results["cases"].items(), SETS):
+        runs = [run for run in runs_of(case, AUTO, prompt_set) if "phases" in run]
+        if num_rounds := sum(run["passes"] - 1 for run in runs):
+            totals = [sum(len(run["outputs"][0]) - 1 for run in runs), sum(run["drafted"] for run in runs)]
+            totals += [1e3 * sum(run["phases"][phase] for run in runs) for phase in phases]
+            step = 1 / rates(runs_of(case, NO_DRAFTER, prompt_set)).decoding
+            read = case["weight_bytes"] / results["bytes_a_second"]
+            cells = [*(total / num_rounds for total in totals), 1e3 * step, 1e3 * read]
+            rows.append([name, SETS[prompt_set], *(f"{cell:.1f}" for cell in cells)])
+    return _table(rows)
+
+
 def plot(results: dict[str, Any], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -85,7 +101,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
 def report(path: Path) -> None:
     results = json.loads(path.read_text(encoding="utf-8"))
     print(f"{results['cpu']}, where PyTorch reads at most {results['bytes_a_second'] / 1e9:.1f} GB/s")
-    print(headline(results), details(results), sep="\n\n")
+    print(headline(results), details(results), rounds(results), sep="\n\n")
     if any(len(listed(case, "method")) > 3 for case in results["cases"].values()):
         plot(results, path.with_suffix(".svg"))
 

@@ -76,7 +76,8 @@ class _BlockFit(Emitter):
         if not self.format.zero:
             determinant = b.fsub(b.fmul(total, sum_squares), b.fmul(sum_codes, sum_codes))
             numerator = b.fsub(b.fmul(sum_squares, sum_weights), b.fmul(sum_codes, sum_products))
-            low = b.select(b.fcmp_ordered(">", determinant, low), self.fmin(b.fdiv(numerator, determinant), low), low)
+            codes_differ = b.fcmp_ordered(">", determinant, b.fmul(b.fmul(total, sum_squares), F32(1e-5)))
+            low = self.fmin(b.select(codes_differ, b.fdiv(numerator, determinant), b.fdiv(sum_weights, total)), low)
         scale = b.fdiv(b.fsub(sum_products, b.fmul(low, sum_codes)), self.fmax(sum_squares, F32(1e-30)))
         return b.fadd(b.fmul(scale, sum_products), b.fmul(low, sum_weights)), scale, low
 
