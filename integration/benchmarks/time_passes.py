@@ -83,9 +83,7 @@ def main() -> None:
     assert machine is not None
     byte_peak = peak(machine, in_bytes=True)
     float_peak = peak(machine, in_bytes=False)
-    print(
-        f"Peaks, in billions of multiply-adds a second: {byte_peak / 1e9:.0f} of bytes, {float_peak / 1e9:.0f} of floats"
-    )
+    print(f"Peaks, in billion multiply-adds a second: {byte_peak / 1e9:.0f} (bytes), {float_peak / 1e9:.0f} (floats)")
     model = spec_plugins.load_model(sys.argv[1])
     steps = [(context, rows) for context in (SHORT, LONG) for rows in ROWS]
     seconds = pass_seconds(model, [*steps, (0, MAX_TOKENS), (LONG, MAX_TOKENS)])

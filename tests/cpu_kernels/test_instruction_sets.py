@@ -93,10 +93,9 @@ def test_the_integer_product(isa, bits):
 @pytest.mark.parametrize("ggml_type", BLOCK_FORMATS)
 def test_the_block_product(isa, ggml_type):
     columns = BLOCK_FORMATS[ggml_type].columns
-    for N, K in ((1, columns), (83, 512 + columns)):
-        rows, exact = random_blocks(ggml_type, N, K)
-        if N == 1:  # the largest codes, which could saturate a sum
-            rows, exact = random_blocks(ggml_type, N, K, codes=(0x80 if ggml_type == "Q8_0" else 0xFF))
+    extremes = (0x7F, 0x80) if ggml_type == "Q8_0" else (0, 0xFF)  # codes that could overflow a sum
+    for N, K, byte in (*product([1], [columns], extremes), (83, 512 + columns, None)):
+        rows, exact = random_blocks(ggml_type, N, K, byte)
         codes = tiles.interleave(ggml_type, rows)
         assert torch.equal(tiles.values(ggml_type, codes, np.arange(N), torch.float32), exact)
         layer = products.BlockWeight(ggml_type, Operand(codes), N)

@@ -93,7 +93,7 @@ def random_blocks(ggml_type, N, K, codes=None):
     fmt = BLOCK_FORMATS[ggml_type]
     random = np.random.default_rng(0)
     blocks = random.integers(0, 256, (N, K // fmt.columns, fmt.block_bytes), dtype=np.uint8)
-    for field in fmt.fields.keys() & {"qs", "qh"} if codes else ():
+    for field in fmt.fields.keys() & {"qs", "qh"} if codes is not None else ():
         blocks[..., fmt.offset(field) :][..., : fmt.fields[field]] = codes
     for field in sorted(fmt.fields.keys() & {"d", "dmin", "m"}):
         halves = (0.01 * random.standard_normal((*blocks.shape[:2], 1))).astype(np.float16)

@@ -42,6 +42,8 @@ class _BlockProduct(Product):
         # The products whose sums of pairs an int16 holds. With none, x86 multiplies signed weights as Arm does.
         self.narrow_steps = 0x7FFF // (2 * 127 * self.format.max_code)
         self.is_signed = cpu.is_arm or (cpu.dot == "maddubs" and not self.narrow_steps)
+        largest_sum = self.format.zero * 127 * self.format.group // 2  # in an int16, with its term
+        assert largest_sum <= 0x7FFF or not self.narrow_steps
 
     def weight_bytes(self, count: Value) -> Value:
         return self.index(self.b.udiv(count, I64(self.format.columns)), self.format.block_bytes)
@@ -62,11 +64,20 @@ class _BlockProduct(Product):
             record = self.index(b.sub(m, first), self.record_bytes, self._records(packed, first, height, K, group))
             self.store(codes, record, 0)
             self.store(b.fmul(peak, F32(1 / 127)), record, _SCALE)
-            wide = b.sext(codes, ints)
-            for index, start in enumerate(range(0, GROUP, self.format.group)):
-                total = self._across("add", self.pick(wide, wide, range(start, start + self.format.group)))
-                term = b.mul(total, I32(-self.format.zero)) if self.format.zero else b.sitofp(total, F32)
-                self.store(term, record, _SCALE + 1 + index)
+            for index in range(GROUP // self.format.group):
+                self.store(self._term(b.sext(codes, ints), index), record, _SCALE + 1 + index)
+
+    def _term(self, codes: Value, index: int) -> Value:
+        """Where products are summed in int16s, each of a lane's two has a term of its own."""
+        b = self.b
+        fmt = self.format
+        columns = range(index * fmt.group, (index + 1) * fmt.group)
+        if not (fmt.zero and self.cpu.dot == "maddubs"):
+            total = self._across("add", self.pick(codes, codes, columns))
+            return b.mul(total, I32(-fmt.zero)) if fmt.zero else b.sitofp(total, F32)
+        halves = ([column for column in columns if column // 2 % 2 == half] for half in (0, 1))
+        low, high = (b.mul(self._across("add", self.pick(codes, codes, half)), I32(-fmt.zero)) for half in halves)
+        return b.or_(b.and_(low, I32(0xFFFF)), b.shl(high, I32(16)))
 
     def multiply(self, y: Value, panel: Value, band: Value) -> None:
         b = self.b
@@ -119,16 +130,15 @@ class _BlockProduct(Product):
         b = self.b
         steps = range(index * self.format.group // 4, (index + 1) * self.format.group // 4)
         has_term = self.format.zero and not self.is_signed
-        totals = [
-            [self._broadcast(I32, record, _SCALE + 1 + index) if has_term else self.ints(None)] * _VECTORS
-            for record in records
-        ]
+        terms = [self._broadcast(I32, record, _SCALE + 1 + index) if has_term else self.ints(0) for record in records]
         if self.cpu.dot != "maddubs":
+            totals = [[term] * _VECTORS for term in terms]
             self._accumulate(totals, records, steps, partial(dots.add_quads, self))
             return totals
-        run = max(1, self.narrow_steps)
+        totals = [[self.ints(0)] * _VECTORS for _ in records]
+        run = len(steps) if has_term else max(1, self.narrow_steps)  # with its term, a sum that wraps comes back
         for start in range(0, len(steps), run):
-            pairs = [[ir.VectorType(I16, 2 * self.lanes)(None)] * _VECTORS for _ in records]
+            pairs = [[b.bitcast(term, ir.VectorType(I16, 2 * self.lanes))] * _VECTORS for term in terms]
             self._accumulate(pairs, records, steps[start : start + run], self._add_pairs)
             for row, vector in product(range(len(records)), range(_VECTORS)):
                 totals[row][vector] = b.add(totals[row][vector], dots.add_pairs(self, pairs[row][vector]))
