@@ -31,12 +31,18 @@ class _BlockRows(Emitter):
             outputs = self.index(self.index(m, num_blocks, index), 4 * fmt.columns, y)
             for start in range(0, fmt.columns, fmt.group):
                 scale, low = fmt.scales(block, start // fmt.group)
+                scale = self._spread_lane(scale, lane)
+                low = None if low is None else self._spread_lane(low, lane)
                 for column in range(start, start + fmt.group, 4):
-                    word = b.extract_element(b.bitcast(block.codes(column, is_signed=True), self.ints), lane)
-                    values = b.sitofp(b.bitcast(word, ir.VectorType(I8, 4)), ir.VectorType(F32, 4))
-                    values = b.fmul(values, self._four(scale, lane))
-                    self.store(values if low is None else b.fadd(values, self._four(low, lane)), outputs, column)
+                    codes = self._lane(block.codes(column, is_signed=True), lane, ir.VectorType(I8, 4))
+                    values = b.fmul(b.sitofp(codes, scale.type), scale)
+                    self.store(values if low is None else b.fadd(values, low), outputs, column)
 
-    def _four(self, vector: Value, lane: Value) -> Value:
-        spread = self.splat(self.b.extract_element(vector, lane))
+    def _lane(self, vector: Value, lane: Value, kind: ir.Type) -> Value:
+        """LLVM's own way takes new memory on the stack for each vector."""
+        self.store(vector, self.scratch, 0)
+        return self.load(kind, self.scratch, lane)
+
+    def _spread_lane(self, vector: Value, lane: Value) -> Value:
+        spread = self.splat(self._lane(vector, lane, F32))
         return self.pick(spread, spread, range(4))
