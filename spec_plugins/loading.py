@@ -42,7 +42,7 @@ def _load_gguf_model(source: str | os.PathLike[str], options: dict[str, Any]) ->
     _check_options(
         options, (*_HUB_OPTIONS, *_MODEL_OPTIONS, "dtype", "device_map", "output_loading_info"), "A GGUF file"
     )
-    dtype = options.get("dtype") or "auto"
+    dtype: Any = options.get("dtype") or "auto"
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in ("auto", torch.float32, torch.bfloat16, torch.float16):
         raise ConfigError(f"A GGUF file loads in float32, bfloat16 or float16, not in {dtype!r}.")
@@ -52,7 +52,8 @@ def _load_gguf_model(source: str | os.PathLike[str], options: dict[str, Any]) ->
         raise ConfigError(f"A GGUF file loads on one device, which {options['device_map']!r} is not.") from None
     with _opened(source, options) as file:
         model = build_model(file, None if dtype == "auto" else dtype, device, **_among(options, _MODEL_OPTIONS))
-    report = {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
+    report: dict[str, Any] = {f"{kind}_keys": set() for kind in ("missing", "unexpected", "mismatched")}
+    report["error_msgs"] = []
     return (model, report) if options.get("output_loading_info") else model  # any such key has raised
 
 

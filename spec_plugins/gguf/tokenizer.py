@@ -101,7 +101,7 @@ def _sentencepiece(file: GgufFile, vocab: dict[str, int]) -> Any:
     has_merges = file.value("tokenizer.ggml.model") == "gemma4"
     merges = _listed_merges(file) if has_merges else _implied_merges(vocab, file.value("tokenizer.ggml.scores"))
     backend = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    normalizing = [normalizers.Replace(" ", _SPACE)]
+    normalizing: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if file.value("tokenizer.ggml.add_space_prefix", not has_merges):
         normalizing.insert(0, normalizers.Prepend(_SPACE))

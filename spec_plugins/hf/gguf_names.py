@@ -54,7 +54,7 @@ def _files(repository: str, options: dict[str, Any]) -> list[str]:
         except Exception as error:  # each HTTP library has its own for a lost connection
             failure = error
     try:
-        places = {key: options.get(key) for key in ("revision", "cache_dir")}
+        places: dict[str, Any] = {key: options.get(key) for key in ("revision", "cache_dir")}
         folder = Path(hub.snapshot_download(repository, local_files_only=True, allow_patterns=[], **places))
     except OSError as error:
         raise OSError(failure or error) from error

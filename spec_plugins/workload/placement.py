@@ -89,7 +89,12 @@ class Placement:
         return self._quantized(model)
 
     def _quantized(self, model: Any) -> Any:
-        return quantize(model, _BITS[self.quantize]) if self.quantize in _BITS else model
+        if self.quantize not in _BITS:
+            return model
+        bits = _BITS[self.quantize]
+        if (held := getattr(model, "quantized_bits", None)) and (held < 8 or bits == 8):
+            raise ConfigError(f"The model has {held}-bit weights already. Leave --quantize out.")
+        return quantize(model, bits)
 
     def _sharded(self, name: str) -> Any:
         if self.device or self.quantize or self.disk_layers:
