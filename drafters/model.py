@@ -22,7 +22,7 @@ from ._shared import (
 from .heads.checkpoint import Checkpoint, head_kind
 
 _WINDOW = 256  # tokens that the draft reads of a long prompt
-_HEAD = 64  # of those, the prompt's first ones, which often state the task
+_OPENING = 64  # of those, the prompt's first ones, which often state the task
 _WHOLE_GAIN = 0.12  # target steps that each new token takes less, if the draft has read the whole prompt
 _LIKELY_LENGTH = 256  # tokens that an answer is taken to have, at most
 
@@ -85,7 +85,8 @@ class ModelState(LanguageModelState):
     looks_ahead = True
 
     def __init__(self, call: Call, draft: Any, bridge: Bridge | None, whole_prompt: bool) -> None:
-        self._max_whole = math.inf if whole_prompt or takes_images(draft) else _longest_worth_reading(call, draft)
+        takes_media = takes_images(draft) or hasattr(draft.config, "audio_config")
+        self._max_whole = math.inf if whole_prompt or takes_media else _longest_worth_reading(call, draft)
         self._num_skipped: dict[int, int] = {}  # by row
         num_read = call.prompt_length if call.prompt_length <= self._max_whole else _WINDOW
         super().__init__(call, draft, num_read)
@@ -108,7 +109,7 @@ class ModelState(LanguageModelState):
     def _shortened(self, request: DraftRequest) -> DraftRequest:
         if not (num_skipped := self._num_skipped.get(request.row)):
             return request
-        return replace(request, tokens=[*request.tokens[:_HEAD], *request.tokens[_HEAD + num_skipped :]])
+        return replace(request, tokens=[*request.tokens[:_OPENING], *request.tokens[_OPENING + num_skipped :]])
 
 
 def _longest_worth_reading(call: Call, draft: Any) -> float:

@@ -21,6 +21,7 @@ from spec_plugins.engine.support import check_supported
 from spec_plugins.errors import ConfigError, UnsupportedError
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels.block_layers import BlockEmbedding
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.request import Request
@@ -54,7 +55,8 @@ class RequestFactory:
 
         Its sample is then independent of other requests and of the memory under the verifier `coupled`.
         """
-        vocab_size = self.traits.model.get_input_embeddings().weight.shape[0]
+        embedding = self.traits.model.get_input_embeddings()  # to read a packed weight would unpack it
+        vocab_size = embedding.num_embeddings if isinstance(embedding, BlockEmbedding) else embedding.weight.shape[0]
         if not prompt_ids or not all(0 <= token < vocab_size for token in prompt_ids):
             raise ConfigError(f"A request needs at least one prompt token, and each from 0 to {vocab_size - 1}.")
         call = _prepare(self.traits, [prompt_ids], settings)

@@ -22,6 +22,10 @@ class _Tiles(nn.Module):
     ggml_type: str
     _dtype: torch.dtype  # of the values that it gives out
 
+    @property
+    def num_rows(self) -> int:
+        return vars(self).get("out_features") or vars(self)["num_embeddings"]
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         moved = fn(torch.empty(0, dtype=self._dtype, device="cpu"))
         if not moved.is_cpu:
@@ -33,7 +37,10 @@ class _Tiles(nn.Module):
         if (weight := state_dict.pop(prefix + "weight", None)) is not None:
             if self.ggml_type not in ENCODERS or not native.cpu():
                 raise UnsupportedError(f"Packed {self.ggml_type} weights cannot be replaced. Load a float checkpoint.")
-            state_dict[prefix + "codes"] = round_to_tiles(self.ggml_type, self._as_stored(weight.cpu()))
+            stored = self._as_stored(weight.cpu())
+            if len(stored) != self.num_rows:  # PyTorch would compare only the tiles
+                raise RuntimeError(f"{prefix}weight has {len(stored)} rows, and the layer has {self.num_rows}.")
+            state_dict[prefix + "codes"] = round_to_tiles(self.ggml_type, stored)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _as_stored(self, weight: Tensor) -> Tensor:

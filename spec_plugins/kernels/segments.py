@@ -44,7 +44,7 @@ class Segment(NamedTuple):
         return all(horizon[:count].max(initial=-1) < position for horizon in self.horizons.values())
 
     def bounds(self, queries: np.ndarray, window: int | None) -> tuple[np.ndarray | int, np.ndarray]:
-        """Return the start and the stop of the positions that each of `queries` sees, before `first_masked`."""
+        """Return the start and the stop of the positions that each of `queries` sees, unless a mask hides them."""
         last_keys = queries
         if window in self.horizons:
             last_keys = np.minimum(self.horizons[window][queries - self.start], queries[-1])

@@ -25,7 +25,7 @@ from spec_plugins.models.bound_graph import BoundGraph, buffer
 from spec_plugins.models.builder import ATTENDED, EXTRAS
 
 MAX_TOKENS = 288  # that go through the layers together: three panels of a product, and room for one of Gemma's images
-_MAX_KEPT_OUTPUTS = 8  # up to so many rows of logits, building the output layer's program would take a noticeable time
+_FEW_OUTPUTS = 8  # rows of logits for which the output layer's program is built once, and not in each pass
 
 
 class KVSpec(NamedTuple):
@@ -139,10 +139,10 @@ class Decoder:
         """Apply the last norm, and then the output layer."""
         if not len(hidden):
             return buffer(0, self.vocab_size)
-        if not with_head or len(hidden) > _MAX_KEPT_OUTPUTS:
+        if not with_head or len(hidden) > _FEW_OUTPUTS:
             return self._final_stage(hidden, with_head).run()
         if self._head_stage is None:
-            self._head_stage = self._final_stage(buffer(_MAX_KEPT_OUTPUTS, self.width), with_head=True)
+            self._head_stage = self._final_stage(buffer(_FEW_OUTPUTS, self.width), with_head=True)
         return self._head_stage.run_on(hidden)
 
     def _final_stage(self, hidden: Tensor, with_head: bool) -> "_Stage":

@@ -18,6 +18,7 @@ from spec_plugins.kernels.routing import routed
 
 _TOKENS = 32
 _FLOOR = 0.3  # of the mean size: so few tokens say little of the small inputs
+_CEILING = 30.0  # of that size: past it, float32 would lose the other inputs of a group in its sums
 _SAVED = {8: 3e-3, 4: 2e-2}  # by bits: a rounding error above that of 16-bit storage, and below any first rounding's
 _POWERS = {8: (0.5, 0.15), 4: (0.0, 0.35)}  # by bits: the exponents of a column's size, and of its input's size
 
@@ -62,7 +63,7 @@ def is_rounded_already(weight: Tensor, bits: int) -> bool:
 
 def importance(sizes: Tensor) -> Tensor:
     """Return float32 [K]: how much the squared rounding error of each column counts, for inputs of these `sizes`."""
-    return (sizes / sizes.mean()).clamp_min(_FLOOR).square()
+    return (sizes / sizes.mean()).clamp(_FLOOR, _CEILING).square()
 
 
 def input_scales(weight: Tensor, sizes: Tensor, bits: int) -> Tensor:

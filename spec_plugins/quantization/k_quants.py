@@ -16,6 +16,7 @@ from spec_plugins.kernels.block_rounding import round_to_tiles
 from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
 from spec_plugins.kernels.quantized_experts import PROJECTIONS, QuantizedExperts, stacked
 from spec_plugins.kernels.sizes import GROUP, TILE
+from spec_plugins.models import BUILDERS
 from spec_plugins.quantization import equalization, experts, weights
 
 _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for a width that is no whole number of blocks
@@ -29,17 +30,24 @@ def block_layers(
     paths = {module: path for path, module in traits.model.named_modules()}
     depth = getattr(traits.config, "num_hidden_layers", 1)
     head = traits.model.get_output_embeddings()
+    owners = {
+        stack: module for module in paths if isinstance(module, QuantizedExperts) for stack in module.stacks.values()
+    }
     for module in modules:
+        ggml_type = _type_for(paths[module], depth)
         if experts.is_quantizable(module):
-            types = (_type_for(f"{paths[module]}.{name}", depth) for name in PROJECTIONS)
-            yield (
-                module,
-                QuantizedExperts(module, *(_stack(module, *pair) for pair in zip(PROJECTIONS, types, strict=True))),
-            )
-        elif module is not head and (layer := _linear(module, _type_for(paths[module], depth), traits, input_sizes)):
+            stacks = []
+            for name in PROJECTIONS:
+                weight = stacked(getattr(module, name), module.is_transposed)
+                stacks.append(_stack(weight, module.num_experts, _type_for(f"{paths[module]}.{name}", depth)))
+            yield module, QuantizedExperts(module, *stacks)
+        elif module in owners:  # experts that have 8 bits
+            yield module, _stack(module.dequantized(), owners[module].num_experts, ggml_type)
+        elif module is not head and (layer := _linear(module, ggml_type, traits, input_sizes)):
             yield module, layer
-    if not traits.is_encoder_decoder:
-        yield from _ends(traits, input_sizes)
+    # Other models' code may read these weights in each pass, which would unpack them whole.
+    if type(traits.tower).__name__ in BUILDERS and not traits.is_multimodal:
+        yield from _vocabulary_layers(traits, input_sizes)
 
 
 def _type_for(path: str, depth: int) -> str:
@@ -65,25 +73,32 @@ def _linear(
     return BlockLinear(*_rounded(ggml_type, weight, input_sizes.get(module)), len(weight), weight.dtype, module.bias)
 
 
-def _stack(module: Any, name: str, ggml_type: str) -> nn.Module:
-    weight = stacked(getattr(module, name), module.is_transposed)
-    if len(weight) // module.num_experts % TILE:  # an expert must start a tile
+def _stack(weight: Tensor, num_experts: int, ggml_type: str) -> nn.Module:
+    if len(weight) // num_experts % TILE:  # an expert must start a tile
         return experts.stacked_layer(weight, 4, rounds_inputs=True)
     return BlockLinear(*_rounded(ggml_type, weight), len(weight), weight.dtype)
 
 
-def _ends(traits: ModelTraits, input_sizes: Mapping[nn.Module, Tensor]) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Tied embeddings share the output layer's tiles. Those with code of their own stay, and so does their twin."""
-    embedding = traits.model.get_input_embeddings()
+def _vocabulary_layers(
+    traits: ModelTraits, input_sizes: Mapping[nn.Module, Tensor]
+) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yield the output layer and the embeddings. If the two are tied, they share their tiles."""
     head = traits.model.get_output_embeddings()
-    if type(head) is not nn.Linear or not isinstance(table := embedding._parameters.get("weight"), nn.Parameter):
+    tokens = traits.model.get_input_embeddings()
+    if type(head) is not nn.Linear or not _is_plain(tokens):
         return
-    scale = getattr(embedding, "scalar_embed_scale", None)  # Gemma's
-    is_plain = (type(embedding) is nn.Embedding or scale is not None) and embedding.max_norm is None
-    is_tied = head.weight is table
-    if (is_tied and not is_plain) or not (layer := _linear(head, "Q6_K", traits, input_sizes)):
+    is_tied = head.weight is tokens.weight
+    if not (layer := _linear(head, "Q6_K", traits, input_sizes)):
         return
     yield head, layer
-    if is_plain and table.shape[1] % GROUP == 0:
-        ggml_type, codes = (layer.ggml_type, layer.codes) if is_tied else _rounded("Q4_K", table)
-        yield embedding, BlockEmbedding(ggml_type, codes, len(table), table.dtype, scale)
+    for embedding in dict.fromkeys([tokens, getattr(traits.tower, "embed_tokens_per_layer", tokens)]):  # Gemma 4's
+        table = embedding.weight
+        if table.shape[1] % GROUP == 0:
+            stored = (layer.ggml_type, layer.codes) if is_tied and embedding is tokens else _rounded("Q4_K", table)
+            scale = getattr(embedding, "scalar_embed_scale", None)
+            yield embedding, BlockEmbedding(*stored, len(table), table.dtype, scale)
+
+
+def _is_plain(embedding: Any) -> bool:
+    """Return whether it only looks rows up, and perhaps scales them as Gemma's does."""
+    return (type(embedding) is nn.Embedding or hasattr(embedding, "scalar_embed_scale")) and embedding.max_norm is None

@@ -98,7 +98,7 @@ def quantize(model: Model, bits: int = 8, *, round_inputs: bool | None = None) -
             if parent._modules[key] is old:
                 setattr(parent, key, new)
         vars(new).update({name: value for name, value in vars(old).items() if name in _HOOK_TABLES})
-        vars(new)["saved_transposed"] = isinstance(old, Conv1D)
+        vars(new)["saved_transposed"] = isinstance(old, Conv1D) or getattr(old, "saved_transposed", False)
         old._parameters.clear()  # frees a layer at a time
     vars(inner)["quantized_bits"] = bits
     return model

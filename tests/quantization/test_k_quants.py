@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 from gguf_files import CHAT, original
-from helpers import PROMPT, tiny
+from helpers import PROMPT, tiny, tokens
 from native_families import build
 
-from spec_plugins import load_model, quantize
+from spec_plugins import enable, load_model, quantize
 from spec_plugins.kernels import native, tiles
 from spec_plugins.kernels.block_layers import BlockEmbedding, BlockLinear
 from spec_plugins.kernels.block_rounding import ENCODERS, round_to_tiles
+from spec_plugins.quantization.equalization import importance
 
 pytestmark = pytest.mark.skipif(native.cpu() is None, reason="the kernels do not run on this machine")
 # Squared errors on normal weights, as llama.cpp's own rounding leaves them. The gguf package writes no such types.
@@ -41,9 +42,9 @@ def test_each_type_rounds_as_closely_as_llama_cpp(ggml_type):
 
 
 def test_an_important_column_gets_a_smaller_error():
-    weight, importance = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)), torch.ones(512)
-    importance[::32] = 1000
-    plain, weighted = ((rounded("Q4_K", weight, counts) - weight)[:, ::32].norm() for counts in (None, importance))
+    weight, factors = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)), torch.ones(512)
+    factors[::32] = 1000
+    plain, weighted = ((rounded("Q4_K", weight, counts) - weight)[:, ::32].norm() for counts in (None, factors))
     assert weighted < 0.5 * plain
 
 
@@ -61,7 +62,7 @@ def test_some_layers_get_more_bits():
     assert wider == {"lm_head", *(f"model.layers.{index}.{part}" for index in (0, 3, 6, 7) for part in parts)}
 
 
-@pytest.mark.parametrize("family", ["Granite MoE", "gpt-oss", "Gemma 3", "GPT-2"])
+@pytest.mark.parametrize("family", ["Granite MoE", "gpt-oss", "Gemma 3", "Gemma 4 E2B and E4B", "GPT-2"])
 @torch.no_grad()
 def test_a_family_stays_close_and_can_be_stored(family, monkeypatch):
     model, floats = quantize(build(family), 4), build(family)
@@ -76,6 +77,37 @@ def test_a_family_stays_close_and_can_be_stored(family, monkeypatch):
     stored = pickle.dumps(model)
     monkeypatch.setattr(native, "cpu", lambda: None)
     torch.testing.assert_close(pickle.loads(stored)(PROMPT).logits, floats(PROMPT).logits, atol=1e-3, rtol=0)
+
+
+def test_one_huge_input_does_not_spoil_its_group():
+    weight, sizes = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0)), torch.ones(1024)
+    sizes[0] = 1e5
+    assert (rounded("Q4_K", weight, importance(sizes)) - weight)[:, :32].norm() < 0.1 * weight[:, :32].norm()
+
+
+@pytest.mark.parametrize("ggml_type", ENCODERS)
+def test_a_weight_that_is_not_finite_stays_so(ggml_type):
+    weight = torch.ones(3, 256)
+    weight[0, 5], weight[1, 200] = torch.nan, torch.inf
+    assert rounded(ggml_type, weight).isfinite().all(1).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(("family", "settings"), [("GPT-2", {}), ("Mixtral", {"intermediate_size": 96})])
+def test_an_8_bit_model_goes_on_to_4(family, settings):
+    model, floats = quantize(quantize(build(family, **settings)), 4), build(family, **settings)
+    for key, tensor in model.state_dict().items():
+        assert (tensor - floats.state_dict()[key]).norm() <= 0.1 * tensor.norm(), key
+
+
+def test_another_family_keeps_its_embeddings_and_generates():
+    model = quantize(tiny(family="olmo"), 4)  # it has no other parameter, from which to tell its device
+    assert types(model) and type(model.get_input_embeddings()) is torch.nn.Embedding
+    assert tokens(enable(model), "ngram") == tokens(model)
+
+
+def test_a_checkpoint_with_another_vocabulary_is_refused():
+    with pytest.raises(RuntimeError, match="has 47 rows, and the layer has 48"):
+        quantize(tiny(), 4).load_state_dict(tiny(vocab_size=47).state_dict())
 
 
 def test_without_rounded_inputs_the_output_layer_stays():

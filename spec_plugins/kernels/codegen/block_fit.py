@@ -10,8 +10,8 @@ from spec_plugins.kernels.formats.blocks import BLOCK_FORMATS
 from spec_plugins.kernels.native import Cpu
 
 _GRIDS = 16
-_NARROWEST = -1.0  # steps that a grid has more than the group's range; a wider one clips the extremes
-_SPACING = 0.15
+_COARSEST = -1.0  # added to the steps into which a grid divides the group's range; more steps clip its extremes
+_SPACING = 0.15  # of the grids, in such steps
 
 
 def build(cpu: Cpu, source: Format, fmt: str) -> str:
@@ -34,13 +34,14 @@ class _BlockFit(Emitter):
             offset = self.index(n, K, k)
             w = self.floats(weight, offset, self.source)
             origin, length, steps = self._range(w)
-            counts = self.floats(importance, k)
-            best = [self.variable(F32(initial)) for initial in (-1.0, 0.0, 0.0)]
+            factors = self.floats(importance, k)
+            no_scale = self._first(self.reduce([b.fmul(w, self.vector(0.0))]))  # NaN if a weight is not finite
+            best = [self.variable(initial) for initial in (b.fsub(no_scale, F32(1.0)), no_scale, F32(0.0))]
             with self.loop(0, _GRIDS, 1) as grid:
-                extra = b.fadd(b.fmul(b.sitofp(grid, F32), F32(_SPACING)), F32(_NARROWEST))
+                extra = b.fadd(b.fmul(b.sitofp(grid, F32), F32(_SPACING)), F32(_COARSEST))
                 inverse = b.fdiv(b.fadd(F32(steps), extra), length)
                 codes = self._round(b.fmul(b.fsub(w, self.splat(origin)), self.splat(inverse)))
-                fitted = self._least_squares(w, codes, counts)
+                fitted = self._least_squares(w, codes, factors)
                 is_better = b.fcmp_ordered(">", fitted[0], b.load(best[0]))
                 for variable, value in zip(best, fitted, strict=True):
                     b.store(b.select(is_better, value, b.load(variable)), variable)
@@ -66,11 +67,11 @@ class _BlockFit(Emitter):
         clamped = self.fmin(self.fmax(places, vector(-float(fmt.zero))), vector(float(fmt.max_code - fmt.zero)))
         return b.fsub(b.fadd(clamped, vector(ROUNDER)), vector(ROUNDER))
 
-    def _least_squares(self, w: Value, codes: Value, counts: Value) -> tuple[Value, Value, Value]:
+    def _least_squares(self, w: Value, codes: Value, factors: Value) -> tuple[Value, Value, Value]:
         """Return how much of the squared weights the best scale and low explain, and those two. No low is positive."""
         b = self.b
-        counted = b.fmul(counts, codes)
-        terms = counted, b.fmul(counted, codes), b.fmul(counted, w), b.fmul(counts, w), counts
+        weighted = b.fmul(factors, codes)
+        terms = weighted, b.fmul(weighted, codes), b.fmul(weighted, w), b.fmul(factors, w), factors
         sum_codes, sum_squares, sum_products, sum_weights, total = (self._first(self.reduce([term])) for term in terms)
         low = F32(0.0)
         if not self.format.zero:

@@ -39,7 +39,7 @@ class _BlockProduct(Product):
         self.format = BLOCK_FORMATS[fmt]
         self.band = max(TILE, _VECTORS * self.lanes)
         self.record_bytes = 4 * (_SCALE + 1 + GROUP // self.format.group)
-        # The products whose sums of pairs an int16 holds. With none, x86 multiplies signed weights as Arm does.
+        # Without VNNI, an int16 holds the sums of so many steps. If not even one, the weights stay signed, as on Arm.
         self.narrow_steps = 0x7FFF // (2 * 127 * self.format.max_code)
         self.is_signed = cpu.is_arm or (cpu.dot == "maddubs" and not self.narrow_steps)
         largest_sum = self.format.zero * 127 * self.format.group // 2  # in an int16, with its term
@@ -136,7 +136,8 @@ class _BlockProduct(Product):
             self._accumulate(totals, records, steps, partial(dots.add_quads, self))
             return totals
         totals = [[self.ints(0)] * _VECTORS for _ in records]
-        run = len(steps) if has_term else max(1, self.narrow_steps)  # with its term, a sum that wraps comes back
+        # A term centres the weights, and their whole sum then fits an int16, even if a partial one wraps around.
+        run = len(steps) if has_term else max(1, self.narrow_steps)
         for start in range(0, len(steps), run):
             pairs = [[b.bitcast(term, ir.VectorType(I16, 2 * self.lanes))] * _VECTORS for term in terms]
             self._accumulate(pairs, records, steps[start : start + run], self._add_pairs)

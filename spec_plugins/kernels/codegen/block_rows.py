@@ -39,7 +39,7 @@ class _BlockRows(Emitter):
                     self.store(values if low is None else b.fadd(values, low), outputs, column)
 
     def _lane(self, vector: Value, lane: Value, kind: ir.Type) -> Value:
-        """LLVM's own way takes new memory on the stack for each vector."""
+        """`extract_element` with a variable lane would take new memory on the stack for each vector."""
         self.store(vector, self.scratch, 0)
         return self.load(kind, self.scratch, lane)
 
