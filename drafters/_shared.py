@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import torch
 
-import spec_plugins
 from spec_plugins import Call, ConfigError, DraftRequest, DraftRunner, DraftState, Features, quantized_copy
+from spec_plugins import load_tokenizer as load_named_tokenizer
 
 Backend = Literal["auto", "native", "torch", "bitsandbytes"]
 Bits = Literal["auto", "none", 8, 4]
@@ -62,7 +62,7 @@ def load_tokenizer(source: Any, model: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return source
     try:
-        tokenizer = spec_plugins.load_tokenizer(source) if source else []
+        tokenizer = load_named_tokenizer(source) if source else []
     except (ConfigError, ImportError, TypeError):
         return None
     # A folder without tokenizer files gives a stub with a tiny vocabulary.
