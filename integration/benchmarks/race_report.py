@@ -84,7 +84,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     cases = {name: case for name, case in results["cases"].items() if len(listed(case, "method")) > 3}
     sets = listed(next(iter(cases.values())), "set")
     figure = Figure(figsize=(9, 2.2 * len(cases)), layout="constrained")
-    grid = figure.subplots(len(cases), len(sets), sharey="row", sharex=True, squeeze=False)
+    grid = figure.subplots(len(cases), len(sets), sharey="row", sharex="row", squeeze=False)
     for axes, ((name, case), prompt_set) in zip(grid.flat, product(cases.items(), sets), strict=True):
         speeds = {each: rates(runs_of(case, each, prompt_set)).end_to_end for each in listed(case, "method")}
         order = sorted(speeds, key=lambda each: each in (NO_DRAFTER, AUTO))[::-1]
