@@ -42,7 +42,7 @@ class NgramState(DraftState):
         self._min_match = min_match
         self._memory = memory
         self._documents = documents
-        self._indexes: dict[int, SuffixIndex] = {}  # by row: an encoder's input, then the tokens
+        self._indexes: dict[int, SuffixIndex] = {}  # by row: an encoder's input or what may be quoted, then the tokens
         self._call = memory.open() if memory else CallTexts()
 
     def propose(self, request: DraftRequest) -> Draft:
@@ -68,9 +68,10 @@ class NgramState(DraftState):
         """Look up the request's suffix in its own prompt and output."""
         if (index := self._indexes.get(request.row)) is None:
             self._indexes[request.row] = index = SuffixIndex()
-            index.extend(request.source)
+            index.extend([*request.source, *request.quotable])
+        num_other = len(request.source) + len(request.quotable)
         num_final = len(request.tokens) - request.ahead
-        index.extend(request.tokens[len(index.tokens) - len(request.source) : num_final])
+        index.extend(request.tokens[len(index.tokens) - num_other : num_final])
         ahead = request.tokens[num_final:]
         match = index.advance(index.repeat, ahead)
         end = index.end(match)

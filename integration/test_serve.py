@@ -36,7 +36,7 @@ def name(tmp_path_factory):
 @pytest.fixture(scope="module")
 def live(name):
     flags = ["--assistant", name, "--draft-tokens", 3, "--max-num-seqs", 4, "--max-queue", 12, "--prefill-chunk", 16]
-    with server("--model", name, *flags, key=KEY, env=os.environ | {"SPEC_PLUGINS_API_KEY": KEY}) as running:
+    with server(name, *flags, key=KEY, env=os.environ | {"SPEC_PLUGINS_API_KEY": KEY}) as running:
         yield running
     assert "Traceback" not in "".join(running.log)
 
@@ -70,7 +70,7 @@ def reference(name):
 def send(live, body=None, path="/v1/chat/completions", key=KEY, **options):
     """Return the connection, with its response unread."""
     connection = HTTPConnection(live.url.removeprefix("http://"), timeout=60)
-    body = json.dumps(body) if isinstance(body, dict) else body
+    body = json.dumps({"model": live.name} | body) if isinstance(body, dict) else body
     connection.request("GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {key}"} | options)
     return connection
 
@@ -245,7 +245,7 @@ def test_a_refusal_has_openais_shape_and_names_the_field(live, fields, status, p
 def test_other_refusals(live):
     for body in ("", "[1]", "{", "[" * 10_000, b"\xff"):
         assert fetch(live, body)[0] == 400
-    for prompt in ("", [], [-1], [[257]], [True], ["a"] * 17):
+    for prompt in ("", [], [-1], [[257]], [True], ["a"] * 2049):
         assert fetch(live, {"prompt": prompt}, "/v1/completions")[0] == 400
     assert fetch(live, iter([b" " * (1 << 20)] * 5))[0] == 413  # chunked, so with no stated length
     assert [fetch(live, path=path, key="wrong")[0] for path in ("/v1/models", "/metrics", "/health")] == [401, 401, 200]

@@ -16,6 +16,7 @@ from spec_plugins.sampling.noise import Noise
 from spec_plugins.sampling.pipeline import LogitsPipeline
 from spec_plugins.stats import Origin, Tally
 from spec_plugins.target import Prompt
+from spec_plugins.target.logprobs import Logprob
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -76,6 +77,7 @@ class Usage:
 
     num_cached: int = 0  # prompt tokens that came from the prefix cache
     num_passes: int = 0  # of the target, in which the request gained a token that was not forced
+    num_drafted: int = 0  # tokens that the target has scored besides the request's own
     by_drafter: dict[str, Tally] = field(default_factory=dict)
 
 
@@ -90,6 +92,8 @@ class Request:
     encoder_input: EncoderInput | None = None
     encoder_output: Tensor | None = None  # of the target's encoder: [1, positions, width]
     prediction: Sequence[int] = ()
+    quotable: Sequence[int] = ()  # parts of the prompt, in the form in which the output would quote them
+    scaffold: Callable[[], Sequence[int]] | None = None  # gives the tokens that a grammar or a call's markup has next
     scope: Hashable = None  # in a server, whose text it may reuse: only that of requests with an equal one
     on_token: Callable[[], None] | None = None  # hears of each new token, and may set `finish_reason`
 
@@ -97,6 +101,7 @@ class Request:
     output_ids: list[int] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)  # one for each of `output_ids` that was not forced
     outputs: deque[TokenOutput] = field(default_factory=deque)  # if `params.has_outputs`; the client may pop them
+    prompt_logprobs: Sequence[Logprob] = ()  # if the prompt asks for them, from its first output on
     forced_token: int | None = None  # once set, every further token is this one, and nothing is drafted
     finish_reason: FinishReason | None = None
     error: Exception | None = None  # what ended it, if its `finish_reason` is "error"

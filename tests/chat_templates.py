@@ -11,9 +11,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from spec_plugins.engine.standalone import standalone_engine
-from spec_plugins.serve import protocol
+from spec_plugins.serve.app import PROTOCOLS
+from spec_plugins.serve.encoding import Encoder
+from spec_plugins.serve.fields import parse
 from spec_plugins.serve.preparation import Preparer
-from spec_plugins.serve.replies import ChatReply, CompletionReply
+from spec_plugins.serve.usage import Usage
 
 TOOLS = "{% if tools %}Tools: {{ tools | tojson }}{% endif %}"
 THINK = "{% if m.reasoning_content %}{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
@@ -174,8 +176,8 @@ class Pipeline:
             script = Script(self.script, tokenizer.eos_token_id)
             return make_request(ids, seed, logits_processor=[script, *logits_processor], **settings)
 
-        scripted.max_length = max_length
-        self.preparer = Preparer(model, tokenizer, scripted)
+        scripted.uses_prefixes = make_request.uses_prefixes
+        self.preparer = Preparer(model.generation_config, Encoder(tokenizer, len(tokenizer), max_length), scripted)
 
     @property
     def prompt(self):
@@ -185,21 +187,22 @@ class Pipeline:
         """Return the whole reply's first choice. `self.chunks` has the stream's, and `self.usage` the usage."""
         self.script = self.tokenizer.encode(reply) if isinstance(reply, str) else reply
         is_chat = "prompt" not in fields
-        fields = {"temperature": 0, "max_tokens": 400} | fields
+        fields = {"model": "m", "temperature": 0, "max_tokens": 400} | fields
         fields = {"messages": [{"role": "user", "content": "Go on."}]} | fields if is_chat else fields
-        body = protocol.parse(protocol.ChatRequest if is_chat else protocol.CompletionRequest, json.dumps(fields))
-        choices, deltas = self.preparer.choices(body, self.preparer.schemas(body), scope), []
+        kind, form = PROTOCOLS["/v1/chat/completions" if is_chat else "/v1/completions"]
+        body = parse(kind, json.dumps(fields))
+        task = body.task()
+        job = self.preparer.job(task, self.preparer.schemas(task), scope)
+        choices, deltas = self.preparer.choices(job, 0), []
         for choice in choices:
             choice.send = deltas.append
             self.engine.add(choice.request)
         while self.engine.has_unfinished_requests:
             assert not [request.error for request in self.engine.step() if request.error]
-        form = ChatReply if is_chat else CompletionReply
-        stream, whole = (
-            form("", self.tokenizer, choices, body.n),
-            form("", self.tokenizer, choices, body.n).whole(deltas),
-        )
-        self.chunks, self.usage = [stream.chunk(delta)["choices"][0] for delta in deltas], whole["usage"]
+        stream = form(body, job, "m", self.tokenizer)
+        whole = form(body, job, "m", self.tokenizer).whole(deltas, sum((choice.usage() for choice in choices), Usage()))
+        events = [event.removeprefix("data: ") for delta in deltas for event in stream.add(delta)]
+        self.chunks, self.usage = [json.loads(event)["choices"][0] for event in events], whole["usage"]
         return whole["choices"][0]
 
 

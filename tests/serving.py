@@ -1,17 +1,26 @@
-"""A tiny chat model, and `spec-plugins serve` as a process of its own."""
+"""A tiny chat model, and the server: as a process of its own, or in this one on a model that follows a script."""
 
+import json
+import queue
 import re
+import socket
 import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from typing import NamedTuple
 
+import anthropic
 import openai
 from helpers import tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+
+from spec_plugins.engine.standalone import standalone_engine
+from spec_plugins.serve.access import Access
+from spec_plugins.serve.server import Service
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} <tool_call>{% endif %}"
@@ -46,11 +55,92 @@ def metric(address, name):
         )
 
 
+@dataclass
+class Puppet:
+    """Stands in for the server's `RequestFactory`. The model prefers `reply`: a text, or a function of the prompt."""
+
+    tokenizer: object
+    reply: object = None
+    prompts: list = field(default_factory=list)  # as text
+    factory: object = None
+
+    def __getattr__(self, name):
+        return getattr(self.factory, name)
+
+    def __call__(self, ids, seed, logits_processor, **settings):
+        self.prompts.append(self.tokenizer.decode(ids))
+        text = self.reply(self.prompts[-1]) if callable(self.reply) else self.reply
+        script = [*self.tokenizer.encode(text or "", add_special_tokens=False), self.tokenizer.eos_token_id]
+
+        def prefer(so_far, scores):
+            scores = scores.clone()
+            scores[0, script[min(so_far.shape[1] - len(ids), len(script) - 1)]] += 1000
+            return scores
+
+        return self.factory(ids, seed, logits_processor=[prefer] * (text is not None) + logits_processor, **settings)
+
+
+class Local(NamedTuple):
+    address: tuple
+    url: str  # without /v1
+    puppet: Puppet
+    openai: openai.OpenAI
+    anthropic: anthropic.Anthropic
+
+    def post(self, route, body):
+        """Return the status and the text of the reply."""
+        with closing(HTTPConnection(*self.address, timeout=120)) as connection:
+            connection.request("POST", route, json.dumps({"model": "m"} | body))
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+
+@contextmanager
+def local_server(model, tokenizer, assistant=None, slots=2, max_queue=8, processor=None, **options):
+    """Serve `model` as "m" from threads of this process. `options` are those of the engine."""
+    puppet, ready = Puppet(tokenizer), queue.SimpleQueue()
+    assistant = {"verifier": "coupled", "engine": {"prefix_cache": True}} | (assistant or {"draft_tokens": 0})
+
+    @contextmanager
+    def open_engine():
+        with standalone_engine(model, assistant, slots, **options) as (engine, puppet.factory):
+            yield engine, puppet
+
+    def run():
+        try:
+            service.run(listener, lambda server, _: ready.put(server))
+        except BaseException as error:
+            ready.put(error)
+
+    limits = {"max_num_seqs": slots, "max_queue": max_queue, "access": Access("", True)}
+    service = Service(names=["m"], tokenizer=tokenizer, processor=processor, open_engine=open_engine, **limits)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        address = listener.getsockname()
+        url = f"http://127.0.0.1:{address[1]}"
+        (thread := threading.Thread(target=run)).start()
+        if isinstance(http := ready.get(), BaseException):
+            raise http
+        http.config.timeout_graceful_shutdown = 1
+        shared = {"api_key": "none", "max_retries": 0, "timeout": 120}
+        clients = (
+            openai.OpenAI(base_url=f"{url}/v1", http_client=openai.DefaultHttpxClient(trust_env=False), **shared),
+            anthropic.Anthropic(base_url=url, http_client=anthropic.DefaultHttpxClient(trust_env=False), **shared),
+        )
+        try:
+            with clients[0], clients[1]:
+                yield Local(address, url, puppet, *clients)
+        finally:
+            http.should_exit = True
+            thread.join()
+
+
 class Server(NamedTuple):
     process: subprocess.Popen
     url: str  # without /v1
     client: openai.OpenAI
     log: list[str]
+    name: str  # of the model
 
 
 @contextmanager
@@ -61,7 +151,7 @@ def server(*flags, launcher=(), key="none", env=None):
             log = []
             for line in process.stderr:
                 log.append(line)
-                if found := re.match(r"Serving .* at (http://127\.0\.0\.1:\d+)/v1", line):
+                if found := re.match(r"Serving (?P<name>.*) at (?P<url>http://127\.0\.0\.1:\d+)/v1", line):
                     break
             else:
                 raise AssertionError("".join(log))
@@ -69,9 +159,9 @@ def server(*flags, launcher=(), key="none", env=None):
             reader.start()
             http = openai.DefaultHttpxClient(trust_env=False)
             with openai.OpenAI(
-                base_url=f"{found[1]}/v1", api_key=key, max_retries=0, timeout=120, http_client=http
+                base_url=f"{found['url']}/v1", api_key=key, max_retries=0, timeout=120, http_client=http
             ) as client:
-                yield Server(process, found[1], client, log)
+                yield Server(process, found["url"], client, log, found["name"])
             process.terminate()
             process.wait(60)
             reader.join()

@@ -171,6 +171,7 @@ class DraftRequest:
     source: Sequence[int] = ()  # the encoder's input, where that is text
     ahead: int = 0  # how many of `tokens`, at their end, are another drafter's; only for a state that `looks_ahead`
     prediction: Sequence[int] = ()  # what a server's client expects the answer to resemble
+    quotable: Sequence[int] = ()  # in a server, texts of the prompt in the form in which a tool call would quote them
     scope: Hashable = None  # in a server, who asks: draft from no text of a request that had another
 
 

@@ -27,8 +27,18 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    generate = command("generate", "stream a model's answer to a prompt, then a line of stats")
-    generate.add_argument("prompt", help="the prompt, or - to read it from standard input")
+    generate = command("generate", "stream a model's answer to a prompt, or answer a file of prompts in batches")
+    add = generate.add_mutually_exclusive_group(required=True).add_argument
+    add("prompt", nargs="?", help="the prompt, or - to read it from standard input")
+    add("--prompts", metavar="FILE", help=_PROMPTS_HELP)
+    add = generate.add_argument
+    add("--out", metavar="FILE", help="write the answers to --prompts here, as JSON Lines; a rerun goes on with it")
+    add(
+        "--batch-size",
+        type=_number(int, 1),
+        metavar="N",
+        help="how many of --prompts are answered at once (default: 16 on a CPU, else 64)",
+    )
     generate.add_argument(
         "--assistant",
         help=f"{_ASSISTANT_HELP}, or 'none' for plain decoding (default: the model's saved setting, else "
@@ -45,19 +55,26 @@ def parser() -> argparse.ArgumentParser:
     _add_sampling(chat, max_new_tokens=1024)
     chat.set_defaults(raw=False)
 
-    serve = command("serve", "serve a model behind OpenAI's API, with continuous batching")
+    serve = command("serve", "serve a model behind OpenAI's and Anthropic's APIs, with continuous batching")
+    serve.add_argument("target", nargs="?", metavar="MODEL", help="the same as --model")
     _add_lasting(serve)
     _add_model(serve)
     _add_speculation(serve, with_verifier=False)
     add = serve.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_number(int, 0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
+    add(
+        "--served-model-name",
+        action="append",
+        metavar="NAME",
+        help="what clients call the model; repeat it for several names (default: MODEL)",
+    )
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     add(
         "--api-key",
         **several,
         metavar="KEY",
-        help=f"require one of these bearer tokens; each has its own cache (default: ${API_KEY_VARIABLE}, else none)",
+        help=f"require one of these keys; each has its own cache (default: ${API_KEY_VARIABLE}, else none)",
     )
     add("--allow-origin", **several, metavar="URL", help="let web pages from these origins call the server, or '*'")
     add("--allow-host", **several, metavar="NAME", help="further names that clients reach it by, with no API key")
@@ -71,6 +88,25 @@ def parser() -> argparse.ArgumentParser:
         type=_number(float, 1e-6),
         metavar="N",
         help="the KV cache's size, with the drafts' and the prefix cache (default: half of the free memory)",
+    )
+    add(
+        "--prefix-cache-dir",
+        metavar="DIR",
+        help="keep the prefix cache in this folder too, so that it outlasts a restart",
+    )
+    add(
+        "--prefix-cache-dir-gb",
+        type=_number(float, 1e-6),
+        default=10,
+        metavar="N",
+        help="the most that it takes there (default: %(default)s)",
+    )
+    add(
+        "--cache-scope",
+        choices=("client", "key"),
+        default="client",
+        help="who shares cached prompts: requests with the same API key, and for 'client' also the same user and "
+        "prompt_cache_key, which some agents change at each start (default: %(default)s)",
     )
 
     bench = command("bench", "time plain generate, transformers' own methods and this package, interleaved")
@@ -159,7 +195,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_model(command: argparse.ArgumentParser) -> Callable[..., Any]:
     add = command.add_argument_group("model").add_argument
-    add("--model", default=DEFAULT_MODEL, help="the target's hub id or folder (default: %(default)s)")
+    add("--model", default=DEFAULT_MODEL, help="the target's hub id, folder or GGUF file (default: %(default)s)")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="default: as saved")
     add("--device", help="such as cpu or cuda:0, or auto to split it (default: cuda if there is one, else cpu)")
     add(
@@ -191,7 +227,7 @@ def _add_lasting(command: argparse.ArgumentParser) -> None:
         "--prefix-cache-gb",
         type=_number(float, 0),
         metavar="N",
-        help="the prefix cache's size; 0 for none (default: 2)",
+        help="the prefix cache's size; 0 for none (default: 2, or what two of a server's longest requests take)",
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from spec_plugins.cli import settings
+from spec_plugins.cli import generate_file, settings
 from spec_plugins.cli.streaming import Printer, summary
 from spec_plugins.config import AssistantConfig
 from spec_plugins.errors import ConfigError
@@ -20,6 +20,10 @@ from spec_plugins.workload.placement import is_first_process, processes
 
 
 def run(args: Namespace) -> None:
+    if args.prompts is not None:
+        return generate_file.run(args)
+    if args.out or args.batch_size:
+        raise ConfigError("--out and --batch-size go with --prompts FILE.")
     if args.prompt == "-" and processes() > 1:
         raise ConfigError("Under torchrun, give the prompt as an argument: only one process would get standard input.")
     prompt = _standard_input() if args.prompt == "-" else args.prompt

@@ -5,38 +5,125 @@ import math
 import os
 import signal
 import socket
+import time
+import warnings
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from spec_plugins.cli import settings
-from spec_plugins.cli.arguments import API_KEY_VARIABLE
+from spec_plugins.cli.arguments import API_KEY_VARIABLE, DEFAULT_MODEL
 from spec_plugins.config import AssistantConfig
 from spec_plugins.engine.builder import Resources
-from spec_plugins.engine.standalone import RequestFactory, default_num_seqs, standalone_engine
+from spec_plugins.engine.standalone import default_num_seqs, standalone_engine
 from spec_plugins.errors import ConfigError, require
+from spec_plugins.hf import loading
+from spec_plugins.hf.gguf_names import is_gguf
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kv_cache.disk import DiskCache
 from spec_plugins.runner.ranks import Ranks
 from spec_plugins.stats import describe_paths
 from spec_plugins.target.sharded import follow
 from spec_plugins.utils.terminal import say
 from spec_plugins.workload import Workload
-from spec_plugins.workload.placement import is_first_process
+from spec_plugins.workload.placement import is_first_process, processes
 
 MAX_DEFAULT_LENGTH = 32768
-GRACE_SECONDS = 600  # that running requests get after SIGTERM
+_NUM_CACHED_REQUESTS = 2  # of the longest, so that an agent's history outlasts a request on the side
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run(args: Namespace) -> None:
     require("serve", "fastapi", "uvicorn", "openai", "prometheus_client", "llguidance")
-    _assistant(args, saved=None)  # a wrong flag fails before the model loads, and so does a port that is taken
-    api_keys = _api_keys(args)
-    listener = _bound(args.host, args.port) if is_first_process() else None
-    model, tokenizer = Workload(args.model, settings.placement(args), False, {}).load()
-    traits = ModelTraits(model)
+    if args.target and args.model not in (DEFAULT_MODEL, args.target):
+        raise ConfigError("Name the model once: as MODEL, or with --model.")
+    args.model = args.target or args.model
+    with ExitStack() as stack:
+        # A wrong flag fails before the model loads, and so does a port or a folder that is taken.
+        _assistant(args, saved=None)
+        api_keys = _api_keys(args)
+        disk = _disk_cache(args)
+        if disk is not None:
+            stack.enter_context(closing(disk))
+        listener = stack.enter_context(_bound(args.host, args.port)) if is_first_process() else None
+
+        model, tokenizer, processor = _load(args)
+        traits = ModelTraits(model)
+        length = _max_model_len(args, traits)
+        slots = args.max_num_seqs or default_num_seqs(traits)
+        open_engine = partial(
+            standalone_engine,
+            model,
+            _assistant(args, saved=getattr(model.generation_config, "assistant", None)),
+            max_num_seqs=slots,
+            max_model_len=length,
+            resources=Resources(disk=disk),
+            prefill_chunk=args.prefill_chunk or (64 if traits.input_device.type == "cpu" else 2048),
+            expected_rows=1,
+            kv_cache_bytes=args.kv_cache_gb and math.ceil(args.kv_cache_gb * 2**30),
+            num_cached_requests=_NUM_CACHED_REQUESTS,
+        )
+        if listener is not None:
+            parts = {"tokenizer": tokenizer, "processor": processor, "open_engine": open_engine, "max_num_seqs": slots}
+            _serve(args, listener, api_keys, length, **parts)
+        elif ranks := Ranks.of(model):
+            for number in _SIGNALS:  # rank 0 ends its requests first, and then dismisses this one
+                signal.signal(number, signal.SIG_IGN)
+            with open_engine() as (engine, _):
+                follow(engine.target, ranks)
+
+
+def _serve(args: Namespace, listener: socket.socket, api_keys: list[str], length: int, **parts: Any) -> None:
+    from spec_plugins.serve.access import Access
+    from spec_plugins.serve.backend import Backend
+    from spec_plugins.serve.connections import HttpServer
+    from spec_plugins.serve.server import Service
+
+    host, port = listener.getsockname()[:2]
+    names = args.served_model_name or [args.model]
+
+    def on_ready(server: HttpServer, backend: Backend) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, server.handle_exit)
+        if (max_length := backend.preparer.encoder.max_length) < length:
+            say(f"No request gets over {max_length} tokens, all that the KV cache holds (--kv-cache-gb).")
+        say(describe_paths(backend.worker.metrics.stats))
+        say(f"Serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+
+    access = Access(
+        host=args.host,
+        is_loopback=ipaddress.ip_address(host).is_loopback,
+        api_keys=api_keys,
+        origins=[origin.lower().rstrip("/") for origin in args.allow_origin],
+        hosts=args.allow_host,
+        shares_cache=args.cache_scope == "key",
+    )
+    say("Starting the engine. A model's first start compiles its kernels and times them.")
+    Service(names=names, max_queue=args.max_queue, access=access, **parts).run(listener, on_ready)
+
+
+def _load(args: Namespace) -> tuple[Any, Any, Any]:
+    """Return the model, its tokenizer, and its processor if it takes images."""
+    start = time.monotonic()
+    if is_first_process():
+        say(f"Loading {args.model}.")
+    processor = None
+    try:
+        processor = None if is_gguf(args.model) else loading.load_image_processor(args.model)
+    except ConfigError as error:
+        warnings.warn(f"The server takes no images. {error}", stacklevel=1)
+    model, tokenizer = Workload(args.model, settings.placement(args), False, {}).load(with_vision=processor is not None)
+    if processor is not None:
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    if is_first_process():
+        say(f"Loaded {model.get_memory_footprint() / 2**30:.1f} GiB of weights in {time.monotonic() - start:.1f} s.")
+    return model, tokenizer, processor
+
+
+def _max_model_len(args: Namespace, traits: ModelTraits) -> int:
     if traits.is_encoder_decoder:
         raise ConfigError(f"serve takes a decoder alone, and {args.model} has an encoder.")
     length = args.max_model_len or min(traits.first_boundary, MAX_DEFAULT_LENGTH)
@@ -44,68 +131,15 @@ def run(args: Namespace) -> None:
         raise ConfigError(
             f"--max-model-len is {length}, and the context of {args.model} holds {traits.context_length}."
         )
-    slots = args.max_num_seqs or default_num_seqs(traits)
-    open_engine = partial(
-        standalone_engine,
-        model,
-        _assistant(args, saved=getattr(model.generation_config, "assistant", None)),
-        max_num_seqs=slots,
-        max_model_len=length,
-        resources=Resources(),
-        prefill_chunk=args.prefill_chunk or (64 if traits.input_device.type == "cpu" else 2048),
-        expected_rows=1,
-        kv_cache_bytes=args.kv_cache_gb and math.ceil(args.kv_cache_gb * 2**30),
-    )
-    if listener is not None:
-        with listener:
-            _serve(args, model, tokenizer, open_engine, slots + args.max_queue, length, listener, api_keys)
-    elif ranks := Ranks.of(model):
-        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 ends its requests first, and then dismisses this one
-            signal.signal(number, signal.SIG_IGN)
-        with open_engine() as (engine, _):
-            follow(engine.target, ranks)
+    return length
 
 
-def _serve(
-    args: Namespace,
-    model: Any,
-    tokenizer: Any,
-    open_engine: Any,
-    max_choices: int,
-    length: int,
-    listener: socket.socket,
-    api_keys: list[str],
-) -> None:
-    from spec_plugins.serve.access import Access
-    from spec_plugins.serve.app import build_app
-    from spec_plugins.serve.connections import HttpServer
-    from spec_plugins.serve.exchange import Backend, Quota
-    from spec_plugins.serve.preparation import Preparer
-    from spec_plugins.serve.worker import EngineWorker
-
-    def start(make_request: RequestFactory) -> None:
-        host, port = listener.getsockname()[:2]
-        origins = [origin.lower().rstrip("/") for origin in args.allow_origin]
-        access = Access(args.host, ipaddress.ip_address(host).is_loopback, api_keys, origins, args.allow_host)
-        if make_request.max_length < length:
-            say(f"No request gets over {make_request.max_length} tokens, all that the KV cache holds (--kv-cache-gb).")
-        preparer = Preparer(model, tokenizer, make_request)
-        backend = Backend(args.model, tokenizer, preparer, worker, Quota(max_choices, "choices"))
-        server = HttpServer(build_app(backend, access), GRACE_SECONDS)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, server.handle_exit)
-        listener.listen()
-        http = stack.enter_context(ThreadPoolExecutor(1, "http")).submit(server.run, [listener])
-        http.add_done_callback(lambda _: worker.stop())
-        stack.callback(http.result)
-        stack.callback(setattr, server, "should_exit", True)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        say(describe_paths(worker.metrics.stats))
-        say(f"Serving {args.model} at {url}")
-
-    worker = EngineWorker(open_engine)
-    with ExitStack() as stack:
-        worker.run(start)
+def _disk_cache(args: Namespace) -> DiskCache | None:
+    if args.prefix_cache_dir is None:
+        return None
+    if processes() > 1:
+        raise ConfigError("--prefix-cache-dir does not serve a sharded target.")
+    return DiskCache(Path(args.prefix_cache_dir), round(args.prefix_cache_dir_gb * 2**30))
 
 
 def _api_keys(args: Namespace) -> list[str]:

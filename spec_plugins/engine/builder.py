@@ -16,6 +16,7 @@ from spec_plugins.engine.scheduler import Scheduler
 from spec_plugins.errors import PluginError
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kv_cache.block_pool import BlockPool
+from spec_plugins.kv_cache.disk import DiskCache
 from spec_plugins.kv_cache.row_prefixes import RowPrefixCache
 from spec_plugins.models import AVOIDABLE
 from spec_plugins.plan import Conditions, ExecutionPlan, Feature
@@ -48,6 +49,7 @@ class Resources:
     plugins: Store = field(default_factory=Store)  # drafters, verifiers, the probe's verdicts and static workspaces
     drafter_cache: Store = field(default_factory=Store)  # behind `Call.cached`
     pool: BlockPool = field(default_factory=BlockPool)  # with the prefix cache of the target and of its draft models
+    disk: DiskCache | None = None  # keeps the target's part of that between processes
 
     def clear(self) -> None:
         self.plugins.clear()
@@ -65,6 +67,7 @@ class EngineBuilder:
         self.stats = stats
         self._config = config
         self._plugins = resources.plugins
+        self.disk = resources.disk
         engine = config.engine if config.draft_tokens else replace(config.engine, calibrate=False)
         is_adaptive = config.draft_tokens == "auto"
         self.max_draft_len = MAX_DRAFT_LEN if is_adaptive else int(config.draft_tokens)
@@ -117,7 +120,7 @@ class EngineBuilder:
         """With the prefix cache, its blocks also hold the hidden states that the drafters read."""
         features = self.layers if uses_prefixes else []
         model_key = self._model_key(features) if uses_prefixes else None
-        layout = {"num_features": len(features), "slides": slides}
+        layout = {"num_features": len(features), "slides": slides, "disk": self.disk}
         return PagedTarget(
             self.factory.paged(self.traits, "target", self.pool, model_key, **layout), self.factory, features
         )
@@ -125,11 +128,13 @@ class EngineBuilder:
     def row_prefixes(self) -> RowPrefixCache:
         traits = self.traits
         model_key = self._model_key(self.layers)
-        return RowPrefixCache(self.pool, model_key, traits.cache_windows, traits.is_recurrent, traits.is_sharded)
+        windows = traits.cache_windows
+        return RowPrefixCache(self.pool, model_key, windows, traits.is_recurrent, traits.is_sharded, self.disk)
 
     def _model_key(self, layers: Sequence[int]) -> Hashable:
         with timed(self.stats, "setup"):
-            return reuse.model_key(self.traits, self.factory.engine, layers)
+            key_of = reuse.model_key if self.disk is None else reuse.lasting_model_key
+            return key_of(self.traits, self.factory.engine, layers)
 
     def slowdown(self, plan: ExecutionPlan) -> str | None:
         """Return a warning if the target loses its drafts, or loses the native runner to something that wraps it."""

@@ -14,6 +14,7 @@ from spec_plugins.spec_decode.draft_runners import DraftRunners
 from spec_plugins.target import Chunk, Prompt, Target
 
 IDLE_CHUNKS = 4  # what a step prefills while no request runs. It is capped only so that aborts are noticed.
+_MAX_SCORED_CHUNK = 256  # tokens of a prompt that gets logprobs, since each has a row of logits
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,9 @@ class ContinuousScheduler(Scheduler):
                 continue
             stop = prefill.prompt.length
             if self._target.splits_prompts:
-                stop = min(stop, start + budget)
+                is_scored = prefill.prompt.num_top_logprobs is not None
+                size = min(budget, _MAX_SCORED_CHUNK) if is_scored else budget
+                stop = prefill.prompt.chunk_end(min(stop, start + size))
             if not self._reserve_prefill(request, stop, is_alone=not (self.running or chunks)):
                 break  # or shorter prompts would keep the memory from this one for good
             if not request.output_ids:  # what lies between two chunks came from the prefix cache
@@ -174,7 +177,7 @@ class ContinuousScheduler(Scheduler):
             self.running.remove(request)
             self.num_preemptions += 1
             self._drafts.preempt(request.slot)
-            prompt = Prompt.of([*request.prompt_ids, *request.output_ids[:-1]])
+            prompt = request.prompt.extended(request.output_ids[:-1])
             self._prefills[request] = _Prefill(prompt, self._num_prefilled)
         self._restart_prefill(request)
 

@@ -68,6 +68,7 @@ class Engine:
             return
         for request in requests:
             self.stats.cached_tokens += request.usage.num_cached
+            request.prompt_logprobs = outputs[request.slot].logprobs
             self.proposer.add(request, outputs[request.slot])
         spans = {request.slot: slice(row, row + 1) for row, request in enumerate(requests)}
         output = ForwardOutput(torch.stack([outputs[slot].logits for slot in spans]), spans)

@@ -2,9 +2,9 @@
 
 import warnings
 from bisect import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ from spec_plugins.config import AssistantConfig
 from spec_plugins.engine.builder import EngineBuilder, Resources
 from spec_plugins.engine.continuous import IDLE_CHUNKS, ContinuousScheduler, Limits
 from spec_plugins.engine.core import Engine
+from spec_plugins.engine.images import native_prompt
 from spec_plugins.engine.inputs import PreparedCall
 from spec_plugins.engine.support import check_supported
 from spec_plugins.errors import ConfigError, UnsupportedError
 from spec_plugins.hf import compat
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.kernels.block_layers import BlockEmbedding
+from spec_plugins.models.decoder import Decoder
 from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.plugins.resolve import resolve
 from spec_plugins.request import Request
@@ -29,6 +31,7 @@ from spec_plugins.runner.ranks import Ranks
 from spec_plugins.spec_decode.call import CallShape
 from spec_plugins.stats import Speculation
 from spec_plugins.target import Prompt, Target, reuse
+from spec_plugins.target.paged import PagedTarget
 from spec_plugins.target.rows import PromptSource, RowSize, RowTarget
 from spec_plugins.target.sharded import ShardedTarget
 from spec_plugins.utils.generators import OwnGenerators
@@ -49,6 +52,15 @@ class RequestFactory:
     config: AssistantConfig
     plugins: Store
     max_length: int  # of a request's prompt and output together: the context, or what fits in the KV cache alone
+    decoder: Decoder | None  # if the target is native
+    uses_prefixes: bool
+
+    def prompt_with_images(self, prompt_ids: Sequence[int], media: Mapping[str, Tensor]) -> Prompt:
+        """`media` are the other inputs that the model's processor gave. A native target's encoder runs here."""
+        prompt = replace(Prompt.of(prompt_ids), media=media)
+        if self.decoder is None:
+            return prompt
+        return native_prompt(self.decoder, self.config.engine.kernels, _prompt_inputs(self.traits, prompt))
 
     def __call__(self, prompt_ids: Sequence[int], seed: int | None = None, **settings: Any) -> Request:
         """`settings` are keywords of `generate`. With a `seed`, the request draws from generators of its own.
@@ -59,6 +71,9 @@ class RequestFactory:
         vocab_size = embedding.num_embeddings if isinstance(embedding, BlockEmbedding) else embedding.weight.shape[0]
         if not prompt_ids or not all(0 <= token < vocab_size for token in prompt_ids):
             raise ConfigError(f"A request needs at least one prompt token, and each from 0 to {vocab_size - 1}.")
+        for name, value in settings.items():
+            if isinstance(value, Tensor) or name in ("streamer", *compat.CACHE_KEYS):
+                raise UnsupportedError(f"A request takes token ids, and no {name}.")
         call = _prepare(self.traits, [prompt_ids], settings)
         if call.criteria.max_length > self.max_length:
             limit = f"{self.max_length}, which is all that the context or the KV cache holds"
@@ -91,9 +106,11 @@ def standalone_engine(
     prefill_chunk: int = 2048,
     expected_rows: int | None = None,
     kv_cache_bytes: int | None = None,
+    num_cached_requests: int = 0,
 ) -> Iterator[tuple[Engine, RequestFactory]]:
     """`max_model_len` bounds a request's prompt and output together. By default, no `Boundaries` lie within it.
 
+    A prefix cache of the default size grows to hold `num_cached_requests` of that length.
     The model is a decoder alone. Every rank of a sharded one enters this, and the workers then only `follow`.
     """
     traits = ModelTraits(model)
@@ -126,13 +143,19 @@ def standalone_engine(
         if max_length < 2:
             raise ConfigError(f"A KV cache of {builder.pool.capacity} bytes holds no request of {traits.name}.")
 
+        if config.engine.prefix_cache is True and setup.uses_prefixes:
+            wanted = num_cached_requests * setup.request_bytes(max_length)
+            builder.pool.max_idle_bytes = max(builder.pool.max_idle_bytes, wanted)
+
+        decoder = target.runner.decoder if isinstance(target, PagedTarget) else None
+        make_request = RequestFactory(traits, config, resources.plugins, max_length, decoder, setup.uses_prefixes)
         if ranks and ranks.is_driver:
             target = stack.enter_context(ShardedTarget(target, ranks))
         # LLM.int8 would pick other outliers for an answer that it reads again as a prompt.
         limits = Limits(max_num_seqs, prefill_chunk, lookahead, setup.uses_prefixes, can_resume=not traits.has_llm_int8)
         scheduler = ContinuousScheduler(target, builder.drafts, limits)
         engine = builder.build(plan, scheduler, setup.vocab_size, max_length, target, builder.layers)
-        yield stack.enter_context(closing(engine)), RequestFactory(traits, config, resources.plugins, max_length)
+        yield stack.enter_context(closing(engine)), make_request
 
 
 @torch.no_grad()
@@ -154,6 +177,8 @@ def _set_up(builder: EngineBuilder, verifier: Verifier, max_num_seqs: int, max_l
     if builder.factory.engine.prefix_cache and reason:
         warnings.warn(f"The target does not use the prefix cache: {reason}.", stacklevel=1)
     uses_prefixes = bool(builder.factory.engine.prefix_cache) and not reason
+    if builder.disk is not None:
+        _check_disk(traits, is_paged, reason or (None if uses_prefixes else "the prefix cache is off"))
 
     if sample is None:
         paged = builder.paged_target(uses_prefixes)
@@ -163,16 +188,32 @@ def _set_up(builder: EngineBuilder, verifier: Verifier, max_num_seqs: int, max_l
     builder.check_layers(len(sample.hidden_states[-1]) if sample.hidden_states else 0)
     builder.factory.note_target_on_rows(traits, plan)
     size = RowSize.of(sample)
-    settings = {"max_new_tokens": 1, **_PROMPT_SETTINGS}
-    source = PromptSource(lambda ids: _prepare(traits, [ids], settings), builder.pool, size, splits_prompts=not reason)
+    source = PromptSource(partial(_prompt_inputs, traits), builder.pool, size, splits_prompts=not reason)
     prefixes = builder.row_prefixes() if uses_prefixes else None
     target = RowTarget(traits, builder.factory, plan, builder.layers, prefixes, source)
     return _Setup(plan, target, sample.logits.shape[-1], uses_prefixes, lambda length: size.batch_bytes([length]))
 
 
+def _check_disk(traits: ModelTraits, is_paged: bool, reason: str | None) -> None:
+    """`reason` says why the target uses no prefix cache."""
+    if traits.is_recurrent and not is_paged:
+        reason = "only the native runner can store recurrent states"
+    if reason:
+        raise ConfigError(f"The prefix cache cannot be kept on disk: {reason}.")
+
+
 def _free_memory(traits: ModelTraits) -> int:
     device = traits.input_device
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+
+
+@torch.no_grad()
+def _prompt_inputs(traits: ModelTraits, prompt: Prompt) -> PreparedCall:
+    media = {
+        name: value.to(traits.input_device, traits.model.dtype if value.is_floating_point() else None)
+        for name, value in prompt.media.items()
+    }
+    return _prepare(traits, [prompt.token_ids], {"max_new_tokens": 1, **_PROMPT_SETTINGS, **media})
 
 
 def _prepare(traits: ModelTraits, prompts: Sequence[Sequence[int]], settings: dict[str, Any]) -> PreparedCall:
@@ -189,9 +230,6 @@ def _prepare(traits: ModelTraits, prompts: Sequence[Sequence[int]], settings: di
         rest = compat.without_empty_media(model, rest)
         return PreparedCall(input_ids, rest, generation_config, logits_processor, stopping_criteria, None)
 
-    for name, value in settings.items():
-        if isinstance(value, Tensor) or name in ("streamer", *compat.CACHE_KEYS):
-            raise UnsupportedError(f"A request takes token ids, and no {name}.")
     model = traits.model
     ids = torch.tensor(prompts, device=traits.input_device)
     generate = type(model).generate.__get__(model)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from spec_plugins.engine.builder import EngineBuilder
 from spec_plugins.engine.inputs import PreparedCall
-from spec_plugins.generate.tower_inputs import NotNative, TowerInputs, tower_inputs
+from spec_plugins.engine.tower_inputs import NotNative, TowerInputs, tower_inputs
 from spec_plugins.hf import caches, compat
 from spec_plugins.kv_cache.row_prefixes import RowPrefixCache
 from spec_plugins.plan import ExecutionPlan, other_input

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.logging import tqdm
 
 from spec_plugins.gguf.architectures.base import Architecture
 from spec_plugins.gguf.file import Stored
@@ -31,7 +32,7 @@ class WeightLoader:
 
     def fill(self, model: nn.Module, rename: Callable[[str], str] = str) -> None:
         """`rename` turns a path in `model` into the one that the architecture knows."""
-        for path, module in list(model.named_modules()):
+        for path, module in tqdm(list(model.named_modules()), desc="Loading weights", leave=False, delay=1):
             if (packed := self._fill_module(module, rename(path))) is not None:
                 model.set_submodule(path, packed)
             self._file.release_pages()

@@ -38,6 +38,16 @@ def exact(model: Any) -> str:
     return digest.hexdigest()
 
 
+def lasting(model: Any) -> str:
+    """A SHA-256 of every byte of the model's tensors, and of its adapters' settings. It holds no address."""
+    digest = hashlib.sha256(repr(list(map(_adapters, model.modules()))).encode())
+    for tensor in chain(model.parameters(), model.buffers()):
+        for part in _dense_parts(tensor):
+            digest.update(repr((part.shape, part.dtype)).encode())
+            digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def checksum(tensors: Iterable[Tensor]) -> str:
     """Hash each tensor's sum as integers, which is as quick as reading it, and a few values for their order."""
     digest = hashlib.sha256()

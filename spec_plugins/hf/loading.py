@@ -2,6 +2,7 @@
 
 import json
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,12 +20,15 @@ from spec_plugins.errors import ConfigError, require
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-def load_model(source: str | os.PathLike[str], **options: Any) -> Any:
-    """`from_pretrained` for any generating model, or a peft adapter. It never runs a repository's own code."""
+def load_model(source: str | os.PathLike[str], with_vision: bool = False, **options: Any) -> Any:
+    """`from_pretrained` for any generating model, or a peft adapter. It never runs a repository's own code.
+
+    Unless it is asked for `with_vision`, a family that can do without its vision tower loads as a language model.
+    """
     hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
     with _explained(source) as name:
         try:
-            kind = _auto_class(_config(name, hub, options))
+            kind = _auto_class(_config(name, hub, options), with_vision)
         except (OSError, ValueError):
             adapter = find_adapter_config_file(name, **hub)
             if adapter is None:
@@ -50,11 +54,27 @@ def load_tokenizer(source: str, **hub: Any) -> Any:
         raise ConfigError(f"Cannot load the tokenizer of {source!r}: {error}") from error
 
 
-def load_skeleton(source: str) -> Any:
+def load_image_processor(source: str) -> Any:
+    """Return the processor of a model that takes images, or None for any other."""
+    name = os.path.expanduser(source)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):  # `load_model` says what is wrong, if anything is
+        return None
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return None
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except (ImportError, OSError, TypeError, ValueError) as error:
+        raise ConfigError(f"Cannot load the processor of {source!r}: {textwrap.shorten(str(error), 200)}") from error
+    return processor if hasattr(processor, "image_processor") else None
+
+
+def load_skeleton(source: str, with_vision: bool = False) -> Any:
     """The model's modules, with no weights."""
     with _explained(source) as name, torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return _auto_class(config).from_config(config)
+        return _auto_class(config, with_vision).from_config(config)
 
 
 def _base_of(adapter_config: str) -> str:
@@ -87,9 +107,10 @@ def _explained(source: str | os.PathLike[str]) -> Iterator[str]:
         raise ConfigError(f"Cannot load the model {name!r}. {choices} The cause: {cause}") from error
 
 
-def _auto_class(config: Any) -> Any:
+def _auto_class(config: Any, with_vision: bool = False) -> Any:
     if not config.is_encoder_decoder:
         needs_images = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "vision_config")
-        return transformers.AutoModelForImageTextToText if needs_images else transformers.AutoModelForCausalLM
+        takes_images = with_vision or needs_images
+        return transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
     reads_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     return transformers.AutoModelForSeq2SeqLM if reads_text else transformers.AutoModelForSpeechSeq2Seq

@@ -13,7 +13,9 @@ from spec_plugins.kernels.kv_views import block_range, window_start
 from spec_plugins.kernels.operands import Operand
 from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
+from spec_plugins.kv_cache.disk import DiskCache, Tensors
 from spec_plugins.kv_cache.prefix import BlockTable, HashedTokens, Match, Owner, longest_match
+from spec_plugins.kv_cache.stored_prefixes import StoredPrefixes
 
 
 class BlockSpec(NamedTuple):
@@ -46,8 +48,11 @@ class BlockManager:
 
     is_ragged = True
 
-    def __init__(self, pool: BlockPool, specs: Sequence[BlockSpec], model_key: Hashable = None) -> None:
-        """With a `model_key`, sequences use the prefix cache."""
+    def __init__(
+        self, pool: BlockPool, specs: Sequence[BlockSpec], model_key: Hashable = None, disk: DiskCache | None = None
+    ) -> None:
+        """With a `model_key`, sequences use the prefix cache. For a `disk`, it must be the same in every process."""
+        self._stored = None if disk is None else StoredPrefixes(pool, disk, self)
         self.pool = pool
         self.specs = specs
         self.lengths: dict[int, int] = {}  # cached positions
@@ -175,12 +180,21 @@ class BlockManager:
 
     # The prefix cache.
 
+    @property
+    def windows(self) -> list[int | None]:
+        """By group of the prefix cache."""
+        return [spec.window for spec in self.specs]
+
+    def restore(self, slot: int, tokens: HashedTokens, limit: int) -> None:
+        """Bring what the disk has of the first `limit` tokens into the prefix cache."""
+        if self._stored and (owner := self.sequences[slot].owner):
+            self._stored.restore(owner, tokens, limit)
+
     def match(self, slot: int, tokens: HashedTokens, limit: int) -> Match:
         owner = self.sequences[slot].owner
         if owner is None:
             return Match(0, [], 0)
-        windows = [spec.window for spec in self.specs]
-        return longest_match(self.pool, owner, windows, tokens, limit, owner.takes_partial_blocks)
+        return longest_match(self.pool, owner, self.windows, tokens, limit, owner.takes_partial_blocks)
 
     def reuse_prefix(self, slot: int, tokens: HashedTokens, limit: int) -> None:
         """Lengthen the sequence to what the prefix cache has of its first `limit` tokens."""
@@ -206,10 +220,23 @@ class BlockManager:
         for index in range(sequence.num_published, block_range(0, length).stop):
             for group, table in enumerate(sequence.tables):
                 if block := table[index]:
-                    self.pool.publish(
-                        block, tokens.prefix_key(sequence.owner, group, index), tokens.block(index, length)
-                    )
+                    self._publish_block(block, sequence.owner, tokens, group, index, length)
         sequence.num_published = length // BLOCK_SIZE
+
+    def tensors_of(self, block: Block) -> Tensors:
+        return {"planes": block.data}
+
+    def block_of(self, group: int, index: int, tensors: Tensors) -> Block:
+        block = self._new_block(self.specs[group])
+        block.data.copy_(tensors["planes"])
+        return block
+
+    def _publish_block(
+        self, block: Block, owner: Owner, tokens: HashedTokens, group: int, index: int, length: int
+    ) -> None:
+        self.pool.publish(block, tokens.prefix_key(owner, group, index), tokens.block(index, length))
+        if self._stored:
+            self._stored.save(owner, tokens, group, index, block)
 
     def _unwritable(
         self, slot: int, start: int, stop: int, groups: Sequence[int]

@@ -4,10 +4,13 @@ import copy
 from collections.abc import Hashable, Mapping, Sequence
 from typing import cast
 
+from torch import Tensor
+
 from spec_plugins.kernels.recurrent_state import History, RecurrentSpec
 from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_manager import BlockManager, BlockSpec
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
+from spec_plugins.kv_cache.disk import DiskCache, Tensors
 from spec_plugins.kv_cache.prefix import HashedTokens, Match, longest_match, state_positions
 
 # What a sequence is charged for: its state, the next one and one to save, and the records of a block and of a draft.
@@ -20,9 +23,14 @@ class HybridBlockManager(BlockManager):
     """In the prefix cache a saved state is a block of one further group, and a match must end at such a block."""
 
     def __init__(
-        self, pool: BlockPool, specs: Sequence[BlockSpec], recurrent: RecurrentSpec, model_key: Hashable = None
+        self,
+        pool: BlockPool,
+        specs: Sequence[BlockSpec],
+        recurrent: RecurrentSpec,
+        model_key: Hashable = None,
+        disk: DiskCache | None = None,
     ) -> None:
-        super().__init__(pool, specs, model_key)
+        super().__init__(pool, specs, model_key, disk)
         self.histories: dict[int, History] = {}
         self._recurrent = recurrent
         self._history_bytes = recurrent.nbytes(_NUM_STATES, _NUM_RECORDS)
@@ -76,13 +84,16 @@ class HybridBlockManager(BlockManager):
         self.histories[slot].commit_path(self.lengths[slot], path)
         super().commit_path(slot, path)
 
+    @property
+    def windows(self) -> list[int | None]:
+        return [*super().windows, _STATE_WINDOW]
+
     def match(self, slot: int, tokens: HashedTokens, limit: int) -> Match:
         """The match has one more table than `specs`, which holds the saved states."""
         owner = self.sequences[slot].owner
         if owner is None:
             return Match(0, [], 0)
-        windows = [*(spec.window for spec in self.specs), _STATE_WINDOW]
-        return longest_match(self.pool, owner, windows, tokens, limit, with_partial_block=False)
+        return longest_match(self.pool, owner, self.windows, tokens, limit, with_partial_block=False)
 
     def reuse_prefix(self, slot: int, tokens: HashedTokens, limit: int) -> None:
         """Take the longest cached prefix with a saved state, and mark where in the prompt `tokens` to save others."""
@@ -114,8 +125,26 @@ class HybridBlockManager(BlockManager):
         if is_final and history.latest_state(length) > 0:
             positions.add(history.latest_state(length))
         for position in positions:
-            index = position // BLOCK_SIZE - 1
-            block = Block(history.snapshot(position), self._recurrent.nbytes(1, self._recurrent.kernel))
-            self.pool.charge(block.nbytes)
-            self.pool.publish(block, tokens.prefix_key(owner, len(self.specs), index), tokens.block(index, position))
+            block = self._state_block(history.snapshot(position))
+            self._publish_block(block, owner, tokens, len(self.specs), position // BLOCK_SIZE - 1, position)
             self.pool.release(block)
+
+    def tensors_of(self, block: Block) -> Tensors:
+        """A saved state comes with the records that its convolution reads, each under its position."""
+        if not isinstance(block.data, History):
+            return super().tensors_of(block)
+        (state,) = block.data.states.values()
+        assert state is not None
+        return {"state": state} | {str(position): record for position, record in block.data.records.items()}
+
+    def block_of(self, group: int, index: int, tensors: Tensors) -> Block:
+        if group < len(self.specs):
+            return super().block_of(group, index, tensors)
+        records = {int(name): record.clone() for name, record in tensors.items() if name != "state"}
+        states: dict[int, Tensor | None] = {(index + 1) * BLOCK_SIZE: tensors["state"].clone()}
+        return self._state_block(History(self._recurrent, states, records))
+
+    def _state_block(self, history: History) -> Block:
+        block = Block(history, self._recurrent.nbytes(1, self._recurrent.kernel))
+        self.pool.charge(block.nbytes)
+        return block

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from spec_plugins.kernels.kv_views import window_start
@@ -63,8 +63,12 @@ def longest_match(
     with_partial_block: bool,
 ) -> Match:
     """Find the longest start of the first `limit` tokens that each group can continue. It acquires no block."""
+
+    def find(group: int, index: int) -> Block | None:
+        return pool.children(sequence.prefix_key(owner, group, index)).get(sequence.block(index, limit))
+
     with pool.lock:
-        tables, num_blocks, num_known_blocks = _whole_blocks(pool, owner, windows, sequence, limit // BLOCK_SIZE)
+        tables, num_blocks, num_known_blocks = whole_blocks(find, windows, limit // BLOCK_SIZE)
         length = num_blocks * BLOCK_SIZE
         if with_partial_block:
             # A block that goes on differently, or ends sooner, still has the keys of the tokens that agree.
@@ -76,10 +80,15 @@ def longest_match(
                 length += count
                 for table, siblings in zip(tables, children, strict=True):
                     table.append(siblings[best])
+    drop_passed_blocks(tables, windows, length)
+    return Match(length, tables, num_known_blocks * BLOCK_SIZE)
+
+
+def drop_passed_blocks(tables: Sequence[BlockTable], windows: Sequence[int | None], length: int) -> None:
+    """Leave only the blocks that the token after the first `length` attends to."""
     for table, window in zip(tables, windows, strict=True):
         num_passed = min(len(table), window_start(length, window) // BLOCK_SIZE)
         table[:num_passed] = [None] * num_passed
-    return Match(length, tables, num_known_blocks * BLOCK_SIZE)
 
 
 def state_positions(match: Match, prompt_length: int) -> set[int]:
@@ -93,18 +102,20 @@ def num_common(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def _whole_blocks(
-    pool: BlockPool, owner: Owner, windows: Sequence[int | None], sequence: HashedTokens, max_blocks: int
+def whole_blocks(
+    find: Callable[[int, int], Block | None], windows: Sequence[int | None], max_blocks: int
 ) -> tuple[list[BlockTable], int, int]:
-    """Return the tables of the longest match, its number of blocks, and how many the groups without a window have."""
+    """Return the tables of the longest match, its number of blocks, and how many the groups without a window have.
+
+    `find` gives the sequence's block by its group and its index.
+    """
     tables: list[BlockTable] = [[] for _ in windows]
     run_starts = [0] * len(windows)  # by group: the index from which no block is missing
     num_blocks = num_known_blocks = 0
     for index in range(max_blocks):
         length = (index + 1) * BLOCK_SIZE
-        tokens = sequence.block(index, length)
         for group, table in enumerate(tables):
-            table.append(pool.children(sequence.prefix_key(owner, group, index)).get(tokens))
+            table.append(find(group, index))
             if table[-1] is None:
                 run_starts[group] = index + 1
         runs = list(zip(run_starts, windows, strict=True))

@@ -4,6 +4,7 @@ A recurrent layer has no entry for each position. Its state is saved at a few bl
 """
 
 import copy
+import json
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -17,8 +18,10 @@ from spec_plugins.hf import caches, compat
 from spec_plugins.kernels.kv_views import block_range
 from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
+from spec_plugins.kv_cache.disk import DiskCache, Tensors
 from spec_plugins.kv_cache.layer import GrowingLayer
 from spec_plugins.kv_cache.prefix import HashedTokens, Match, Owner, longest_match
+from spec_plugins.kv_cache.stored_prefixes import StoredPrefixes
 
 Plane = tuple[int, str]  # a layer, and "keys", "values" or "features"
 # Saved states match as a group with a sliding window. This one covers just the token before, and so one block.
@@ -44,25 +47,43 @@ class RowPrefixCache:
         windows: Mapping[int, int | None],
         is_recurrent: bool = False,
         is_sharded: bool = False,
+        disk: DiskCache | None = None,
     ) -> None:
-        """`windows` has the sliding window of each layer that has one."""
+        """`windows` has the sliding window of each layer that has one. A `disk` takes no recurrent states."""
+        self._stored = None if disk is None else StoredPrefixes(pool, disk, self)
         self._is_sharded = is_sharded
         self._pool = pool
         self._model_key = model_key, "rows"
         self._layer_windows = windows
-        self._windows: list[int | None] = [None, *sorted(set(filter(None, windows.values())))]
+        self.windows: list[int | None] = [None, *sorted(set(filter(None, windows.values())))]
         self.is_recurrent = is_recurrent
+
+    def load(self, tokens: HashedTokens, scope: Hashable, limit: int) -> None:
+        """Bring what the disk has of the first `limit` tokens into the prefix cache."""
+        if self._stored:
+            with self._publishing():
+                self._stored.restore(Owner(self._model_key, scope), tokens, limit)
+
+    def tensors_of(self, block: Block) -> Tensors:
+        return {json.dumps([str(stack.device), names]): stack for names, stack in block.data.items()}
+
+    def block_of(self, group: int, index: int, tensors: Tensors) -> Block:
+        data = {}
+        for key, stack in tensors.items():
+            device, names = json.loads(key)
+            data[tuple(map(tuple, names))] = stack.to(device)
+        return self._charged_block(data, BLOCK_SIZE)
 
     def match(self, tokens: HashedTokens, scope: Hashable, limit: int) -> Match:
         owner = Owner(self._model_key, scope)
-        windows = [*self._windows, _STATE_WINDOW] if self.is_recurrent else self._windows
+        windows = [*self.windows, _STATE_WINDOW] if self.is_recurrent else self.windows
         return longest_match(self._pool, owner, windows, tokens, limit, self._takes_partial_blocks(owner))
 
     def restore(self, match: Match, layers: list[Any]) -> dict[int, Tensor]:
         """Fill the empty `layers` of a cache with one row. Return the features of the prefix."""
         planes: dict[Plane, Tensor] = {}
         starts: dict[int, int] = {}  # by layer
-        for table in match.tables[: len(self._windows)]:
+        for table in match.tables[: len(self.windows)]:
             blocks = list(filter(None, table))
             if not blocks:
                 continue
@@ -89,7 +110,7 @@ class RowPrefixCache:
             length -= length % BLOCK_SIZE
         nbytes = 0
         with self._publishing() as blocks:
-            for group, window in enumerate(self._windows):
+            for group, window in enumerate(self.windows):
                 first, planes = self._planes(contents, window)
                 for index in range(math.ceil(first / BLOCK_SIZE), block_range(0, length).stop):
                     if nbytes > self._pool.max_idle_bytes or not self._pool.has_room(0):
@@ -102,12 +123,14 @@ class RowPrefixCache:
                         block = self._new_block(planes, index * BLOCK_SIZE - first, len(block_tokens))
                     blocks.append(block)
                     self._pool.publish(block, key, block_tokens)
+                    if self._stored:
+                        self._stored.save(owner, tokens, group, index, block)
                     nbytes += block.nbytes
 
     def save_states(self, tokens: HashedTokens, scope: Hashable, length: int, layers: list[Any]) -> None:
         """Publish the recurrent states of a cache with one row, whose `length` is a multiple of the block size."""
         index = length // BLOCK_SIZE - 1
-        key = tokens.prefix_key(Owner(self._model_key, scope), len(self._windows), index)
+        key = tokens.prefix_key(Owner(self._model_key, scope), len(self.windows), index)
         recurrent = {number: layer for number, layer in enumerate(layers) if caches.is_recurrent_layer(layer)}
         nbytes = sum(state.nbytes for layer in recurrent.values() for state in compat.states(layer).values())
         with self._publishing() as blocks:
@@ -151,6 +174,9 @@ class RowPrefixCache:
         data = {
             names: torch.stack([plane.narrow(-2, start, count) for plane in same]) for names, same in planes.items()
         }
+        return self._charged_block(data, count)
+
+    def _charged_block(self, data: Mapping[Any, Tensor], count: int) -> Block:
         # Even a group with no layers takes some memory, or its blocks would never be evicted.
         block = Block(data, _TOKEN_ID_BYTES * count + sum(stack.nbytes for stack in data.values()))
         self._pool.charge(block.nbytes)

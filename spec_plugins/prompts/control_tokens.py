@@ -4,6 +4,7 @@
 tokenizer finds it. `encode` then drops the marks, after the tokenizer has picked out the template's own tokens.
 """
 
+import copy
 import json
 import re
 from collections.abc import Mapping
@@ -22,9 +23,10 @@ _MARK = "\ufdd0\ufde7\ufdd9"  # Unicode keeps these noncharacters for a program'
 class ControlTokens:
     """A tokenizer's special tokens, and those of its other added tokens that its chat template writes."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, markup: str | None = None) -> None:
+        """`markup` takes the place of the chat template."""
         self._tokenizer = tokenizer
-        template = str(tokenizer.chat_template)
+        template = str(tokenizer.chat_template) if markup is None else markup
         self.special: dict[int, str] = {}
         self.names: dict[int, str] = {}
         for token, added in tokenizer.added_tokens_decoder.items():
@@ -67,6 +69,12 @@ class ControlTokens:
             if self._control_ids(unmarked) == self._control_ids(ids):
                 return unmarked
         raise ConfigError("The text holds the name of a control token, which this tokenizer cannot keep as text.")
+
+    def unmarking_twin(self) -> Any:
+        """Return a tokenizer that drops the marks itself, for a multimodal model's processor."""
+        twin = copy.copy(self._tokenizer)
+        vars(twin)["_tokenizer"] = self._unmarking_tokenizer  # what `backend_tokenizer` returns
+        return twin
 
     def _control_ids(self, ids: list[int]) -> list[int]:
         unknown = self._tokenizer.unk_token_id  # a mark may be encoded as the unknown token

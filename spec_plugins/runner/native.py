@@ -14,6 +14,7 @@ from spec_plugins.kernels.operands import LayoutError
 from spec_plugins.kernels.segments import Segment
 from spec_plugins.kv_cache.block_manager import BlockManager, BlockSpec
 from spec_plugins.kv_cache.block_pool import BlockPool
+from spec_plugins.kv_cache.disk import DiskCache
 from spec_plugins.kv_cache.hybrid_blocks import HybridBlockManager
 from spec_plugins.kv_cache.ragged import RaggedKVCache
 from spec_plugins.models.decoder import Decoder
@@ -38,6 +39,7 @@ class FlatBatch:
         self.segments: list[Segment] = []
         self.ids: list[int] = []
         self.position_ids: list[Position] = []
+        self.images: dict[int, Tensor] = {}  # embeddings that take the place of the tokens from an index on
         self.outputs: list[int] = []  # the tokens that need logits
         self.tokens: dict[int, slice] = {}  # by slot
         self.spans: dict[int, slice] = {}  # by slot, in `outputs`
@@ -68,11 +70,19 @@ class FlatBatch:
         """Return the outputs, and by layer the hidden states of all tokens."""
         if embeddings is None:
             embeddings = decoder.embed(self.ids)
-        position_ids = torch.tensor(self.position_ids, device="cpu")
-        logits, states = decoder(embeddings, position_ids, self.segments, view, self.outputs, layers)
+        for start, rows in self.images.items():
+            embeddings[start : start + len(rows)] = rows
+        logits, states = decoder(embeddings, self._position_tensor(), self.segments, view, self.outputs, layers)
         by_layer = dict(zip(layers, states, strict=True))
         output = ForwardOutput(logits, self.spans, {layer: state[self.outputs] for layer, state in by_layer.items()})
         return output, by_layer
+
+    def _position_tensor(self) -> Tensor:
+        """Beside a position with several axes, a plain one has the same value on each."""
+        positions = self.position_ids
+        if axes := next((len(position) for position in positions if isinstance(position, list)), 0):
+            positions = [position if isinstance(position, list) else [position] * axes for position in positions]
+        return torch.tensor(positions, device="cpu")
 
 
 class PagedRunner:
@@ -90,7 +100,13 @@ class PagedRunner:
 
     @classmethod
     def on_pool(
-        cls, decoder: Decoder, pool: BlockPool, model_key: Hashable, num_features: int = 0, slides: bool = True
+        cls,
+        decoder: Decoder,
+        pool: BlockPool,
+        model_key: Hashable,
+        num_features: int = 0,
+        slides: bool = True,
+        disk: DiskCache | None = None,
     ) -> "PagedRunner":
         """With `num_features`, a last group holds so many hidden states. Unless it `slides`, no position is dropped."""
         specs = [
@@ -102,8 +118,8 @@ class PagedRunner:
         if num_features:
             specs.append(BlockSpec(num_features, 1, decoder.width, decoder.dtype))
         if decoder.recurrent_spec:
-            return cls(decoder, HybridBlockManager(pool, specs, decoder.recurrent_spec, model_key))
-        return cls(decoder, BlockManager(pool, specs, model_key))
+            return cls(decoder, HybridBlockManager(pool, specs, decoder.recurrent_spec, model_key, disk))
+        return cls(decoder, BlockManager(pool, specs, model_key, disk))
 
     def planes(self, layer: int) -> slice:
         """Return where a layer's keys and values lie in the blocks of its group."""

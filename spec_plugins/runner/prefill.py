@@ -1,8 +1,9 @@
 """The eager pass over a prompt. It is transformers' own, so it takes every input that `generate` does."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from spec_plugins.config import Kernels
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import Boundaries, ModelTraits
 from spec_plugins.kernels.routing import routed
+from spec_plugins.plan import other_input
 from spec_plugins.quantization.outliers import SeparateOutliers
 from spec_plugins.runner.positions import Positions
 
@@ -55,6 +57,14 @@ class Prefill:
         positions = Positions.after_prompt(traits, model_kwargs, len(ids), length, explicit=len(ids) > 1)
         return cls(ids, model_kwargs, length, logits, hidden_states, positions, traits.boundaries(positions.max_offset))
 
+    def without_media(self) -> "Prefill":
+        """Return it as if its prompt were text. The images are in the cache by now, and in the positions' offset."""
+        model_kwargs = {name: value for name, value in self.model_kwargs.items() if not other_input({name: value})}
+        if (position_ids := self.model_kwargs.get("position_ids")) is not None:
+            model_kwargs["position_ids"] = position_ids[-1] if position_ids.dim() == 3 else position_ids
+        text = Prefill.of(self.positions.traits, self.ids, model_kwargs, self.logits, self.hidden_states)
+        return replace(text, boundaries=self.boundaries)
+
     def conditions(self, max_new_tokens: int) -> dict[str, Any]:
         """Return the fields of `Conditions` that the prompt decides."""
         return {
@@ -67,12 +77,21 @@ class Prefill:
         }
 
 
-def prefill(traits: ModelTraits, kernels: Kernels, inputs: ModelInputs, with_hidden_states: bool = False) -> Prefill:
+def prefill(
+    traits: ModelTraits,
+    kernels: Kernels,
+    inputs: ModelInputs,
+    with_hidden_states: bool = False,
+    on_logits: Callable[[Tensor], None] | None = None,
+) -> Prefill:
+    """`on_logits` gets the first row's logits [positions, vocab], after each token that the pass reads."""
     model = traits.model
     ids = inputs.ids
     model_kwargs = dict(inputs.model_kwargs)
     if with_hidden_states:
         model_kwargs |= traits.hidden_state_kwargs
+    if on_logits:
+        model_kwargs.pop("logits_to_keep", None)
     chunks: list[tuple[Tensor, ...]] = []
     with routed(traits, kernels)(), _separate_prompts(traits, inputs), ExitStack() as stack:
         if with_hidden_states and inputs.generation_config.prefill_chunk_size:
@@ -80,6 +99,9 @@ def prefill(traits: ModelTraits, kernels: Kernels, inputs: ModelInputs, with_hid
         outputs = compat.prefill(model, ids, inputs.generation_config, model_kwargs)
     if with_hidden_states and not chunks:
         chunks = [compat.decoder_hidden_states(model, outputs)]
+    if on_logits:
+        on_logits(outputs.logits[0])
+        model_kwargs = inputs.model_kwargs | model_kwargs
 
     for name in traits.hidden_state_kwargs:  # each later pass says whether it needs them
         model_kwargs.pop(name, None)

@@ -1,1 +1,1 @@
-"""`spec-plugins serve`: OpenAI's API, as a client of the engine."""
+"""`spec-plugins serve`: OpenAI's and Anthropic's APIs, as clients of the engine."""

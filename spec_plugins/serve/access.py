@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from urllib.parse import urlsplit
 
-from spec_plugins.serve.protocol import ApiError, Sampling
+from spec_plugins.serve.errors import ApiError
 
 # No one can register a name under these, so no page can have its origin there.
 _OWN_SUFFIXES = (".localhost", ".internal")
@@ -23,6 +24,7 @@ class Access:
     api_keys: Sequence[str] = ()
     origins: Sequence[str] = ()  # the origins whose pages may call the server; "*" for all
     hosts: Sequence[str] = ()  # further names of the server; "*" for all
+    shares_cache: bool = False  # whether the clients that have one key share what they have cached
 
     def check_browser(self, headers: Mapping[str, str]) -> None:
         """A web page can post to any address, and read the answer once its own DNS name points there.
@@ -38,13 +40,19 @@ class Access:
             message = f"This server does not answer as {host!r}. Start it with --allow-host or --api-key to let it."
             raise ApiError(message, status=403, code="host_not_allowed")
 
-    def key_number(self, headers: Mapping[str, str]) -> int:
-        """Return which key the request has, or 0 if the server needs none."""
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in self.api_keys]
-        if self.api_keys and not (scheme.lower() == "bearer" and any(matches)):
+    def key_of(self, headers: Mapping[str, str]) -> str | None:
+        """Return the request's key, or None if the server needs none. Anthropic's clients send it as `x-api-key`."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        pairs = product(given, self.api_keys)
+        matches = [key for text, key in pairs if secrets.compare_digest(text.encode("latin-1"), key.encode())]
+        if self.api_keys and not matches:
             raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
-        return matches.index(True) if matches else 0
+        return matches[0] if matches else None
+
+    def scope_of(self, api_key: str | None, cache_salt: str | None, client: tuple[object, ...]) -> bytes:
+        """Requests share cached prompts and drafters' memory only within a scope. It is the same after a restart."""
+        return hashlib.sha256(ascii((api_key, cache_salt, None if self.shares_cache else client)).encode()).digest()
 
     def _is_own_name(self, host: str) -> bool:
         try:
@@ -59,9 +67,3 @@ class Access:
     @cached_property
     def _names(self) -> set[str]:
         return {name.lower() for name in ("localhost", self.host, socket.gethostname(), *self.hosts)}
-
-
-def scope_of(key_number: int, body: Sampling) -> bytes:
-    """Requests share cached prompts and drafters' memory only if they agree in their key and in all of these fields."""
-    fields = key_number, body.cache_salt, body.prompt_cache_key, body.user, body.safety_identifier
-    return hashlib.sha256(ascii(fields).encode()).digest()

@@ -1,18 +1,22 @@
 """Render a request's messages and tools in the form that the model's chat template takes, so that none is lost."""
 
+import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 from spec_plugins.errors import describe
 from spec_plugins.prompts.control_tokens import ControlTokens
+from spec_plugins.serve.errors import ApiError
+from spec_plugins.serve.fields import Json
 from spec_plugins.serve.parsing.calls import JsonCalls
 from spec_plugins.serve.parsing.derivation import Call
-from spec_plugins.serve.protocol import ApiError, Json, Message, text_of
-from spec_plugins.serve.template_traits import HERMES, TemplateTraits, render
+from spec_plugins.serve.parsing.dialect import Dialect
+from spec_plugins.serve.task import Chat, Image, Message, ToolCall
+from spec_plugins.serve.template_traits import HERMES, IMAGE, TemplateTraits
 
 
 class ChatTemplate:
@@ -21,18 +25,23 @@ class ChatTemplate:
         self._escaped = control_tokens.escaped
         self._traits = TemplateTraits(tokenizer)
         self.dialect = self._traits.dialect
+        # The arguments of transformers' own functions, which a client's variables must not reach.
+        own_arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*own_arguments, "self", "messages", "conversations"} - {"documents"}
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Json], options: Mapping[str, Any]) -> str:
+    def prompt(self, chat: Chat) -> str:
         """Return the prompt, for `ControlTokens.encode`."""
         if not self._tokenizer.chat_template:
             raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
-        conversation = self._conversation(messages)
-        tools = [self._tool(tool) for tool in tools]
+        conversation = self._conversation(chat.messages)
+        tools = [self._tool(tool) for tool in chat.tools]
         if tools and not self._traits.shows_tools:
             index = 1 if conversation[0]["role"] == "system" else 0
             conversation.insert(index, self._message_about(tools))
-        options = {"tools": tools or None, "add_generation_prompt": True, **options}
-        rendered: Callable[[list[Json]], str] = partial(render, self._tokenizer, **options)
+        options: Json = self._variables(chat.template_options) | {"tools": tools or None}
+        options |= {"add_generation_prompt": chat.ending == "new turn"}
+        options |= {"continue_final_message": chat.ending == "same turn"}
+        rendered: Callable[[list[Json]], str] = partial(self._traits.render, **options)
         prompts = []
         errors = []
         placements = list(_placements_of_instructions(conversation))
@@ -46,6 +55,21 @@ class ChatTemplate:
         if prompts:
             return prompts[0]
         raise ApiError(f"The model's chat template refuses the messages ({describe(errors[0])}).", "messages")
+
+    def written_call(self, dialect: Dialect, call: Call) -> str:
+        """Return a call as the model would write it, or an empty text."""
+        syntax = dialect.calls
+        return syntax.written([call]) if isinstance(syntax, JsonCalls) else self._traits.written_call(call)
+
+    def _variables(self, options: Mapping[str, Any]) -> Json:
+        """One that the template does not read cannot change the answer, and is dropped."""
+        if reserved := self._reserved & options.keys():
+            param = f"chat_template_kwargs.{min(reserved)}"
+            raise ApiError(f"{param}: the server sets that itself.", param)
+        try:
+            return {name: self._escaped(value) for name, value in options.items() if self._traits.reads(name)}
+        except RecursionError:
+            raise ApiError("chat_template_kwargs is nested too deeply.", "chat_template_kwargs") from None
 
     def _tool(self, tool: Json) -> Json:
         """The keys keep the client's order, which the model sees."""
@@ -88,13 +112,15 @@ class ChatTemplate:
 
     def _message(self, message: Message) -> Json:
         """Instructions and earlier answers may hold the model's own tags, such as those around its reasoning."""
-        role = "system" if message.role == "developer" else message.role
-        markup = self.dialect.markup if role in ("system", "assistant") else ""
-        fields = {"role": role, "content": self._escaped(text_of(message.content), markup)}
+        text = "".join(IMAGE if isinstance(part, Image) else part for part in message.content)
+        is_own = message.role in ("system", "assistant")
+        if is_own and IMAGE in text:
+            raise ApiError("Only the user and tools can give images.", "messages")
+        fields = {"role": message.role, "content": self._escaped(text, self.dialect.markup if is_own else "")}
         if message.name is not None:
             fields["name"] = self._escaped(message.name)
-        if reasoning := message.reasoning_content or message.reasoning:
-            fields[self._traits.reasoning_key] = self._escaped(reasoning)
+        if message.reasoning:
+            fields[self._traits.reasoning_key] = self._escaped(message.reasoning)
         if message.tool_call_id is not None:
             call_format = self._traits.call_format
             call_id = self._escaped(message.tool_call_id)
@@ -105,7 +131,7 @@ class ChatTemplate:
         """Return a message for the content if it needs its own, and then one message with all calls or one per call."""
         fields = self._message(message)
         call_format = self._traits.call_format
-        calls = [(self._escaped(call.id), self._call(call.function)) for call in message.tool_calls or ()]
+        calls = [(self._escaped(call.id), self._call(call)) for call in message.tool_calls]
         if call_format is None:  # the template would drop them, and the model would call its tool again
             return [], [fields | {"content": fields["content"] + self._as_text([call for _, call in calls])}]
         key = self._traits.reasoning_key
@@ -116,7 +142,7 @@ class ChatTemplate:
         first = fields | call_format.message(groups[0], fields["content"])
         return preamble, [first, *map(call_format.message, groups[1:])]
 
-    def _call(self, function: Any) -> Call:
+    def _call(self, function: ToolCall) -> Call:
         """A template may take only an object, and a client may send back a call that was cut or malformed."""
         arguments = None
         with suppress(RecursionError, ValueError):
@@ -127,20 +153,25 @@ class ChatTemplate:
 
     def _as_text(self, calls: Sequence[Call]) -> str:
         syntax = self.dialect.calls if isinstance(self.dialect.calls, JsonCalls) else HERMES
-        bodies = (json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False) for name, arguments in calls)
-        written = syntax.separator.join(syntax.call_open + body + syntax.call_close for body in bodies)
-        return syntax.section_open + written + syntax.section_close
+        return syntax.written(calls)
 
 
 def _placements_of_instructions(conversation: list[Json]) -> Iterator[list[Json]]:
-    """Yield the system messages as they are, then as one at the start, and then within the user's first message."""
+    """Yield the system messages as they are, then the first ones as one, and then within the user's first message.
+
+    A later one becomes the user's. At the start, it would void all that the prefix cache has of the conversation.
+    """
     yield conversation
-    instructions = [message["content"] for message in conversation if message["role"] == "system"]
-    turns = [message for message in conversation if message["role"] != "system"]
-    if instructions:
-        yield [{"role": "system", "content": "\n\n".join(instructions)}, *turns]
+    instructions = [message["content"] for message in takewhile(_is_system, conversation)]
+    turns = [turn | {"role": "user"} if _is_system(turn) else turn for turn in conversation[len(instructions) :]]
+    if any(map(_is_system, conversation)):
+        yield [{"role": "system", "content": "\n\n".join(instructions)}, *turns] if instructions else turns
     if instructions and turns and turns[0]["role"] == "user":
         yield [turns[0] | {"content": "\n\n".join([*instructions, turns[0]["content"]])}, *turns[1:]]
+
+
+def _is_system(message: Json) -> bool:
+    return message["role"] == "system"
 
 
 def _alternating(conversation: list[Json]) -> list[Json]:

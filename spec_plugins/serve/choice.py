@@ -9,16 +9,24 @@ from spec_plugins.request import Request
 from spec_plugins.serve.parsing.parser import OutputParser
 from spec_plugins.serve.parsing.turn import Parts
 from spec_plugins.serve.stops import StopFilter
+from spec_plugins.serve.usage import Usage
+from spec_plugins.stats import Tally
+from spec_plugins.target.logprobs import Logprob, logprobs_of
 from spec_plugins.utils.detokenizer import Detokenizer
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+class PlacedLogprob(NamedTuple):
+    logprob: Logprob
+    text_offset: int  # the characters of the choice's text before the token
+    is_scored: bool = True
 
 
-class Logprob(NamedTuple):
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]
-    text_offset: int  # the characters of the output before the token
+class Echo(NamedTuple):
+    """A prompt that comes back before its output."""
+
+    text: str
+    offsets: Sequence[int]  # of its tokens in the text
+    is_alone: bool  # the client wants no output, so the request's one token is dropped
 
 
 @dataclass
@@ -27,36 +35,77 @@ class Delta:
 
     index: int
     parts: Parts
-    logprobs: list[Logprob] = field(default_factory=list)
+    num_tokens: int  # of the choice so far
+    logprobs: list[PlacedLogprob] = field(default_factory=list)
     finish_reason: str | None = None
+    stop: str | None = None  # the stop string that has ended the choice
 
 
 @dataclass(eq=False)
 class Choice:
     index: int
     request: Request
-    stops: Sequence[str]
     parser: OutputParser
-    num_logprobs: int | None  # of the alternatives to each token; None for no logprobs
     detokenizer: Detokenizer  # one that keeps special tokens
-    hidden_tokens: Collection[int]  # special tokens that only a stop string can see
-    send: Callable[[Any], None] = field(init=False)  # takes each `Delta`, and at the end None or an error
+    hidden_tokens: Collection[int] = ()  # special tokens that only a stop string can see
+    stops: Sequence[str] = ()
+    min_tokens: int = 0  # in which no stop string counts
+    num_logprobs: int | None = None  # of the alternatives to each token; None for no logprobs
+    echo: Echo | None = None
+    owns_prompt: bool = True  # of a prompt's choices, only the first counts it
+    send: Callable[[Any], None] = field(init=False)  # takes each `Delta`, and at the end its `Usage` or an error
 
     def __post_init__(self) -> None:
-        # The second filter finds a stop string that the removal of a hidden token has put together.
-        self._filters = StopFilter(self.stops), StopFilter(self.stops)
+        self._filters = StopFilter(()), StopFilter(())
         self._text_length = 0
+        self._num_reasoning = 0  # tokens
         self.arrived_at = time.monotonic()
         self.first_token_at = 0.0
-        self.prompt_length = self.request.prompt.length
         self.request.on_token = self._on_token
 
+    def usage(self) -> Usage:
+        request = self.request
+        predicted = request.usage.by_drafter.get("prediction", Tally())
+        return Usage(
+            prompt=request.prompt.length if self.owns_prompt else 0,
+            cached=request.usage.num_cached if self.owns_prompt else 0,
+            output=0 if self.echo and self.echo.is_alone else len(request.output_ids),
+            reasoning=self._num_reasoning,
+            passes=request.usage.num_passes,
+            drafted=request.usage.num_drafted,
+            accepted=request.origins.count("accepted"),
+            prediction_drafted=predicted.drafted,
+            prediction_accepted=predicted.accepted,
+        )
+
     def _on_token(self) -> None:
+        if self.first_token_at:
+            return self.send(self._new_delta())
+        self.first_token_at = time.monotonic()
+        self.send(self._echoed(self.echo) if self.echo else self._new_delta())
+
+    def _echoed(self, echo: Echo) -> Delta:
+        """Return the first delta, with the prompt at its start."""
+        request = self.request
+        self._text_length = len(echo.text)
+        delta = Delta(self.index, Parts(), 0, finish_reason="length") if echo.is_alone else self._new_delta()
+        delta.parts.content = echo.text + delta.parts.content
+        if self.num_logprobs is not None:
+            first = PlacedLogprob(Logprob(request.prompt_ids[0], 0.0, []), 0, is_scored=False)
+            delta.logprobs[:0] = [first, *map(PlacedLogprob, request.prompt_logprobs, echo.offsets[1:])]
+        return delta
+
+    def _new_delta(self) -> Delta:
         request = self.request
         token = request.output_ids[-1]
-        self.first_token_at = self.first_token_at or time.monotonic()
+        num_tokens = len(request.output_ids)
+        if num_tokens == self.min_tokens + 1:
+            # The second filter finds a stop string that the removal of a hidden token has put together.
+            self._filters = StopFilter(self.stops), StopFilter(self.stops)
         logprobs = self._logprobs(token)
+        was_reasoning = self.parser.is_reasoning
         parts = self.parser.feed(self._new_text(token))
+        self._num_reasoning += was_reasoning or self.parser.is_reasoning
         stop = self._filters[1].found or self._filters[0].found
         if stop or self.parser.is_done:
             request.finish_reason = "stop"
@@ -65,7 +114,7 @@ class Choice:
             parts.extend(self.parser.end(was_cut=not self.parser.is_closing_tag(stop) if stop else reason == "length"))
         if reason == "stop" and self.parser.has_calls_to_run:
             reason = "tool_calls"
-        self.send(Delta(self.index, parts, logprobs, reason))
+        return Delta(self.index, parts, num_tokens, logprobs, reason, stop)
 
     def _new_text(self, token: int) -> str:
         """Return what the parser may see, now that the output has gained `token`."""
@@ -81,12 +130,9 @@ class Choice:
             sure += with_hidden.feed(text[len(shown) :], is_last, is_hidden=True)
         return without_hidden.feed(sure, is_last or bool(with_hidden.found))
 
-    def _logprobs(self, token: int) -> list[Logprob]:
-        """They are the model's own, before any temperature, penalty or constraint."""
-        if self.num_logprobs is None or token in self.request.params.stop_tokens:
+    def _logprobs(self, token: int) -> list[PlacedLogprob]:
+        """With `echo`, a stop token has one too: a harness that scores a prompt drops the last entry unseen."""
+        if self.num_logprobs is None or (token in self.request.params.stop_tokens and not self.echo):
             return []
-        logits = self.request.outputs.pop().logits
-        logprobs = logits.log_softmax(-1).nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB)
-        values, ids = logprobs.topk(min(self.num_logprobs, len(logprobs)))
-        top = list(zip(ids.tolist(), values.tolist(), strict=True))
-        return [Logprob(token, float(logprobs[token]), top, self._text_length)]
+        (logprob,) = logprobs_of([token], self.request.outputs.pop().logits[None], self.num_logprobs)
+        return [PlacedLogprob(logprob, self._text_length)]

@@ -11,10 +11,10 @@ import regex
 import torch
 from torch import Tensor
 
+from spec_plugins.serve.fields import Json
 from spec_plugins.serve.parsing.calls import JsonCalls
 from spec_plugins.serve.parsing.dialect import Dialect, Reasoning
 from spec_plugins.serve.parsing.reader import TAG
-from spec_plugins.serve.protocol import Json
 
 # Free whitespace would let a weak model write nothing else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -59,6 +59,17 @@ class GrammarConstraint:
         self._matcher = matcher
         self._has_begun = False
 
+    def copy(self) -> "GrammarConstraint":
+        """Return one for another request. This one must not have been called."""
+        return GrammarConstraint(self._matcher.deep_copy())
+
+    def continuation(self, last_token: int, guess: Sequence[int]) -> Sequence[int]:
+        """Return the tokens that the grammar forces after the output's `last_token`, or what it allows of a `guess`."""
+        ahead = self._matcher.deep_copy()  # so that looking ahead can change no mask
+        ahead.consume_token(last_token)
+        forced: list[int] = ahead.compute_ff_tokens()
+        return max(forced, guess[: ahead.validate_tokens(list(guess))] if guess else (), key=len)
+
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         if self._has_begun:
             self._matcher.consume_token(int(ids[0, -1]))
@@ -80,7 +91,7 @@ class Grammars:
         self._tags: dict[str, int] = {}  # the added tokens that llguidance matches by id, and never as text
         self._lock = threading.Lock()
 
-    def constraints(self, schemas: Schemas, dialect: Dialect, prompt: str, count: int) -> list[GrammarConstraint]:
+    def constraint(self, schemas: Schemas, dialect: Dialect, prompt: str) -> GrammarConstraint:
         """Raises ValueError for a schema that cannot be enforced. The schemas must have passed a `SchemaTrial`."""
         with self._lock:
             if self._indexed is None:
@@ -92,7 +103,7 @@ class Grammars:
         matcher = llguidance.LLMatcher(self._indexed, grammar, log_level=0)
         if matcher.is_error():
             raise ValueError(matcher.get_error().splitlines()[0])
-        return [GrammarConstraint(matcher.deep_copy()) for _ in range(count)]
+        return GrammarConstraint(matcher)
 
     def _turn(self, schemas: Schemas, dialect: Dialect, prompt: str) -> str:
         """Return the rules of a whole turn, in Lark."""

@@ -37,7 +37,7 @@ class Metrics:
         self._finished.labels(request.finish_reason).inc()
         if count := len(request.output_ids):
             for kind, tokens in (
-                ("prompt", choice.prompt_length),
+                ("prompt", request.prompt.length),
                 ("cached", request.usage.num_cached),
                 ("output", count),
             ):

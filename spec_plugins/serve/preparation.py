@@ -1,190 +1,251 @@
-"""Turn a request's body into choices for the engine, or refuse it."""
+"""Check a task, and turn it into choices for the engine."""
 
 import random
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from spec_plugins.config import MIN_TEMPERATURE
 from spec_plugins.engine.standalone import ONE_SEQUENCE, RequestFactory
-from spec_plugins.errors import ConfigError, SpecPluginsError
-from spec_plugins.hf.traits import ModelTraits
-from spec_plugins.prompts.control_tokens import ControlTokens
-from spec_plugins.serve.chat_template import ChatTemplate
-from spec_plugins.serve.choice import Choice
-from spec_plugins.serve.grammar import Grammars, Schemas, call_schema, styled
+from spec_plugins.errors import SpecPluginsError
+from spec_plugins.kernels.sizes import BLOCK_SIZE
+from spec_plugins.serve.choice import Choice, Echo
+from spec_plugins.serve.encoding import EncodedChat, Encoder
+from spec_plugins.serve.errors import CONTEXT_EXCEEDED, ApiError
+from spec_plugins.serve.fields import Sampling
+from spec_plugins.serve.grammar import GrammarConstraint, Grammars, Schemas, call_schema
 from spec_plugins.serve.parsing.calls import JsonCalls
 from spec_plugins.serve.parsing.dialect import Dialect
 from spec_plugins.serve.parsing.parser import OutputParser
-from spec_plugins.serve.parsing.turn import Tools
-from spec_plugins.serve.processors import LogitBias, Penalties
-from spec_plugins.serve.protocol import ApiError, ChatRequest, CompletionRequest, Sampling, text_of
+from spec_plugins.serve.processors import LogitBias, Penalties, ReasoningBudget
+from spec_plugins.serve.quotes import quotable_texts
+from spec_plugins.serve.scaffold import Fragment, Scaffold, fragments_by_tool
+from spec_plugins.serve.task import Chat, Task, Texts
+from spec_plugins.serve.usage import Usage
+from spec_plugins.target import Prompt
 from spec_plugins.utils.detokenizer import Detokenizer
 
-_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
-_MAX_CHARACTERS_A_TOKEN = 64  # longer text is refused before it is tokenized
 
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A task that has passed its checks, with what its choices share."""
 
-@dataclass(frozen=True)
-class _Task:
-    """What the two routes make of their own fields."""
-
-    prompts: Sequence[list[int]]
-    max_tokens: int | None
-    num_logprobs: int | None
-    rendered: str = ""  # a chat's prompt; with none, the output continues the prompt's text
+    task: Task
+    scope: Hashable
+    prompts: Sequence[Prompt]
+    settings: Mapping[str, Any]  # keywords of `generate`
+    uses_prefixes: bool
+    prediction: Sequence[int] = ()
+    constraint: GrammarConstraint | None = None  # each choice gets a copy
     dialect: Dialect = field(default_factory=Dialect)
-    tools: Tools = field(default_factory=dict)
-    single_call: bool = False
+    opening: str = ""  # the prompt's end, which may have opened or closed the reasoning
+    fragments: Mapping[str, Sequence[Fragment]] = field(default_factory=dict)  # of each tool's calls
+    quotable: Sequence[int] = ()
+
+    @property
+    def prompt_lengths(self) -> list[int]:
+        return [prompt.length for prompt in self.prompts]
+
+    def num_stored(self, usage: Usage) -> int:
+        """Return how many tokens a chat has added to those of its prompt that the prefix cache can give."""
+        is_stored = usage.output and self.uses_prefixes and not self.prompts[0].media
+        return (usage.prompt - 1) // BLOCK_SIZE * BLOCK_SIZE - usage.cached if is_stored else 0
 
 
 class Preparer:
     """Threads may share it."""
 
-    def __init__(self, model: Any, tokenizer: Any, make_request: RequestFactory) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, generation_config: Any, encoder: Encoder, make_request: RequestFactory) -> None:
+        self.encoder = encoder
         self._make_request = make_request
-        self._max_length = make_request.max_length
-        self._defaults = model.generation_config
-        self._vocab_size = ModelTraits(model).config.vocab_size
-        stops = self._defaults.eos_token_id
-        stops = [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
+        self._defaults = generation_config
+        stops = generation_config.eos_token_id
+        stops = [encoder.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
         self._stop_tokens = [token for token in dict.fromkeys(stops) if token is not None]
-        self._grammars = Grammars(tokenizer, self._vocab_size, self._stop_tokens)
-        self._control_tokens = ControlTokens(tokenizer)
-        self._template = ChatTemplate(tokenizer, self._control_tokens)
+        self._grammars = Grammars(encoder.tokenizer, encoder.vocab_size, self._stop_tokens)
 
-    def schemas(self, body: ChatRequest | CompletionRequest) -> Schemas | None:
+    def schemas(self, task: Task) -> Schemas | None:
         """Return what the output is held to, if anything."""
-        answer = _answer_schema(body)
-        if isinstance(body, CompletionRequest) or not (body.forces_call or (body.offered_tools and answer)):
+        chat = task.source
+        answer = task.answer_schema
+        if isinstance(chat, Texts) or (chat.required_tools is None and not (chat.tools and answer)):
             return None if answer is None else Schemas("response_format", answer, None)
-        name = body.tool_choice["function"]["name"] if isinstance(body.tool_choice, dict) else None
-        functions = [tool["function"] for tool in body.tools if name in (None, tool["function"]["name"])]
+        required = chat.required_tools
+        functions = [function for function in chat.functions if required is None or function["name"] in required]
         if not functions:
             raise ApiError("tool_choice asks for a tool that is not among the tools.", "tool_choice")
-        syntax = self._template.dialect.under_grammar(with_calls=True).calls
+        syntax = self.encoder.template.dialect.under_grammar(with_calls=True).calls
         assert isinstance(syntax, JsonCalls)
-        return Schemas("tools", None if body.forces_call else answer, call_schema(functions, syntax))
+        return Schemas("tools", answer if required is None else None, call_schema(functions, syntax))
 
-    def choices(self, body: ChatRequest | CompletionRequest, schemas: Schemas | None, scope: Hashable) -> list[Choice]:
-        task = self._chat(body, schemas) if isinstance(body, ChatRequest) else self._completion(body)
-        settings = self._settings(body, with_logits=task.num_logprobs is not None)
-        lengths = [self._new_tokens(len(ids), task.max_tokens) for ids in task.prompts]
-        prediction = self._prediction(body)
-        constraints = self._constraints(schemas, task, body.num_choices) if schemas else []
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop
-        markup = task.dialect.markup
-        hidden_tokens = {token for token, name in self._control_tokens.special.items() if name not in markup}
-        choices: list[Choice] = []
-        for index in range(body.num_choices):
-            row, copy = divmod(index, body.n)
-            ids = task.prompts[row]
-            seed = random.Random(None if body.seed is None else f"{body.seed} {copy}").getrandbits(32)
-            processors = [*self._processors(body, len(ids)), *constraints[index : index + 1]]
-            try:
-                request = self._make_request(
-                    ids, seed, max_new_tokens=lengths[row], logits_processor=processors, **settings
-                )
-            except (SpecPluginsError, ValueError) as error:
-                raise ApiError(str(error)) from error
-            if copy:  # the choices of one prompt share its prefill
-                request.prompt = choices[-1].request.prompt
-            request.prediction = prediction
-            request.scope = scope
-            parser = OutputParser(task.dialect, task.rendered, task.tools, task.single_call)
-            detokenizer = Detokenizer(self._tokenizer, False, () if task.rendered else ids)
-            choices.append(Choice(index, request, stops, parser, task.num_logprobs, detokenizer, hidden_tokens))
-        return choices
-
-    def _chat(self, body: ChatRequest, schemas: Schemas | None) -> _Task:
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        rendered = self._template.prompt(body.messages, body.offered_tools, body.template_options)
-        dialect = self._template.dialect
-        if schemas:
-            dialect = dialect.under_grammar(with_calls=schemas.call is not None)
-        elif not body.offered_tools:
-            dialect = dialect.without_calls()
-        elif not dialect.can_call:
-            raise ApiError("This model's tool calls cannot be parsed. Give tool_choice 'required'.", "tool_choice")
-        functions = [tool["function"] for tool in body.offered_tools]
-        return _Task(
-            prompts=[self._encoded(rendered, "messages", self._control_tokens.encode)],
-            max_tokens=body.max_completion_tokens or body.max_tokens,
-            num_logprobs=body.top_logprobs if body.logprobs else None,
-            rendered=rendered,
-            dialect=dialect,
-            tools={function["name"]: function.get("parameters") or {} for function in functions},
-            single_call=not body.parallel_tool_calls,
+    def job(self, task: Task, schemas: Schemas | None, scope: Hashable) -> Job:
+        """The `schemas` must have passed their trial."""
+        self._check_sampling(task, schemas)
+        job = Job(
+            task=task,
+            scope=scope,
+            prompts=(),
+            settings=self._settings(task),
+            uses_prefixes=self._make_request.uses_prefixes,
+            prediction=self._prediction(task),
         )
-
-    def _completion(self, body: CompletionRequest) -> _Task:
-        """Its prompt is the client's own markup, so a control token's name in it is that token."""
-        encode = partial(self._tokenizer.encode, verbose=False)
-        prompts = [self._encoded(row, "prompt", encode) if isinstance(row, str) else row for row in body.prompts]
-        return _Task(prompts, body.max_tokens or _COMPLETION_TOKENS, body.logprobs)
-
-    def _constraints(self, schemas: Schemas, task: _Task, count: int) -> list[Any]:
+        if isinstance(task.source, Chat):
+            job = self._with_chat(job, task.source, schemas)
+        else:
+            job = self._with_texts(job, task.source)
+        if schemas is None:
+            return job
         try:
-            return self._grammars.constraints(schemas, task.dialect, task.rendered, count)
+            return replace(job, constraint=self._grammars.constraint(schemas, job.dialect, job.opening))
         except ValueError as error:
             raise ApiError(f"The JSON schema cannot be enforced: {error}", schemas.param) from error
 
-    def _prediction(self, body: Sampling) -> list[int]:
-        if body.prediction is None:
+    def choices(self, job: Job, row: int) -> list[Choice]:
+        """Return those of one prompt, which share its prefill."""
+        echo = self._echo(job, row)
+        return [self._choice(job, row, copy, echo) for copy in range(job.task.n)]
+
+    def _with_chat(self, job: Job, chat: Chat, schemas: Schemas | None) -> Job:
+        template = self.encoder.template
+        encoded = self.encoder.chat(chat)
+        self._check_prompt(encoded.token_ids, job.task)
+        dialect = template.dialect
+        if schemas and chat.ending == "same turn":
+            raise ApiError("An answer that is begun cannot be held to a schema.", schemas.param)
+        if schemas:
+            dialect = dialect.under_grammar(with_calls=schemas.call is not None)
+        elif not chat.tools:
+            dialect = dialect.without_calls()
+        elif not dialect.can_call:
+            raise ApiError("This model's tool calls cannot be parsed. Give tool_choice 'required'.", "tool_choice")
+        opening = encoded.rendered
+        if chat.ending == "same turn":
+            dialect, opening = dialect.within(chat.messages[-1].text)
+        job = replace(job, prompts=[self._chat_prompt(encoded)], dialect=dialect, opening=opening)
+        if not (chat.tools and dialect.can_call):
+            return job
+        write = partial(template.written_call, dialect)
+        is_json = "a\\nb" in write(("probe", {"text": "a\nb"}))
+        quotable = self.encoder.as_output("\n".join(quotable_texts(chat.messages, is_json)))
+        return replace(job, fragments=fragments_by_tool(chat.functions, write), quotable=quotable)
+
+    def _chat_prompt(self, encoded: EncodedChat) -> Prompt:
+        if not encoded.media:
+            return Prompt.of(encoded.token_ids)
+        try:
+            return self._make_request.prompt_with_images(encoded.token_ids, encoded.media)
+        except (SpecPluginsError, ValueError) as error:
+            raise ApiError(str(error), "messages") from error
+
+    def _with_texts(self, job: Job, texts: Texts) -> Job:
+        rows = self.encoder.texts(texts)
+        for ids in rows:
+            self._check_prompt(ids, job.task)
+            self.encoder.check_ids(ids, "prompt")
+        num_top = job.task.num_logprobs if texts.echo else None
+        return replace(job, prompts=[Prompt(ids, len(ids), num_top_logprobs=num_top) for ids in rows])
+
+    def _choice(self, job: Job, row: int, copy: int, echo: Echo | None) -> Choice:
+        task = job.task
+        sampling = task.sampling
+        prompt = job.prompts[row]
+        chat = task.source if isinstance(task.source, Chat) else None
+        tools = {function["name"]: function.get("parameters") or {} for function in chat.functions} if chat else {}
+        parser = OutputParser(job.dialect, job.opening, tools, single_call=bool(chat and chat.single_call))
+        constraint = job.constraint and job.constraint.copy()
+        processors = [*_processors(sampling, prompt.length), *filter(None, [constraint])]
+        if chat and chat.reasoning_budget and (reasoning := job.dialect.reasoning):
+            close = self.encoder.as_output(reasoning.close)
+            processors.append(ReasoningBudget(prompt.length + chat.reasoning_budget, close, parser))
+        seed = random.Random(None if sampling.seed is None else f"{sampling.seed} {copy}").getrandbits(32)
+        room = self.encoder.max_length - prompt.length  # `max_tokens` is a ceiling, and is cut to what is left
+        length = room if task.max_tokens is None else min(room, max(1, task.max_tokens))
+        try:
+            request = self._make_request(
+                prompt.token_ids, seed, max_new_tokens=length, logits_processor=processors, **job.settings
+            )
+        except (SpecPluginsError, ValueError) as error:
+            raise ApiError(str(error)) from error
+        request.prompt = prompt
+        request.prediction = job.prediction
+        request.quotable = job.quotable
+        request.scope = job.scope
+        if constraint or job.fragments:
+            request.scaffold = Scaffold(request.output_ids, parser, job.fragments, constraint, self.encoder.as_output)
+        goes_on = chat is None or chat.ending == "same turn"
+        markup = job.dialect.markup
+        return Choice(
+            index=row * task.n + copy,
+            request=request,
+            parser=parser,
+            detokenizer=Detokenizer(self.encoder.tokenizer, False, prompt.token_ids if goes_on else ()),
+            hidden_tokens={token for token, name in self.encoder.control_tokens.special.items() if name not in markup},
+            stops=task.stops,
+            min_tokens=sampling.min_tokens,
+            num_logprobs=task.num_logprobs,
+            echo=echo,
+            owns_prompt=not copy,
+        )
+
+    def _echo(self, job: Job, row: int) -> Echo | None:
+        texts = job.task.source
+        if not (isinstance(texts, Texts) and texts.echo):
+            return None
+        given = texts.prompts[row]
+        text = given if isinstance(given, str) else self.encoder.decoded(given)
+        offsets = [] if job.task.num_logprobs is None else self.encoder.offsets(job.prompts[row].token_ids, text)
+        return Echo(text, offsets, is_alone=job.task.max_tokens == 0)
+
+    def _check_prompt(self, ids: Sequence[int], task: Task) -> None:
+        max_length = self.encoder.max_length
+        if not ids:
+            raise ApiError("The prompt has no tokens.")
+        if len(ids) + max(1, task.sampling.min_tokens) > max_length:
+            message = f"The prompt has {len(ids)} tokens. With its answer, the context holds {max_length}."
+            raise ApiError(message, code=CONTEXT_EXCEEDED)
+
+    def _check_sampling(self, task: Task, schemas: Schemas | None) -> None:
+        sampling = task.sampling
+        self.encoder.check_ids(list(sampling.logit_bias), "logit_bias")
+        self.encoder.check_ids(sampling.stop_token_ids, "stop_token_ids")
+        if task.max_tokens is not None and sampling.min_tokens > task.max_tokens:
+            raise ApiError("min_tokens is more than max_tokens.", "min_tokens")
+        for name in ("ignore_eos", "min_tokens") if schemas else ():
+            if getattr(sampling, name):
+                raise ApiError(f"{name} cannot hold where a schema ends the answer.", name)
+
+    def _prediction(self, task: Task) -> list[int]:
+        if task.prediction is None:
             return []
-        encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
-        ids = self._encoded(text_of(body.prediction.content), "prediction", encode)
-        if len(ids) > self._max_length:
-            raise ApiError(f"prediction has {len(ids)} tokens, past the context's {self._max_length}.", "prediction")
+        max_length = self.encoder.max_length
+        ids = self.encoder.checked(task.prediction, "prediction", self.encoder.as_output)
+        if len(ids) > max_length:
+            raise ApiError(f"prediction has {len(ids)} tokens, past the context's {max_length}.", "prediction")
         return ids
 
-    def _new_tokens(self, prompt_length: int, wanted: int | None) -> int:
-        """`max_tokens` is a ceiling, so one past the context is cut to what is left."""
-        room = self._max_length - prompt_length
-        if room < 1:
-            message = f"The prompt has {prompt_length} tokens. With its answer, the context holds {self._max_length}."
-            raise ApiError(message, code="context_length_exceeded")
-        return min(room, wanted or room)
+    def _settings(self, task: Task) -> dict[str, Any]:
+        sampling = task.sampling
 
-    def _settings(self, body: Sampling, with_logits: bool) -> dict[str, Any]:
         def chosen(name: str, default: Any) -> Any:
-            return next(
-                value for value in (getattr(body, name), getattr(self._defaults, name), default) if value is not None
-            )
+            candidates = getattr(sampling, name), getattr(self._defaults, name), default
+            return next(value for value in candidates if value is not None)
 
         settings: dict[str, Any] = {**ONE_SEQUENCE, "do_sample": chosen("temperature", 1.0) >= MIN_TEMPERATURE}
         if settings["do_sample"]:
             settings |= {name: float(chosen(name, 1.0)) for name in ("temperature", "top_p")}
             settings |= {"top_k": max(0, chosen("top_k", 0)), "min_p": chosen("min_p", 0.0) or None}
         settings |= {"repetition_penalty": float(chosen("repetition_penalty", 1.0)), "max_length": None}
-        settings |= {"eos_token_id": self._stop_tokens or None, "pad_token_id": 0}
+        is_infill = isinstance(task.source, Texts) and task.source.suffix
+        ends = [] if sampling.ignore_eos else [*self._stop_tokens, *(self.encoder.infill_ends if is_infill else ())]
+        stop_tokens = [*ends, *sampling.stop_token_ids]
+        settings |= {"eos_token_id": stop_tokens or None, "pad_token_id": 0}
+        settings |= {"min_new_tokens": sampling.min_tokens} if sampling.min_tokens and stop_tokens else {}
+        with_logits = task.num_logprobs is not None
         return settings | {"return_dict_in_generate": with_logits, "output_logits": with_logits}
 
-    def _processors(self, body: Sampling, prompt_length: int) -> list[Any]:
-        if not all(0 <= token < self._vocab_size for token in body.logit_bias):
-            raise ApiError(f"logit_bias takes token ids from 0 to {self._vocab_size - 1}.", "logit_bias")
-        penalties = body.presence_penalty, body.frequency_penalty
-        processors: list[Any] = [Penalties(prompt_length, *penalties)] if any(penalties) else []
-        return processors + ([LogitBias(body.logit_bias)] if body.logit_bias else [])
 
-    def _encoded(self, text: str, param: str, encode: Callable[[str], list[int]]) -> list[int]:
-        if len(text) > _MAX_CHARACTERS_A_TOKEN * self._max_length:
-            needs = f"{param} has {len(text)} characters, and the context holds {self._max_length} tokens."
-            raise ApiError(needs, param, code="context_length_exceeded")
-        if any("\ud800" <= character <= "\udfff" for character in set(text)):  # from an escape in a call's arguments
-            raise ApiError(f"{param} holds half of a surrogate pair.", param)
-        try:
-            return encode(text)
-        except ConfigError as error:
-            raise ApiError(str(error), param) from error
-
-
-def _answer_schema(body: Sampling) -> dict[str, Any] | None:
-    wanted: Any = body.response_format or {"type": "text"}
-    if wanted["type"] == "text":
-        return None
-    details = wanted.get("json_schema", {})
-    return styled(details.get("schema", {"type": "object"}), is_strict=bool(details.get("strict")))
+def _processors(sampling: Sampling, prompt_length: int) -> list[Any]:
+    penalties = sampling.presence_penalty, sampling.frequency_penalty
+    processors: list[Any] = [Penalties(prompt_length, *penalties)] if any(penalties) else []
+    return processors + ([LogitBias(sampling.logit_bias)] if sampling.logit_bias else [])

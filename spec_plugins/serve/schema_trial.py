@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
+from spec_plugins.serve.errors import ApiError
 from spec_plugins.serve.grammar import Schemas
-from spec_plugins.serve.protocol import ApiError
 
 # Limits on CPU time. Each has its own queue, so the few schemas that need the longer limit do not hold up the rest.
 CPU_SECONDS = (0.2, 3.0)

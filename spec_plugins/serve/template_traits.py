@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
 
+from spec_plugins.serve.fields import Json
 from spec_plugins.serve.parsing import derivation
 from spec_plugins.serve.parsing.calls import CallSyntax, JsonCalls
 from spec_plugins.serve.parsing.declared import DeclaredCalls
 from spec_plugins.serve.parsing.derivation import CALLS, CONTENT, REASONING, Call
 from spec_plugins.serve.parsing.dialect import HARMONY, Dialect, Reasoning
-from spec_plugins.serve.protocol import Json
 
 _SHORT_ID = 9  # Mistral's templates take ids of no other length
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -27,12 +29,7 @@ _NULL_CONTENT = (
     "{%- set restored.messages = restored.messages + [dict(message, content=message.get('content'))] -%}"
     "{%- endfor -%}{%- set messages = restored.messages -%}"
 )
-
-
-def render(tokenizer: Any, messages: Sequence[Json], **options: Any) -> str:
-    if any(message["content"] is None for message in messages):
-        options["chat_template"] = _NULL_CONTENT + tokenizer.get_chat_template(tools=options.get("tools"))
-    return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+IMAGE = f"\ufdd1{secrets.token_hex(16)}\ufdd1"  # stands for an image in a message's text, and no client can know it
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,12 @@ class TemplateTraits:
         self._tokenizer = tokenizer
         self._source = str(tokenizer.chat_template)
         self._declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-        self._plain = self._rendered({"role": "assistant", "content": CONTENT})
+        answer = {"role": "assistant", "content": CONTENT}
+        self._needs_parts = False
+        if CONTENT not in self._rendered(answer):  # SmolVLM's template, for one, drops a content that is no list
+            self._needs_parts = True
+            self._needs_parts = CONTENT in self._rendered(answer)
+        self._plain = self._rendered(answer)
         self.shows_tools = self._rendered() != self._rendered(tools=None)
         bare_tool = {"type": "function", "function": {"name": "bare"}}
         self.needs_full_tools = not self._rendered(tools=[bare_tool])  # with a description and parameters
@@ -85,6 +87,19 @@ class TemplateTraits:
         is_harmony = HARMONY.reasoning and HARMONY.reasoning.answer_open + CONTENT in self._plain
         self.dialect = HARMONY if is_harmony else Dialect(reasoning, syntax or self._stated_syntax())
         self.calls_take_no_content = bool(is_harmony) or self._puts_content_after_results()
+
+    def render(self, messages: Sequence[Json], **options: Any) -> str:
+        if any(message["content"] is None for message in messages):
+            options["chat_template"] = _NULL_CONTENT + self._tokenizer.get_chat_template(tools=options.get("tools"))
+        messages = _in_parts(messages, only_with_images=not self._needs_parts)
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._source
+
+    def written_call(self, call: Call) -> str:
+        """Return a call as the template writes it, or an empty text."""
+        return self._calls_text(self.call_format, [call]) if self.call_format else ""
 
     def _puts_content_after_results(self) -> bool:
         """Gemma 4's template puts a call's content after the result. It then ends the turn, and opens no new one."""
@@ -148,6 +163,18 @@ class TemplateTraits:
         tools = [{"type": "function", "function": function} for function in functions]
         messages = [{"role": "user", "content": "Go on."}, *answers]
         try:
-            return render(self._tokenizer, messages, **{"tools": tools} | options)
+            return self.render(messages, **{"tools": tools} | options)
         except Exception:  # a template may raise anything
             return ""
+
+
+def _in_parts(messages: Sequence[Json], only_with_images: bool = False) -> list[Json]:
+    """Return the messages with each content as a list of texts and images."""
+
+    def parts_of(content: Any) -> Any:
+        if not isinstance(content, str) or (only_with_images and IMAGE not in content):
+            return content
+        pieces = [piece for piece in re.split(f"({IMAGE})", content) if piece] or [""]
+        return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+
+    return [message | {"content": parts_of(message["content"])} for message in messages]

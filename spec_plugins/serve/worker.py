@@ -13,8 +13,8 @@ from spec_plugins.engine.standalone import RequestFactory
 from spec_plugins.errors import describe
 from spec_plugins.request import Request
 from spec_plugins.serve.choice import Choice
+from spec_plugins.serve.errors import ApiError
 from spec_plugins.serve.metrics import Metrics
-from spec_plugins.serve.protocol import ApiError
 from spec_plugins.target.sharded import ShardedTarget
 
 OpenEngine = Callable[[], AbstractContextManager[tuple[Engine, RequestFactory]]]
@@ -130,4 +130,4 @@ class EngineWorker:
             choice = self._choices.pop(request)
         request.on_token = None  # it refers back to the choice, and a cycle would wait for the garbage collector
         self.metrics.note_end(choice)
-        choice.send(error)
+        choice.send(error or choice.usage())

@@ -135,6 +135,7 @@ class DraftStep:
             source=request.encoder_input.token_ids if request.encoder_input else [],
             ahead=len(ahead),
             prediction=request.prediction,
+            quotable=request.quotable,
             scope=request.scope,
         )
 

@@ -14,14 +14,17 @@ from spec_plugins.plan import ExecutionPlan, Feature
 from spec_plugins.request import Request
 from spec_plugins.runner.interface import ForwardOutput
 from spec_plugins.spec_decode import exactness, features
+from spec_plugins.spec_decode.acceptance import AcceptanceEstimator
 from spec_plugins.spec_decode.draft_runners import DraftRunners
 from spec_plugins.spec_decode.draft_step import DraftContext, DraftStep
-from spec_plugins.spec_decode.policy import DraftPolicy
+from spec_plugins.spec_decode.policy import DraftPolicy, Paths
 from spec_plugins.spec_decode.sampler import Vocabulary
 from spec_plugins.spec_decode.tree import Node, Tree
 from spec_plugins.stats import Speculation, Tally, count_token
 from spec_plugins.target import PromptOutput
 from spec_plugins.utils.transfers import Downloads
+
+_SCAFFOLD = "scaffold"  # stands for a drafter's name in the statistics
 
 
 @dataclass
@@ -53,6 +56,7 @@ class Proposer:
         self._runners = runners
         self._isolation = isolation
         self._stats = stats
+        self._scaffold_estimator = AcceptanceEstimator(_SCAFFOLD, expected=0.96, bias=0.0)
         for drafter in self._drafters:
             stats.by_drafter.setdefault(drafter.name, Tally())
 
@@ -87,12 +91,14 @@ class Proposer:
         trees = {request: Tree(request.output_ids[-1]) for request in max_depths if request.forced_token is None}
         drafts = Drafts(dict(trees), {request: len(request.output_ids) for request in trees})
         max_draft_len = self._policy.begin_round(list(trees), batch_size, grouped) if trees else 0
-        drafts.drafters_ran = max_draft_len > 0
+        drafts.drafters_ran = max_draft_len > 0 and not self._policy.is_resting
         if depths := {request: depth for request in trees if (depth := min(max_depths[request], max_draft_len))}:
             branches, on_device = map(self._plan.allows, (Feature.TREES, Feature.DEVICE_DRAFT))
             context = DraftContext(self._policy, self._vocabulary, max_draft_len, branches, on_device, grouped)
-            with self._isolation:
-                drafts.cost = self._grow(context, trees, depths)
+            scaffolds = {request: self._scaffold(request, trees[request], depth) for request, depth in depths.items()}
+            if drafts.drafters_ran:
+                with self._isolation:
+                    drafts.cost = self._grow(context, scaffolds, depths)
             rankings = [tree.rank(branches, max_draft_len, depths.get(request, 0)) for request, tree in trees.items()]
             exactness.schedule(trees, rankings, self._policy, grouped)
         draft_len = max((len(tree.nodes) - 1 for tree in trees.values()), default=MAX_DRAFT_TOKENS)
@@ -118,24 +124,37 @@ class Proposer:
             drafter.idle_rounds += 1
             drafter.acceptance.age()
         for request, tree in trees.items():
+            request.usage.num_drafted += len(tree.nodes) - 1
             if tree.root.children:
                 self._count_acceptance(tree, len(trees))
             with self._isolation:
                 self._notify(request, tree, drafts, output)
 
-    def _grow(self, context: DraftContext, trees: Mapping[Request, Tree], depths: Mapping[Request, int]) -> float:
+    def _scaffold(self, request: Request, tree: Tree, max_depth: int) -> list[Node]:
+        """Start the tree with the request's scaffold, which is verified whatever it costs. Return its path."""
+        path = [tree.root]
+        estimator = self._scaffold_estimator
+        for token in request.scaffold()[:max_depth] if request.scaffold else ():
+            self._stats.by_drafter.setdefault(_SCAFFOLD, Tally())
+            node = path[-1].add_candidate(token, estimator, estimator.default_evidence)
+            path[-1].must_verify = node
+            path.append(node)
+        return path
+
+    def _grow(self, context: DraftContext, scaffolds: Paths, depths: Mapping[Request, int]) -> float:
         """Run the free drafters, then one costly one, which those before it may help. Return the cost."""
-        roots = {request: [trees[request].root] for request in depths}
+        roots = {request: path[:1] for request, path in scaffolds.items()}
+        tips = {request: path for request, path in scaffolds.items() if path[-1].depth < depths[request]}
         cost = 0.0
         costly = [drafter for drafter in self._drafters if not drafter.is_free]
-        may_help = len(trees) == 1 and not context.on_device  # a batch fills a drafter's steps by itself
+        may_help = len(roots) == 1 and not context.on_device  # a batch fills a drafter's steps by itself
         for index, drafter in enumerate(self._drafters):
             earlier = self._drafters[:index] if may_help else ()
             drafter.helpers = [
                 other for other in earlier if other.declared.looks_ahead and not other.declared.round_cost
             ]
-            if drafter.is_free:
-                DraftStep(context, drafter, roots, depths, leads=not costly).run()
+            if drafter.is_free and (paths := tips if drafter.declared.looks_ahead else roots):
+                DraftStep(context, drafter, paths, depths, leads=not costly).run()
         for drafter in self._policy.choose_drafters(costly, roots, max(depths.values())) if costly else ():
             step = DraftStep(context, drafter, roots, depths, leads=True)
             proposed = step.run()

@@ -1,7 +1,7 @@
 """The target as the engine sees it: a model with a KV cache, which reads prompts and scores drafts for slots."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
+from spec_plugins.target.logprobs import Logprob
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,15 +19,45 @@ class Prompt:
 
     token_ids: list[int]  # of its last positions: a given cache or embeddings may stand for the others
     length: int  # its positions in the KV cache
-    # Only `generate` has these.
     attended: np.ndarray | None = None  # its attention mask, as bools; None if that hides nothing
     position_ids: list[Any] | None = None  # of the positions that a given cache lacks; None if they count from 0
     embeddings: Tensor | None = None  # of the same positions, in the place of their tokens
     horizons: Mapping[int | None, np.ndarray] = field(default_factory=dict)  # of the same positions; see `Segment`
+    # Only a server's requests have these.
+    images: Mapping[int, Tensor] = field(default_factory=dict)  # for a native target: embeddings, by first position
+    media: Mapping[str, Tensor] = field(default_factory=dict)  # for any other: the model's inputs besides the tokens
+    num_generated: int = 0  # its last tokens, that were its request's output before a preemption
+    num_top_logprobs: int | None = None  # if given, each of its tokens is scored, so none comes from the prefix cache
 
     @classmethod
     def of(cls, token_ids: Sequence[int]) -> "Prompt":
         return cls(list(token_ids), len(token_ids))
+
+    @property
+    def position_offset(self) -> int:
+        """A new token's position id, less its index in the KV cache."""
+        return np.max(self.position_ids[-1]).item() + 1 - self.length if self.position_ids else 0
+
+    def extended(self, token_ids: Sequence[int]) -> "Prompt":
+        """Return a server's prompt with its output so far, to be read again after preemption."""
+        added = range(self.length, self.length + len(token_ids))
+        return replace(
+            self,
+            token_ids=[*self.token_ids, *token_ids],
+            length=added.stop,
+            position_ids=self.position_ids and [*self.position_ids, *(self.position_offset + index for index in added)],
+            horizons={
+                window: np.concatenate([horizon, added]).astype(int) for window, horizon in self.horizons.items()
+            },
+            num_generated=len(token_ids),
+            num_top_logprobs=None,
+        )
+
+    def chunk_end(self, stop: int) -> int:
+        """Return the first position from `stop` on at which a chunk may end: no earlier token sees past it."""
+        if self.media:
+            return self.length
+        return max([stop, *(int(horizon[:stop].max()) + 1 for horizon in self.horizons.values())])
 
     @property
     def unpadded_ids(self) -> list[int]:
@@ -50,6 +81,7 @@ class PromptOutput:
     logits: Tensor  # [vocab], after the prompt
     # By layer, [..., positions, width], with padding. The positions are the last ones: a given cache has the others.
     hidden_states: Mapping[int, Tensor] = field(default_factory=dict)
+    logprobs: Sequence[Logprob] = ()  # if the prompt asks for them, of each of its tokens but the first
 
 
 Chunks = Mapping[int, Chunk]  # by slot

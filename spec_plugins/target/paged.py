@@ -1,10 +1,10 @@
 """A target on the native runner and the block pool. Prompt chunks, chains and trees are segments of one flat batch."""
 
+import hashlib
 import sys
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +20,7 @@ from spec_plugins.runner.positions import Positions
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.target import Chunk, Chunks, Prompt, PromptOutput, PromptOutputs
 from spec_plugins.target.cache_adapter import CallerCache
+from spec_plugins.target.logprobs import Logprob, logprobs_of
 
 _UNKNOWN_TOKEN = -1  # at a position that a caller's cache or an embedding stands for
 _FEATURE_GROUP = -1  # its blocks are [layers, 1 head, positions, width]
@@ -30,6 +31,12 @@ class _Slot:
     prompt: Prompt
     sequence: HashedTokens  # the prompt, and then the tokens that are cached
     hidden_states: list[dict[int, Tensor]] = field(default_factory=list)  # of the prompt so far, in parts
+    logprobs: list[Logprob] = field(default_factory=list)  # of the prompt so far
+
+    @property
+    def max_cached(self) -> int:
+        """The most tokens that may come from the prefix cache. The last is always read, for its logits."""
+        return self.prompt.length - 1 if self.prompt.num_top_logprobs is None else 0
 
 
 class PagedTarget:
@@ -55,16 +62,14 @@ class PagedTarget:
 
     def add(self, slot: int, prompt: Prompt, scope: Hashable, start: int = 0) -> None:
         """The caller's cache has the first `start` positions."""
-        # A prompt's lists align with its end, and may be shorter than its length.
-        known = prompt.token_ids[-prompt.length :]
-        self._slots[slot] = _Slot(prompt, HashedTokens([_UNKNOWN_TOKEN] * (prompt.length - len(known)) + known))
+        self._slots[slot] = row = _Slot(prompt, HashedTokens(_cache_keys(prompt)))
         self._cache.add(slot, scope, start)
-        offset = np.max(prompt.position_ids[-1]).item() + 1 - prompt.length if prompt.position_ids else 0
-        self.runner.placements[slot] = Placement(prompt.attended, offset)
+        self._cache.restore(slot, row.sequence, row.max_cached)
+        self.runner.placements[slot] = Placement(prompt.attended, prompt.position_offset)
 
     def num_computed(self, slot: int) -> int:
-        row = self._slots[slot]  # a prompt's last token is always read, for its logits
-        return max(self._cache.lengths[slot], self._cache.match(slot, row.sequence, row.prompt.length - 1).length)
+        row = self._slots[slot]
+        return max(self._cache.lengths[slot], self._cache.match(slot, row.sequence, row.max_cached).length)
 
     def reserve(self, slot: int, length: int, required_length: int) -> bool:
         """A prompt first takes its blocks from the prefix cache. Only a prompt is held to `required_length`."""
@@ -139,7 +144,7 @@ class PagedTarget:
         """Take what the prefix cache has of a chunk that ends at `stop`, but for its last token."""
         row = self._slots[slot]
         num_read = self._cache.lengths[slot]
-        self._cache.reuse_prefix(slot, row.sequence, min(stop, row.prompt.length) - 1)
+        self._cache.reuse_prefix(slot, row.sequence, min(stop - 1, row.max_cached))
         if self._feature_layers and self._cache.lengths[slot] > num_read:
             states = self._cache.read(slot, _FEATURE_GROUP, num_read, self._cache.lengths[slot])[:, 0]
             row.hidden_states.append(dict(zip(self._feature_layers, states, strict=True)))
@@ -154,7 +159,12 @@ class PagedTarget:
         position_ids = prompt.position_ids[from_end] if prompt.position_ids else range(start, stop)
         horizons = {window: horizon[from_end] for window, horizon in prompt.horizons.items()}
         segment = Segment(slot, start, stop, prompt.attended, num_settled=stop - start, horizons=horizons)
-        flat.add(slot, segment, row.sequence.tokens[start:stop], position_ids, num_outputs=int(stop == prompt.length))
+        ids = [max(0, key) for key in row.sequence.tokens[start:stop]]
+        num_outputs = int(stop == prompt.length) if prompt.num_top_logprobs is None else len(ids)
+        for first, rows in prompt.images.items():
+            if first < stop and start < first + len(rows):
+                flat.images[len(flat.ids) + max(0, first - start)] = rows[max(0, start - first) : stop - first]
+        flat.add(slot, segment, ids, position_ids, num_outputs)
         return None if prompt.embeddings is None else prompt.embeddings[from_end]
 
     def _after_chunk(self, slot: int, chunk: Chunk, output: ForwardOutput) -> PromptOutputs:
@@ -162,6 +172,9 @@ class PagedTarget:
         length = self._cache.lengths[slot]
         self._cache.publish(slot, row.sequence)
         self._cache.slide(slot, length)
+        if (num_top := row.prompt.num_top_logprobs) is not None:
+            unscored = row.prompt.token_ids[len(row.logprobs) + 1 :]
+            row.logprobs += logprobs_of(unscored, output.logits_of(slot), num_top)
         if length < row.prompt.length:
             return {}
         parts = row.hidden_states
@@ -170,7 +183,7 @@ class PagedTarget:
         for twin in chunk.twins:
             self._cache.share(slot, twin)
             self._slots[twin].hidden_states = []
-        return dict.fromkeys([slot, *chunk.twins], PromptOutput(output.logits_of(slot)[0], states))
+        return dict.fromkeys([slot, *chunk.twins], PromptOutput(output.logits_of(slot)[-1], states, row.logprobs))
 
     def _as_rows(self) -> DecoderState:
         """Copy the running slots into contiguous rows, for a copy of the target that is not native."""
@@ -191,3 +204,15 @@ class PagedTarget:
         positions = Positions(traits, len(lengths), mask, torch.tensor(offsets, device="cpu"), {})
         model_kwargs = {compat.CACHE_KEY: cache, "use_cache": True}
         return DecoderState.from_hf_cache(model_kwargs, positions, list(lengths), longest, is_returned=False)
+
+
+def _cache_keys(prompt: Prompt) -> list[int]:
+    """Return what the prefix cache knows each position by: its token, or a negative digest of its whole image."""
+    known = prompt.token_ids[-prompt.length :]  # a prompt's lists align with its end, and may be shorter than it
+    keys = [_UNKNOWN_TOKEN] * (prompt.length - len(known)) + known
+    for start, rows in prompt.images.items():
+        image = slice(start, start + len(rows))
+        digest = hashlib.sha256(rows.view(torch.uint8).numpy().data)
+        digest.update(repr(prompt.position_ids and prompt.position_ids[image]).encode())
+        keys[image] = [-1 - int.from_bytes(digest.digest()[:7], "little")] * len(rows)
+    return keys

@@ -1,18 +1,26 @@
 """When a prompt's tokens alone decide its keys, so that it can be read in chunks, shared or cached."""
 
+import hashlib
+import json
+import platform
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 
 from spec_plugins.config import EngineConfig
+from spec_plugins.errors import ConfigError
 from spec_plugins.hf import code, compat, fingerprints
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels import native
 from spec_plugins.runner.prefill import ModelInputs
+from spec_plugins.utils import files
 
 _PLAIN_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", compat.CACHE_KEY}
+_LIBRARIES = {"accelerate", "bitsandbytes", "llvmlite", "peft", "torch", "transformers"}  # that decide a key's bits
 
 
 def model_key(traits: ModelTraits, engine: EngineConfig, layers: Sequence[int]) -> Hashable:
@@ -21,6 +29,20 @@ def model_key(traits: ModelTraits, engine: EngineConfig, layers: Sequence[int]) 
     autocast = compat.is_autocast(device) and torch.get_autocast_dtype(device.type)
     settings = frozenset(code.facts(traits)), autocast, replace(engine, prefix_cache=True), tuple(layers)
     return fingerprints.exact(traits.model), hash(settings)
+
+
+def lasting_model_key(traits: ModelTraits, engine: EngineConfig, layers: Sequence[int]) -> str:
+    """Return a name that another process gives only to the same weights, settings, code and hardware."""
+    if traits.is_offloaded:
+        raise ConfigError("The prefix cache cannot be kept on disk: the target is offloaded.")
+    model = traits.model
+    devices = {weight.device for weight in model.parameters() if weight.is_cuda}
+    hardware = platform.platform(), native.cpu(), sorted(map(torch.cuda.get_device_name, devices))
+    versions = sorted((package.name, package.version) for package in distributions() if package.name in _LIBRARIES)
+    config = model.config.to_json_string(use_diff=False).replace(json.dumps(model.name_or_path), "")
+    settings = config, repr(model), compat.attention_backend(model), replace(engine, prefix_cache=True), tuple(layers)
+    facts = fingerprints.lasting(model), settings, files.source_digest(""), versions, hardware
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def unsupported_reason(traits: ModelTraits, inputs: ModelInputs, max_length: int) -> str | None:

@@ -1,7 +1,7 @@
 """One prompt of plain tokens on the eager runner, read in chunks by transformers' own prefill."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from spec_plugins.config import Kernels
 from spec_plugins.hf import caches, compat
 from spec_plugins.hf.traits import ModelTraits
+from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.layer import GrowingLayer, growing_cache
 from spec_plugins.kv_cache.prefix import HashedTokens, state_positions
 from spec_plugins.kv_cache.row_prefixes import RowContents, RowPrefixCache
@@ -30,8 +31,12 @@ class RowPrompt:
         layers: Sequence[int],
         prefixes: RowPrefixCache | None,
         scope: Hashable = None,
+        on_logits: Callable[[Tensor], None] | None = None,
     ) -> None:
-        """`inputs` has the prompt as its one row. `layers` are the hidden states that the drafters read."""
+        """`inputs` has the prompt as its one row. `layers` are the hidden states that the drafters read.
+
+        `on_logits` gets the logits after every token, so none then comes from the prefix cache.
+        """
         self.num_read = 0
         self.num_cached = 0  # of those, that came from the prefix cache
         self.logits = torch.empty(0, device="cpu")  # [1, vocab], after them
@@ -43,12 +48,13 @@ class RowPrompt:
         self._layers = layers
         self._prefixes = prefixes
         self._scope = scope
+        self._on_logits = on_logits
         self.features: dict[int, Tensor] = {}  # by layer: [..., num_read, width]
         self._checkpoints: set[int] = set()  # the lengths at which recurrent states are saved
 
     def _skip_cached(self, stop: int) -> None:
         """Start anew from the prefix cache, if that has more of the first `stop` tokens than is read."""
-        if self._prefixes is None:
+        if self._prefixes is None or self._on_logits:
             return
         length = len(self._sequence.tokens)
         match = self._prefixes.match(self._sequence, self._scope, stop - 1)
@@ -71,6 +77,11 @@ class RowPrompt:
         features = {layer: states.unsqueeze(-3) for layer, states in self.features.items()}
         return replace(result, hidden_states=[features] if features else [])
 
+    def save_progress(self) -> None:
+        """Let another request go on from here. Only recurrent states are not in the prefix cache already."""
+        if self._prefixes and self._prefixes.is_recurrent and self.num_read and not self.num_read % BLOCK_SIZE:
+            self._prefixes.save_states(self._sequence, self._scope, self.num_read, self.cache.layers)
+
     def _read_up_to(self, stop: int) -> Prefill:
         """With a mask, transformers skips the tokens that the cache holds."""
         ids = self._inputs.ids[:, :stop]
@@ -84,7 +95,7 @@ class RowPrompt:
         for layer in self.cache.layers:
             if isinstance(layer, GrowingLayer):
                 layer.committed_len = self.num_read
-        result = prefill(self._traits, self._kernels, inputs, with_hidden_states=bool(self._layers))
+        result = prefill(self._traits, self._kernels, inputs, bool(self._layers), self._on_logits)
         for index in self._layers:
             states = result.hidden_states[-1][index][..., 0, :, :]
             self.features[index] = torch.cat([self.features[index], states], -2) if self.num_read else states

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
 from spec_plugins.runner.prefill import ModelInputs, Prefill, prefill
 from spec_plugins.target import Chunk, Chunks, Prompt, PromptOutput, PromptOutputs
+from spec_plugins.target.logprobs import Logprob, logprobs_of
 from spec_plugins.target.row_batch import RowBatch
 from spec_plugins.target.row_prompt import RowPrompt
 from spec_plugins.utils.transfers import upload
@@ -47,7 +49,7 @@ class RowSize(NamedTuple):
 class PromptSource(NamedTuple):
     """What a target needs to take prompts while others run."""
 
-    prepare: Callable[[list[int]], ModelInputs]  # as `generate` would hand them to its decoding method
+    prepare: Callable[[Prompt], ModelInputs]  # as `generate` would hand it to its decoding method
     pool: BlockPool  # counts the rows' memory
     size: RowSize
     splits_prompts: bool
@@ -60,6 +62,20 @@ class _Row:
     sequence: HashedTokens  # the prompt, without padding
     reader: RowPrompt | None = None  # while the prompt is being read in chunks
     features: list[Mapping[int, Tensor]] = field(default_factory=list)  # in parts, for the prefix cache
+    logprobs: list[Logprob] = field(default_factory=list)  # of the prompt so far
+
+    @property
+    def on_logits(self) -> Callable[[Tensor], None] | None:
+        return None if self.prompt.num_top_logprobs is None else partial(_score, self.prompt, self.logprobs)
+
+    @property
+    def takes_prefix(self) -> bool:
+        """The tokens of an image say nothing of it, and a prompt that is scored needs all of its logits."""
+        return not self.prompt.media and self.prompt.num_top_logprobs is None
+
+
+def _score(prompt: Prompt, logprobs: list[Logprob], logits: Tensor) -> None:
+    logprobs += logprobs_of(prompt.token_ids[len(logprobs) + 1 :], logits, prompt.num_top_logprobs or 0)
 
 
 class RowTarget:
@@ -97,7 +113,9 @@ class RowTarget:
         return self._running().batch_size
 
     def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:
-        self._rows[slot] = _Row(prompt, scope, HashedTokens(prompt.unpadded_ids))
+        self._rows[slot] = row = _Row(prompt, scope, HashedTokens(prompt.unpadded_ids))
+        if self._prefixes is not None and row.takes_prefix:
+            self._prefixes.load(row.sequence, scope, prompt.length - 1)
 
     def join(self, slots: Sequence[int], prefill_result: Prefill, returns_cache: bool = False) -> PromptOutputs:
         """Let the rows of `prefill_result` run in these slots."""
@@ -113,7 +131,7 @@ class RowTarget:
             states = {
                 layer: torch.cat([chunk[layer][..., index, :, :] for chunk in chunks], -2) for layer in self._layers
             }
-            outputs[slot] = PromptOutput(prefill_result.logits[index], states)
+            outputs[slot] = PromptOutput(prefill_result.logits[index], states, row.logprobs)
             if self._saves_answers:
                 row.features = [{layer: state[..., -len(row.sequence.tokens) :, :] for layer, state in states.items()}]
         return outputs
@@ -121,7 +139,7 @@ class RowTarget:
     def num_computed(self, slot: int) -> int:
         row = self._rows[slot]
         num_read = row.reader.num_read if row.reader else 0
-        if self._prefixes is None:
+        if self._prefixes is None or not row.takes_prefix:
             return num_read
         return max(num_read, self._prefixes.match(row.sequence, row.scope, row.prompt.length - 1).length)
 
@@ -158,7 +176,9 @@ class RowTarget:
             for slot in running:
                 self._save(slot)
         for slot in slots:
-            del self._rows[slot]
+            reader = self._rows.pop(slot).reader
+            if is_intact and reader:
+                reader.save_progress()
         self._set_reserved({slot: length for slot, length in self._reserved.items() if slot not in slots})
         self._leave_batch(running)
 
@@ -215,27 +235,36 @@ class RowTarget:
         row = self._rows[slot]
         if row.reader is None:
             ids = row.prompt.token_ids
-            inputs = self._source.prepare(ids)
+            inputs = self._source.prepare(row.prompt)
             kernels = self._factory.engine.kernels
-            row.reader = RowPrompt(self._traits, kernels, ids, inputs, self._layers, self._prefixes, row.scope)
+            row.reader = RowPrompt(
+                self._traits, kernels, ids, inputs, self._layers, self._prefixes, row.scope, row.on_logits
+            )
         return row.reader
 
     def _read(self, slot: int, chunk: Chunk) -> PromptOutputs:
         assert self._source is not None
-        prompt = self._rows[slot].prompt
+        row = self._rows[slot]
+        prompt = row.prompt
+        takes_drafts = self._plan.allows(Feature.DRAFTS)
         with self._factory.prefill_context(self._traits, self._plan):
-            if self.splits_prompts:
-                prefill_result = self._reader(slot).read(chunk.stop)
+            if prompt.media and takes_drafts:
+                prefill_result = self._read_with_media(prompt)
+            elif self.splits_prompts and not prompt.media:
+                reader = self._reader(slot)
+                row.reader = None  # if the pass fails, the reader's cache is in an unknown state
+                prefill_result = reader.read(chunk.stop)
+                row.reader = reader
                 if chunk.stop < prompt.length:
                     return {}
             else:
-                kernels = self._factory.engine.kernels if self._plan.allows(Feature.DRAFTS) else "off"
-                prefill_result = prefill(
-                    self._traits, kernels, self._source.prepare(prompt.token_ids), bool(self._layers)
-                )
+                kernels = self._factory.engine.kernels if takes_drafts else "off"
+                inputs = self._source.prepare(prompt)
+                prefill_result = prefill(self._traits, kernels, inputs, bool(self._layers), row.on_logits)
         outputs: PromptOutputs = {}
         try:
             for member in (slot, *chunk.twins):
+                self._rows[member].logprobs = row.logprobs
                 model_kwargs = dict(prefill_result.model_kwargs)
                 if chunk.twins:
                     model_kwargs[compat.CACHE_KEY] = caches.shallow_copy(model_kwargs[compat.CACHE_KEY])
@@ -245,12 +274,25 @@ class RowTarget:
             raise
         return outputs
 
+    def _read_with_media(self, prompt: Prompt) -> Prefill:
+        """An earlier output has a pass of its own, since a placeholder in it stands for no image."""
+        assert self._source is not None
+        read = partial(prefill, self._traits, self._factory.engine.kernels, with_hidden_states=bool(self._layers))
+        inputs = self._source.prepare(
+            replace(prompt, token_ids=prompt.token_ids[: prompt.length - prompt.num_generated])
+        )
+        result = read(inputs).without_media()
+        if not prompt.num_generated:
+            return result
+        model_kwargs = compat.continued(self._traits.model, result.model_kwargs, prompt.num_generated)
+        return read(replace(inputs, ids=inputs.ids.new_tensor([prompt.token_ids]), model_kwargs=model_kwargs))
+
     def _save(self, slot: int) -> None:
         """Put all that a running slot has read into the prefix cache."""
         batch = self._running()
         row = self._rows[slot]
         cache = batch.cache
-        if self._prefixes is None or not isinstance(cache, RaggedKVCache):
+        if self._prefixes is None or row.prompt.media or not isinstance(cache, RaggedKVCache):
             return
         row.sequence.tokens += map(int, batch.new_tokens[slot])
         length = len(row.sequence.tokens)

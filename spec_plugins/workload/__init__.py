@@ -31,11 +31,12 @@ class Workload:
     raw: bool  # no chat template
     settings: dict[str, Any]  # keywords of `generate`
 
-    def load(self, whole: bool = False) -> tuple[Any, Any]:
+    def load(self, whole: bool = False, with_vision: bool = False) -> tuple[Any, Any]:
         """The enabled model and its tokenizer. Under torchrun the model is sharded, unless `whole` is set."""
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        model = self.placement.load_whole(self.model) if whole else self.placement.load(self.model)
+        load = self.placement.load_whole if whole else self.placement.load
+        model = load(self.model, with_vision)
         if model.main_input_name != "input_ids":
             raise ConfigError(f"The command takes text, and {self.model} reads {model.main_input_name}.")
         return enable(model), load_tokenizer(getattr(model, "gguf_file", self.model))

@@ -12,8 +12,8 @@ import transformers
 from transformers.distributed import DistributedConfig
 
 from spec_plugins.errors import ConfigError, require
+from spec_plugins.hf import loading
 from spec_plugins.hf.gguf_names import is_gguf
-from spec_plugins.hf.loading import load_skeleton
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.loading import load_model
 from spec_plugins.quantization.model_copy import quantize
@@ -56,12 +56,13 @@ class Placement:
     quantize: str | None
     disk_layers: int
 
-    def load(self, name: str) -> Any:
+    def load(self, name: str, with_vision: bool = False) -> Any:
+        """`with_vision` is for a family that would load as a language model alone."""
         if is_gguf(name) and processes() > 1:
             raise ConfigError("A GGUF file cannot be sharded. Run the command without torchrun.")
-        return self._sharded(name) if processes() > 1 else self.load_whole(name)
+        return self._sharded(name, with_vision) if processes() > 1 else self.load_whole(name, with_vision)
 
-    def load_whole(self, name: str) -> Any:
+    def load_whole(self, name: str, with_vision: bool = False) -> Any:
         """Load the model into this process alone, whatever launched it."""
         device = self._device()
         options = {}
@@ -82,8 +83,8 @@ class Placement:
             folder = tempfile.TemporaryDirectory(prefix="spec-plugins-")
             atexit.register(folder.cleanup)
             options["offload_folder"] = folder.name
-            options["device_map"] = self._device_map(name, device) if self.disk_layers else device
-        model = load_model(name, dtype=self.dtype, **options)
+            options["device_map"] = self._device_map(name, device, with_vision) if self.disk_layers else device
+        model = loading.load_model(name, with_vision, dtype=self.dtype, **options)
         if not options:
             model = model.to(device)
         return self._quantized(model)
@@ -96,12 +97,13 @@ class Placement:
             raise ConfigError(f"The model has {held}-bit weights already. Leave --quantize out.")
         return quantize(model, bits)
 
-    def _sharded(self, name: str) -> Any:
+    def _sharded(self, name: str, with_vision: bool) -> Any:
         if self.device or self.quantize or self.disk_layers:
             raise ConfigError(
                 "Under torchrun the target is sharded by tensor, with no --device, --quantize or --disk-layers."
             )
-        model = load_model(name, dtype=self.dtype, distributed_config=DistributedConfig(tp_size=processes()))
+        sharding = DistributedConfig(tp_size=processes())
+        model = loading.load_model(name, with_vision, dtype=self.dtype, distributed_config=sharding)
         atexit.register(torch.distributed.destroy_process_group)
         return model
 
@@ -109,9 +111,9 @@ class Placement:
         device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
         return device if device == "auto" else usable_device(device)
 
-    def _device_map(self, name: str, device: str) -> dict[str, str]:
+    def _device_map(self, name: str, device: str, with_vision: bool) -> dict[str, str]:
         """The last `disk_layers` of the decoder on disk, and all else on `device`."""
-        model = load_skeleton(name)
+        model = loading.load_skeleton(name, with_vision)
         decoder_modules = set(ModelTraits(model).decoder_modules)
         lists = {
             path: module

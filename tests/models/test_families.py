@@ -90,7 +90,7 @@ def test_the_cache_has_the_text_models_dtype_and_not_the_encoders():
 
 
 def test_an_image_that_is_too_large_for_a_chunk_runs_eagerly(monkeypatch):
-    monkeypatch.setattr("spec_plugins.generate.tower_inputs.MAX_TOKENS", 3)
+    monkeypatch.setattr("spec_plugins.engine.tower_inputs.MAX_TOKENS", 3)
     model = enable(build("Gemma 3 with vision"))
     ours, plain = (
         generate(model, assistant, **with_images(model, 12), **OUTPUTS) for assistant in (fixed("ngram"), False)

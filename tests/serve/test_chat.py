@@ -7,7 +7,7 @@ from chat_templates import TEMPLATES, THINK, XML_CALL, pipeline, refuses, templa
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from spec_plugins.serve.protocol import ApiError
+from spec_plugins.serve.errors import ApiError
 
 USER = [{"role": "user", "content": "Go on."}]
 WRITE = tool("write", text="string")

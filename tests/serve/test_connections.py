@@ -2,25 +2,18 @@
 
 import json
 import socket
-import threading
 import time
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from http.client import HTTPConnection
 
 import pytest
 from helpers import tiny
-from serving import byte_tokenizer
+from serving import byte_tokenizer, local_server
 
-from spec_plugins.engine.standalone import standalone_engine
 from spec_plugins.serve import connections
-from spec_plugins.serve.access import Access
-from spec_plugins.serve.app import build_app
-from spec_plugins.serve.exchange import Backend, Quota
-from spec_plugins.serve.preparation import Preparer
-from spec_plugins.serve.worker import EngineWorker
 
 LARGE = {
+    "model": "m",
     "messages": [{"role": "user", "content": "a"}],
     "max_tokens": 120,
     "n": 2,
@@ -34,24 +27,8 @@ LARGE["logit_bias"] = {"0": -100}
 def address(monkeypatch):
     """The server has room for two choices, and small socket buffers."""
     monkeypatch.setattr(connections, "_CHECK_SECONDS", 0.02)
-    model, tokenizer, ready, servers = tiny(vocab_size=257), byte_tokenizer(), threading.Event(), []
-    worker = EngineWorker(partial(standalone_engine, model, {"draft_tokens": 0}, 2))
-
-    def start(make_request):
-        backend = Backend("", tokenizer, Preparer(model, tokenizer, make_request), worker, Quota(2, "choices"))
-        servers.append(connections.HttpServer(build_app(backend, Access("", True)), 1))
-        ready.set()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        (engine := threading.Thread(target=worker.run, args=(start,))).start()
-        assert ready.wait(120)
-        (http := threading.Thread(target=servers[0].run, args=([listener],))).start()
-        yield listener.getsockname()
-        servers[0].should_exit = True
-        http.join()
-        worker.stop()
-        engine.join()
+    with local_server(tiny(vocab_size=257), byte_tokenizer(), max_queue=0) as server:
+        yield server.address
 
 
 def post(address, body, route="chat/completions"):

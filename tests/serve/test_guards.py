@@ -8,8 +8,8 @@ import pytest
 
 from spec_plugins.serve import schema_trial
 from spec_plugins.serve.access import Access
+from spec_plugins.serve.errors import ApiError
 from spec_plugins.serve.grammar import Schemas
-from spec_plugins.serve.protocol import ApiError
 from spec_plugins.serve.schema_trial import SchemaTrials
 
 LOCAL = Access("127.0.0.1", is_loopback=True)
@@ -44,12 +44,13 @@ def test_a_page_needs_its_origin_allowed():
     assert is_let_in(allowing, origin="http://localhost:3000")
 
 
-def test_each_key_has_its_number():
+def test_a_key_comes_as_a_bearer_token_or_as_anthropics_header():
     access = Access("", True, ["one", "two"])
-    assert [access.key_number({"authorization": f"Bearer {key}"}) for key in ("one", "two")] == [0, 1]
-    for headers in ({}, {"authorization": "Bearer on"}, {"authorization": "Basic one"}):
+    assert [access.key_of({"authorization": f"Bearer {key}"}) for key in ("one", "two")] == ["one", "two"]
+    assert access.key_of({"authorization": "Bearer other", "x-api-key": "two"}) == "two"
+    for headers in ({}, {"authorization": "Bearer on"}, {"authorization": "Basic one"}, {"x-api-key": ""}):
         with pytest.raises(ApiError, match="API key"):
-            access.key_number(headers)
+            access.key_of(headers)
 
 
 def chain(link):

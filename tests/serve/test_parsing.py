@@ -12,7 +12,7 @@ from chat_templates import PUBLISHED, TEMPLATES, TOOLS, template, tokenizer_with
 
 from spec_plugins.serve.parsing.parser import OutputParser
 from spec_plugins.serve.parsing.turn import Parts
-from spec_plugins.serve.template_traits import TemplateTraits, render
+from spec_plugins.serve.template_traits import TemplateTraits
 
 ALL = TEMPLATES | PUBLISHED
 CASES = int(os.environ.get("SPEC_PLUGINS_CASES", 60))
@@ -80,7 +80,7 @@ def value(rng, depth=0):
 
 def random_turn(name, rng):
     """Return a prompt, the output that the template renders after it, the tools, and the turn that it shows."""
-    tokenizer, traits = traits_of(name)
+    _, traits = traits_of(name)
     calls, tools = [], {"unused": {}}
     for index in range(rng.choice([0, 1, 1, 3]) if traits.call_format.max_calls > 1 else rng.randint(0, 1)):
         members = {key: value(rng) for key in rng.sample(["path", "old-text", "n2", "name"], rng.randint(0, 3))}
@@ -99,8 +99,8 @@ def random_turn(name, rng):
     listed = [{"type": "function", "function": {"name": key, "description": "", "parameters": {}}} for key in tools]
     options = {"tools": listed, "enable_thinking": True}
     question = [{"role": "user", "content": "Go on."}]
-    prompt = render(tokenizer, question, add_generation_prompt=True, **options)
-    whole = render(tokenizer, [*question, message], **options)
+    prompt = traits.render(question, add_generation_prompt=True, **options)
+    whole = traits.render([*question, message], **options)
     assert whole.startswith(prompt)
     output = re.sub(END_OF_TURN, "", whole.removeprefix(prompt))
     # Some templates leave out the reasoning, or the content beside a call.
@@ -166,9 +166,9 @@ def test_damaged_output_parses_alike_in_any_split(name):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_string_argument_streams_before_its_end(name):
-    tokenizer, traits = traits_of(name)
+    _, traits = traits_of(name)
     message = traits.call_format.message([("id", ("write", {"text": "first line, and STOP here"}))])
-    turn = render(tokenizer, [message]).rpartition("<|assistant|>")[2]
+    turn = traits.render([message]).rpartition("<|assistant|>")[2]
     tools = {"write": {"properties": {"text": {"type": ["string", "null"]}}}}
     (call,) = OutputParser(traits.dialect, "", tools).feed(turn.removeprefix("Effort: ").partition("STOP")[0]).calls
     assert call.arguments.rstrip() == '{"text": "first line, and'

@@ -6,8 +6,9 @@ import pytest
 from chat_templates import TEMPLATES, pipeline, tokenizer_with
 from helpers import tiny
 
-from spec_plugins.serve.access import scope_of
-from spec_plugins.serve.protocol import CompletionRequest, parse
+from spec_plugins.serve.access import Access
+from spec_plugins.serve.completions.request import CompletionRequest
+from spec_plugins.serve.fields import parse
 from spec_plugins.spec_decode.draft_batch import DraftBatch
 
 SECRET = "My account is with the Bank of Oslo, and my PIN is 7294, so there."
@@ -27,12 +28,15 @@ def test_cached_tokens_count_whole_blocks_of_the_same_scope():
 
 @pytest.mark.parametrize("field", ["cache_salt", "prompt_cache_key", "user", "safety_identifier"])
 def test_a_key_and_each_field_make_a_scope_of_their_own(field):
-    def scope(key_number=0, **fields):
-        return scope_of(key_number, parse(CompletionRequest, json.dumps({"prompt": "a"} | fields)))
+    def scope(key="one", shares_cache=False, **fields):
+        body = parse(CompletionRequest, json.dumps({"prompt": "a"} | fields))
+        return Access("", True, shares_cache=shares_cache).scope_of(key, body.cache_salt, body.task().client)
 
     common = dict.fromkeys(["cache_salt", "prompt_cache_key", "user", "safety_identifier"], "a")
     assert scope(**common) == scope(**common, seed=1)
-    assert len({scope(), scope(1), scope(**{field: "a"}), scope(**common), scope(**common | {field: "b"})}) == 5
+    assert len({scope(), scope("two"), scope(**{field: "a"}), scope(**common), scope(**common | {field: "b"})}) == 5
+    assert (scope(shares_cache=True) == scope(shares_cache=True, **{field: "a"})) == (field != "cache_salt")
+    assert scope(shares_cache=True) != scope("two", shares_cache=True)
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -1,6 +1,8 @@
 """The three shapes of a tool call. Their markup is the chat template's own: see `derivation`."""
 
+import json
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
@@ -77,6 +79,12 @@ class JsonCalls(CallSyntax):
             self._begin(turn, members)
             turn.add_members(text)
         yield from self._read_close(reader)
+
+    def written(self, calls: Sequence[tuple[str, Any]]) -> str:
+        """Return the text of calls, each of which is a name and its arguments."""
+        members = ({self.name_key: name, self.arguments_key: values} for name, values in calls)
+        bodies = (self.call_open + json.dumps(body, ensure_ascii=False) + self.call_close for body in members)
+        return self.section_open + self.separator.join(bodies) + self.section_close
 
     def _begin(self, turn: Turn, members: dict[str, Any]) -> None:
         name = members.get(self.name_key)

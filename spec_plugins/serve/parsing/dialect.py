@@ -39,6 +39,13 @@ class Dialect:
     def without_calls(self) -> "Dialect":
         return replace(self, calls=None)
 
+    def within(self, begun: str) -> tuple["Dialect", str]:
+        """Return the dialect of a turn that goes on from the text `begun`, and the markup that is open there."""
+        reasoning = self.reasoning
+        if reasoning and reasoning.open in begun and reasoning.close not in begun:
+            return self, reasoning.open
+        return replace(self, reasoning=None), ""
+
     def under_grammar(self, with_calls: bool) -> "Dialect":
         """A JSON schema can shape only a call that is JSON, so models that write others are held to bare JSON."""
         calls = self.calls if isinstance(self.calls, JsonCalls) else JsonCalls()

@@ -22,6 +22,7 @@ class OutputParser:
     ) -> None:
         """With `single_call`, the turn is over after its first whole call."""
         self.dialect = dialect
+        self.is_reasoning = False
         self._single_call = single_call
         self._reader = Reader()
         self._turn = Turn(tools or {})
@@ -35,6 +36,17 @@ class OutputParser:
     @property
     def has_calls_to_run(self) -> bool:
         return self._turn.num_whole_calls > 0 and not self._turn.is_in_call
+
+    @property
+    def text(self) -> str:
+        return self._reader.text
+
+    @property
+    def open_call(self) -> tuple[str, str] | None:
+        """The name of the call that is being read, and its text so far."""
+        if not (self._turn.is_in_call and self._turn.call_name):
+            return None
+        return self._turn.call_name, self._reader.text[self._reader.opened_at :]
 
     def is_closing_tag(self, stop: str) -> bool:
         """Whether a stop string only takes the place of markup that ends a call, and so cuts nothing."""
@@ -67,8 +79,10 @@ class OutputParser:
     def _read_reasoning(self, reasoning: Reasoning, is_open: bool) -> Reading[None]:
         reader = self._reader
         if (yield from reader.match(pattern_of(reasoning.open))) or is_open:
+            self.is_reasoning = True
             yield from reader.skip_whitespace()
             yield from self._read_to_close(pattern_of(reasoning.close))
+            self.is_reasoning = False
             yield from reader.skip_whitespace()
         yield from reader.match(pattern_of(reasoning.answer_open))
 
@@ -142,7 +156,9 @@ class OutputParser:
             sink = turn.add_reasoning if is_reasoning else turn.add_content
             sink("\n" if is_reasoning in used_channels and not recipient else "")
             used_channels.add(is_reasoning)
+            self.is_reasoning = is_reasoning
             yield from reader.until(_MESSAGE_END, sink)
+            self.is_reasoning = False
 
     def _read_message_call(self, name: str) -> Reading[None]:
         yield from self._reader.expect(SPACE + r"\{")

@@ -24,11 +24,13 @@ class Parts:
     content: str = ""
     reasoning: str = ""
     calls: list[CallPart] = field(default_factory=list)
+    whole: list[int] = field(default_factory=list)  # calls that have ended, and can be run
     malformed: list[int] = field(default_factory=list)  # calls that began and then broke; their text is in the content
 
     def extend(self, later: "Parts") -> None:
         self.content += later.content
         self.reasoning += later.reasoning
+        self.whole += later.whole
         self.malformed += later.malformed
         for part in later.calls:
             if self.calls and self.calls[-1].index == part.index:
@@ -44,6 +46,7 @@ class Turn:
         self.tools = tools
         self.num_whole_calls = 0
         self.is_in_call = False
+        self.call_name: str | None = None  # of the latest call
         self._parts = Parts()
         self._index = -1  # of the latest call
         self._members: list[str] = []  # the JSON text of the latest call's arguments, in pieces
@@ -64,6 +67,7 @@ class Turn:
         self._index += 1
         self._members = []
         self.is_in_call = True
+        self.call_name = name
         self._parts.calls.append(CallPart(self._index, name, "{"))
 
     def add_members(self, text: str) -> None:
@@ -79,6 +83,7 @@ class Turn:
         self.add_members("}")
         self.is_in_call = False
         self.num_whole_calls += 1
+        self._parts.whole.append(self._index)
 
     def abandon_call(self, text: str) -> None:
         """Pass on a malformed call as the `text` that the model wrote."""

@@ -20,6 +20,7 @@ class DraftPolicy(ABC):
     drafters: Sequence[DrafterSlot]  # the members of the team that the policy uses
     num_alternatives = 0  # runners-up that go into the tree beside each draw
     verifies_every_draw = True  # greedy draws too, which exactness would let it drop
+    is_resting = False  # no drafter is to be asked in this round
 
     @abstractmethod
     def begin_round(self, requests: Sequence[Request], batch_size: int, grouped: bool) -> int:

@@ -46,7 +46,7 @@ class AdaptivePolicy(DraftPolicy):
         self._next_cooldown = 2
 
     def begin_round(self, requests: Sequence[Request], batch_size: int, grouped: bool) -> int:
-        """Return 0 during a cooldown, which follows rounds in which asking the drafters cost more than it gained."""
+        """It rests during a cooldown, which follows rounds in which asking the drafters cost more than it gained."""
         shortest = min(requests, key=lambda request: len(request.output_ids))
         self._costs.resize(batch_size, shortest.inputs.ids.shape[1], len(shortest.output_ids))
         lag = tuning.BATCH_LAG / len(requests) if self._ends_together else math.inf
@@ -55,7 +55,8 @@ class AdaptivePolicy(DraftPolicy):
         self._grouped = grouped
         self._tokens_left = self._max_new_tokens - len(shortest.output_ids)
         self._cooldown -= 1
-        return 0 if self._cooldown >= 0 else min(MAX_DRAFT_LEN, max_query_len(batch_size, self._vocab_size) - 1)
+        self.is_resting = self._cooldown >= 0
+        return min(MAX_DRAFT_LEN, max_query_len(batch_size, self._vocab_size) - 1)
 
     def choose_drafters(self, costly: Sequence[DrafterSlot], roots: Paths, max_depth: int) -> Sequence[DrafterSlot]:
         """Return the profitable drafters, best first. If there is none, each is still tried at growing intervals."""
@@ -100,7 +101,7 @@ class AdaptivePolicy(DraftPolicy):
 
     def update(self, num_emitted: Mapping[Request, int], draft_len: int, drafting_cost: float) -> None:
         tokens = sum(self._weights[request] * count for request, count in num_emitted.items())
-        asked = self._cooldown < 0
+        asked = not self.is_resting
         cost = self._costs(1 + draft_len) + drafting_cost + asked * self._costs.asking * len(self.drafters)
         self._tokens.add(tokens)
         self._time.add(cost)

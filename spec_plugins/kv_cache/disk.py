@@ -1,0 +1,162 @@
+"""The prefix cache's tier on disk: a file for each block, which outlives the process.
+
+A file is named by a hash of its owner, its group and all tokens up to its end. It holds a CRC of that name and of its
+contents, and then the contents as safetensors. Its modification time is that of its last use.
+"""
+
+import hashlib
+import heapq
+import logging
+import os
+import queue
+import threading
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import safetensors.torch
+from torch import Tensor
+
+from spec_plugins.errors import ConfigError
+from spec_plugins.utils import files
+
+Tensors = Mapping[str, Tensor]
+
+_PATTERN = "[0-9a-f]" * 64 + ".kv"
+_CRC_BYTES = 4
+_MAX_HEADER_BYTES = 8192
+_MAX_BACKLOG = 256  # blocks that wait to be written. Past that, the engine waits for the disk.
+_TICK = 1000  # nanoseconds by which a block is older than the one before it, so that it is evicted first
+_logger = logging.getLogger("spec_plugins.serve")
+
+
+class _File(NamedTuple):
+    used_at: int  # nanoseconds
+    nbytes: int
+
+
+class DiskCache:
+    """Serves one thread, and writes on a thread of its own. One process at a time has the folder."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder = folder.expanduser() / "kv-blocks"
+        self._max_bytes = max_bytes
+        self._files: dict[str, _File] = {}  # by name, with those that wait to be written
+        self._nbytes = 0
+        self._by_age: list[tuple[int, str]] = []  # a heap, in which a file may also have outdated entries
+        self._writes: queue.Queue[tuple[str, int, Tensors | None] | None] = queue.Queue(_MAX_BACKLOG)
+        self._has_warned = False
+        self._lock = filelock.FileLock(self._folder / "lock", mode=0o600, thread_local=False)
+        try:
+            self._open()
+        except filelock.Timeout:
+            raise ConfigError(f"Another process keeps its prefix cache in {folder}. Give each its own.") from None
+        except OSError as error:
+            raise ConfigError(f"Cannot keep the prefix cache in {folder}: {error.strerror}.") from error
+        self._writer = threading.Thread(target=self._write_all, name="prefix cache", daemon=True)
+        self._writer.start()
+        self._evict()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    @staticmethod
+    def name_of(key: object) -> str:
+        """The repr of `key` must be the same in every process."""
+        return hashlib.sha256(repr(key).encode()).hexdigest() + ".kv"
+
+    def save(self, name: str, tensors: Tensors, after: str | None) -> None:
+        """The `tensors` must never change. `after` names the block before this one, without which it is of no use."""
+        if after is not None and after not in self._files:
+            return
+        used_at = time.time_ns() if after is None else self._files[after].used_at - _TICK
+        self._note(name, _File(used_at, _MAX_HEADER_BYTES + sum(tensor.nbytes for tensor in tensors.values())))
+        self._evict()
+        if name in self._files:
+            self._writes.put((name, used_at, tensors))
+
+    def load(self, name: str) -> Tensors | None:
+        """Return None for a file that is damaged or gone, and forget it."""
+        for is_last_try in (False, True):
+            with suppress(OSError), (self._folder / name).open("rb") as file:
+                crc = file.read(_CRC_BYTES)
+                contents = file.read()
+                if crc == _crc(name, contents):
+                    return safetensors.torch.load(contents)
+            if not is_last_try:
+                self._writes.join()  # it may be on its way
+        self._remove(name)
+        return None
+
+    def touch(self, names: Sequence[str]) -> None:
+        """Note a use of these blocks, which are in the order of their tokens."""
+        now = time.time_ns()
+        for index, name in enumerate(filter(self._files.__contains__, names)):
+            used_at = now - index * _TICK
+            self._note(name, self._files[name]._replace(used_at=used_at))
+            with suppress(OSError):
+                os.utime(self._folder / name, ns=(used_at, used_at))
+
+    def close(self) -> None:
+        """Write what is waiting, and leave the folder to the next process."""
+        self._writes.put(None)
+        self._writer.join()
+        self._lock.release()
+
+    def _open(self) -> None:
+        self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._folder.mkdir(0o700, exist_ok=True)
+        if os.name == "posix" and self._folder.lstat().st_uid != os.geteuid():
+            raise ConfigError(f"{self._folder} belongs to another user, who could read and change the prefix cache.")
+        self._folder.chmod(0o700)
+        self._lock.acquire(timeout=0)
+        for leftover in files.leftovers(self._folder, _PATTERN):
+            leftover.unlink()
+        for path in self._folder.glob(_PATTERN):
+            status = path.lstat()
+            self._note(path.name, _File(status.st_mtime_ns, status.st_size))
+
+    def _note(self, name: str, file: _File) -> None:
+        self._nbytes += file.nbytes - self._files.get(name, _File(0, 0)).nbytes
+        self._files[name] = file
+        heapq.heappush(self._by_age, (file.used_at, name))
+        if len(self._by_age) > 2 * len(self._files):
+            self._by_age = sorted((known.used_at, known_name) for known_name, known in self._files.items())
+
+    def _evict(self) -> None:
+        while self._nbytes > self._max_bytes:
+            used_at, name = heapq.heappop(self._by_age)
+            if name in self._files and self._files[name].used_at == used_at:
+                self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        self._nbytes -= self._files.pop(name).nbytes
+        self._writes.put((name, 0, None))
+
+    def _write_all(self) -> None:
+        while write := self._writes.get():
+            try:
+                self._write(*write)
+            except Exception as error:  # a full disk must fail no request
+                if not self._has_warned:
+                    _logger.warning(f"The prefix cache cannot write to {self._folder}: {error}")
+                self._has_warned = True
+            finally:
+                del write  # or its tensors would stay in memory until the next one
+                self._writes.task_done()
+
+    def _write(self, name: str, used_at: int, tensors: Tensors | None) -> None:
+        path = self._folder / name
+        path.unlink(missing_ok=True)
+        if tensors is not None:
+            contents = safetensors.torch.save({key: tensor.cpu() for key, tensor in tensors.items()})
+            files.replace(path, lambda scratch: scratch.write_bytes(_crc(name, contents) + contents))
+            os.utime(path, ns=(used_at, used_at))
+
+
+def _crc(name: str, contents: bytes) -> bytes:
+    return zlib.crc32(contents, zlib.crc32(name.encode())).to_bytes(_CRC_BYTES, "little")
