@@ -96,8 +96,8 @@ class Local(NamedTuple):
 
 
 @contextmanager
-def local_server(model, tokenizer, assistant=None, slots=2, max_queue=8, processor=None, **options):
-    """Serve `model` as "m" from threads of this process. `options` are those of the engine."""
+def local_server(model, tokenizer, assistant=None, slots=2, max_queue=8, processor=None, name="m", **options):
+    """Serve `model` from threads of this process. `options` are those of the engine."""
     puppet, ready = Puppet(tokenizer), queue.SimpleQueue()
     assistant = {"verifier": "coupled", "engine": {"prefix_cache": True}} | (assistant or {"draft_tokens": 0})
 
@@ -113,7 +113,7 @@ def local_server(model, tokenizer, assistant=None, slots=2, max_queue=8, process
             ready.put(error)
 
     limits = {"max_num_seqs": slots, "max_queue": max_queue, "access": Access("", True)}
-    service = Service(names=["m"], tokenizer=tokenizer, processor=processor, open_engine=open_engine, **limits)
+    service = Service(names=[name], tokenizer=tokenizer, processor=processor, open_engine=open_engine, **limits)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         address = listener.getsockname()

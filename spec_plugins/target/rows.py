@@ -285,7 +285,9 @@ class RowTarget:
         if not prompt.num_generated:
             return result
         model_kwargs = compat.continued(self._traits.model, result.model_kwargs, prompt.num_generated)
-        return read(replace(inputs, ids=inputs.ids.new_tensor([prompt.token_ids]), model_kwargs=model_kwargs))
+        ids = inputs.ids.new_tensor([prompt.token_ids])
+        model_kwargs["attention_mask"] = torch.ones_like(ids)  # with it, transformers skips what the cache holds
+        return read(replace(inputs, ids=ids, model_kwargs=model_kwargs))
 
     def _save(self, slot: int) -> None:
         """Put all that a running slot has read into the prefix cache."""
