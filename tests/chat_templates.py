@@ -176,7 +176,7 @@ class Pipeline:
             script = Script(self.script, tokenizer.eos_token_id)
             return make_request(ids, seed, logits_processor=[script, *logits_processor], **settings)
 
-        scripted.uses_prefixes = make_request.uses_prefixes
+        vars(scripted).update(vars(make_request))
         self.preparer = Preparer(model.generation_config, Encoder(tokenizer, len(tokenizer), max_length), scripted)
 
     @property

@@ -10,19 +10,21 @@ import shlex
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import mean, median
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import openai
 
 from spec_plugins import prompts
 from spec_plugins.cli.arguments import DEFAULT_MODEL
+
+T = TypeVar("T")
 
 WARM_UP = "Count from one to fifty, in words."
 MIN_REQUESTS = 4  # at a level: one client sends so many in turn
@@ -52,6 +54,24 @@ def running(command: str, model: str) -> Iterator[openai.OpenAI]:
             yield client
         finally:
             process.terminate()
+
+
+@contextmanager
+def all_running(servers: list[str], model: str) -> Iterator[dict[str, openai.OpenAI]]:
+    with ExitStack() as stack:
+        named = (server.split("=", 1) for server in servers)
+        yield {name: stack.enter_context(running(command, model)) for name, command in named}
+
+
+def in_turn(methods: Iterable[T], turn: int) -> list[T]:
+    """Return the methods with another one first in each turn."""
+    order = list(methods)
+    return order[turn % len(order) :] + order[: turn % len(order)]
+
+
+def ratios(figures: dict[str, float]) -> str:
+    first = next(iter(figures.values()))
+    return "; ".join(f"{name} {figure:.1f} ({figure / first:.3f}x)" for name, figure in figures.items())
 
 
 def ask(client: openai.OpenAI, model: str, length: int, prompt: str) -> Timing:

@@ -23,6 +23,7 @@ class Limits:
     prefill_chunk: int  # the prompt tokens of a step, while any request runs
     lookahead: int  # the most tokens of one request in a round: its draft, and one
     shares_prefixes: bool  # whether the target uses the prefix cache
+    has_disk: bool  # whether that has a tier on disk
     can_resume: bool  # if not, a request takes the memory for its longest answer at the start, and is never preempted
 
 
@@ -80,14 +81,13 @@ class ContinuousScheduler(Scheduler):
         budget = self._limits.prefill_chunk * (1 if self.running else IDLE_CHUNKS)
         for request in sorted(self._prefills, key=priority):
             prefill = self._prefills[request]
-            start = starts[request]
-            if any(self._should_wait_for(request, start, earlier) for earlier in chunks):
+            if any(self._should_wait_for(request, starts[request], earlier) for earlier in chunks):
                 continue
-            stop = prefill.prompt.length
-            if self._target.splits_prompts:
-                is_scored = prefill.prompt.num_top_logprobs is not None
-                size = min(budget, _MAX_SCORED_CHUNK) if is_scored else budget
-                stop = prefill.prompt.chunk_end(min(stop, start + size))
+            start = starts[request]
+            if self._limits.has_disk:
+                self._target.load_from_disk(request.slot, self._required_length(request))
+                start = self._target.num_computed(request.slot)
+            stop = self._chunk_end(prefill.prompt, start, budget)
             if not self._reserve_prefill(request, stop, is_alone=not (self.running or chunks)):
                 break  # or shorter prompts would keep the memory from this one for good
             if not request.output_ids:  # what lies between two chunks came from the prefix cache
@@ -107,12 +107,21 @@ class ContinuousScheduler(Scheduler):
             self._prefills[request] = _Prefill(request.prompt, self._num_prefilled)
             self._target.add(request.slot, request.prompt, request.scope)
 
+    def _chunk_end(self, prompt: Prompt, start: int, budget: int) -> int:
+        stop = start + (budget if prompt.num_top_logprobs is None else min(budget, _MAX_SCORED_CHUNK))
+        if stop >= prompt.length or not self._target.splits_prompts:
+            return prompt.length
+        if not self._target.is_paged and stop - stop % BLOCK_SIZE > start:
+            stop -= stop % BLOCK_SIZE  # contiguous rows can save their recurrent states only there
+        return prompt.chunk_end(stop)
+
     def _should_wait_for(self, request: Request, start: int, earlier: Request) -> bool:
         """Return whether `earlier` is the request's twin, or is about to compute its next block."""
         prompt = self._prefills[request].prompt
         earlier_prompt = self._prefills[earlier].prompt
         stop = start - start % BLOCK_SIZE + BLOCK_SIZE
-        can_share = self._limits.shares_prefixes and request.scope == earlier.scope and stop < prompt.length
+        can_share = self._limits.shares_prefixes and request.scope == earlier.scope
+        can_share = can_share and prompt.is_shareable and stop < prompt.length
         return prompt is earlier_prompt or (can_share and prompt.token_ids[:stop] == earlier_prompt.token_ids[:stop])
 
     def _reserve_twins(self, request: Request) -> list[int]:

@@ -39,6 +39,7 @@ from spec_plugins.utils.memory import available_memory
 from spec_plugins.utils.store import Store
 
 _KV_SHARE = 0.5  # of the memory that is free once the models are loaded
+_MAX_LOGITS_BYTES = 1 << 30  # of a prompt that gets logprobs, and must be read in one pass
 # These hold whatever a checkpoint asks for.
 ONE_SEQUENCE = {"num_return_sequences": 1, "num_beams": 1, "use_cache": True, "output_hidden_states": False}
 _PROMPT_SETTINGS = ONE_SEQUENCE | {"cache_implementation": "dynamic", "prefill_chunk_size": None, "max_length": None}
@@ -54,6 +55,7 @@ class RequestFactory:
     max_length: int  # of a request's prompt and output together: the context, or what fits in the KV cache alone
     decoder: Decoder | None  # if the target is native
     uses_prefixes: bool
+    max_scored_length: int  # of a prompt that gets logprobs
 
     def prompt_with_images(self, prompt_ids: Sequence[int], media: Mapping[str, Tensor]) -> Prompt:
         """`media` are the other inputs that the model's processor gave. A native target's encoder runs here."""
@@ -148,11 +150,16 @@ def standalone_engine(
             builder.pool.max_idle_bytes = max(builder.pool.max_idle_bytes, wanted)
 
         decoder = target.runner.decoder if isinstance(target, PagedTarget) else None
-        make_request = RequestFactory(traits, config, resources.plugins, max_length, decoder, setup.uses_prefixes)
+        max_scored = max_length if target.splits_prompts else _MAX_LOGITS_BYTES // (4 * setup.vocab_size)
+        make_request = RequestFactory(
+            traits, config, resources.plugins, max_length, decoder, setup.uses_prefixes, max_scored
+        )
         if ranks and ranks.is_driver:
             target = stack.enter_context(ShardedTarget(target, ranks))
         # LLM.int8 would pick other outliers for an answer that it reads again as a prompt.
-        limits = Limits(max_num_seqs, prefill_chunk, lookahead, setup.uses_prefixes, can_resume=not traits.has_llm_int8)
+        can_resume = not traits.has_llm_int8
+        has_disk = resources.disk is not None
+        limits = Limits(max_num_seqs, prefill_chunk, lookahead, setup.uses_prefixes, has_disk, can_resume)
         scheduler = ContinuousScheduler(target, builder.drafts, limits)
         engine = builder.build(plan, scheduler, setup.vocab_size, max_length, target, builder.layers)
         yield stack.enter_context(closing(engine)), make_request

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
 from spec_plugins.kv_cache.disk import DiskCache, Tensors
 from spec_plugins.kv_cache.prefix import BlockTable, HashedTokens, Match, Owner, longest_match
-from spec_plugins.kv_cache.stored_prefixes import StoredPrefixes
+from spec_plugins.kv_cache.stored_prefix import StoredPrefix
 
 
 class BlockSpec(NamedTuple):
@@ -52,7 +53,7 @@ class BlockManager:
         self, pool: BlockPool, specs: Sequence[BlockSpec], model_key: Hashable = None, disk: DiskCache | None = None
     ) -> None:
         """With a `model_key`, sequences use the prefix cache. For a `disk`, it must be the same in every process."""
-        self._stored = None if disk is None else StoredPrefixes(pool, disk, self)
+        self.disk = disk
         self.pool = pool
         self.specs = specs
         self.lengths: dict[int, int] = {}  # cached positions
@@ -185,10 +186,12 @@ class BlockManager:
         """By group of the prefix cache."""
         return [spec.window for spec in self.specs]
 
-    def restore(self, slot: int, tokens: HashedTokens, limit: int) -> None:
-        """Bring what the disk has of the first `limit` tokens into the prefix cache."""
-        if self._stored and (owner := self.sequences[slot].owner):
-            self._stored.restore(owner, tokens, limit)
+    def loaded_from_disk(self, slot: int, tokens: HashedTokens, limit: int) -> AbstractContextManager[None]:
+        """Within it, the prefix cache has what the disk has of the first `limit` tokens."""
+        owner = self.sequences[slot].owner
+        if self.disk is None or owner is None:
+            return nullcontext()
+        return StoredPrefix(self.pool, self.disk, self, owner, tokens).loaded(limit)
 
     def match(self, slot: int, tokens: HashedTokens, limit: int) -> Match:
         owner = self.sequences[slot].owner
@@ -235,8 +238,8 @@ class BlockManager:
         self, block: Block, owner: Owner, tokens: HashedTokens, group: int, index: int, length: int
     ) -> None:
         self.pool.publish(block, tokens.prefix_key(owner, group, index), tokens.block(index, length))
-        if self._stored:
-            self._stored.save(owner, tokens, group, index, block)
+        if self.disk is not None:
+            StoredPrefix(self.pool, self.disk, self, owner, tokens).save(group, index, block)
 
     def _unwritable(
         self, slot: int, start: int, stop: int, groups: Sequence[int]

@@ -8,11 +8,10 @@ import hashlib
 import heapq
 import logging
 import os
-import queue
-import threading
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +28,7 @@ Tensors = Mapping[str, Tensor]
 _PATTERN = "[0-9a-f]" * 64 + ".kv"
 _CRC_BYTES = 4
 _MAX_HEADER_BYTES = 8192
-_MAX_BACKLOG = 256  # blocks that wait to be written. Past that, the engine waits for the disk.
+_MAX_BACKLOG_BYTES = 1 << 30  # that wait to be written. Past that, a block is stored only at its next use.
 _TICK = 1000  # nanoseconds by which a block is older than the one before it, so that it is evicted first
 _logger = logging.getLogger("spec_plugins.serve")
 
@@ -48,7 +47,10 @@ class DiskCache:
         self._files: dict[str, _File] = {}  # by name, with those that wait to be written
         self._nbytes = 0
         self._by_age: list[tuple[int, str]] = []  # a heap, in which a file may also have outdated entries
-        self._writes: queue.Queue[tuple[str, int, Tensors | None] | None] = queue.Queue(_MAX_BACKLOG)
+        self._unwritten: dict[str, Tensors] = {}  # by name
+        self._queued_bytes = 0
+        self._written_bytes = 0  # of those; only the writer changes it
+        self._writer = ThreadPoolExecutor(1, "prefix cache")
         self._has_warned = False
         self._lock = filelock.FileLock(self._folder / "lock", mode=0o600, thread_local=False)
         try:
@@ -57,8 +59,6 @@ class DiskCache:
             raise ConfigError(f"Another process keeps its prefix cache in {folder}. Give each its own.") from None
         except OSError as error:
             raise ConfigError(f"Cannot keep the prefix cache in {folder}: {error.strerror}.") from error
-        self._writer = threading.Thread(target=self._write_all, name="prefix cache", daemon=True)
-        self._writer.start()
         self._evict()
 
     def __contains__(self, name: str) -> bool:
@@ -71,24 +71,29 @@ class DiskCache:
 
     def save(self, name: str, tensors: Tensors, after: str | None) -> None:
         """The `tensors` must never change. `after` names the block before this one, without which it is of no use."""
-        if after is not None and after not in self._files:
+        is_orphan = after is not None and after not in self._files
+        if is_orphan or self._queued_bytes - self._written_bytes > _MAX_BACKLOG_BYTES:
             return
+        nbytes = sum(tensor.nbytes for tensor in tensors.values())
         used_at = time.time_ns() if after is None else self._files[after].used_at - _TICK
-        self._note(name, _File(used_at, _MAX_HEADER_BYTES + sum(tensor.nbytes for tensor in tensors.values())))
+        self._note(name, _File(used_at, _MAX_HEADER_BYTES + nbytes))
         self._evict()
         if name in self._files:
-            self._writes.put((name, used_at, tensors))
+            self._unwritten[name] = tensors
+            self._queued_bytes += nbytes
+            self._writer.submit(self._write, name, tensors, used_at, nbytes)
 
     def load(self, name: str) -> Tensors | None:
         """Return None for a file that is damaged or gone, and forget it."""
-        for is_last_try in (False, True):
-            with suppress(OSError), (self._folder / name).open("rb") as file:
-                crc = file.read(_CRC_BYTES)
-                contents = file.read()
-                if crc == _crc(name, contents):
-                    return safetensors.torch.load(contents)
-            if not is_last_try:
-                self._writes.join()  # it may be on its way
+        if name not in self._files:
+            return None
+        if tensors := self._unwritten.get(name):
+            return tensors
+        with suppress(OSError), (self._folder / name).open("rb") as file:
+            crc = file.read(_CRC_BYTES)
+            contents = file.read()
+            if crc == _crc(name, contents):
+                return safetensors.torch.load(contents)
         self._remove(name)
         return None
 
@@ -103,8 +108,7 @@ class DiskCache:
 
     def close(self) -> None:
         """Write what is waiting, and leave the folder to the next process."""
-        self._writes.put(None)
-        self._writer.join()
+        self._writer.shutdown()
         self._lock.release()
 
     def _open(self) -> None:
@@ -135,27 +139,21 @@ class DiskCache:
 
     def _remove(self, name: str) -> None:
         self._nbytes -= self._files.pop(name).nbytes
-        self._writes.put((name, 0, None))
+        self._writer.submit((self._folder / name).unlink, missing_ok=True)
 
-    def _write_all(self) -> None:
-        while write := self._writes.get():
-            try:
-                self._write(*write)
-            except Exception as error:  # a full disk must fail no request
-                if not self._has_warned:
-                    _logger.warning(f"The prefix cache cannot write to {self._folder}: {error}")
-                self._has_warned = True
-            finally:
-                del write  # or its tensors would stay in memory until the next one
-                self._writes.task_done()
-
-    def _write(self, name: str, used_at: int, tensors: Tensors | None) -> None:
+    def _write(self, name: str, tensors: Tensors, used_at: int, nbytes: int) -> None:
         path = self._folder / name
-        path.unlink(missing_ok=True)
-        if tensors is not None:
+        try:
             contents = safetensors.torch.save({key: tensor.cpu() for key, tensor in tensors.items()})
             files.replace(path, lambda scratch: scratch.write_bytes(_crc(name, contents) + contents))
             os.utime(path, ns=(used_at, used_at))
+        except (OSError, RuntimeError) as error:  # a full disk fails no request
+            if not self._has_warned:
+                _logger.warning(f"The prefix cache cannot write to {self._folder}: {error}")
+            self._has_warned = True
+        finally:
+            self._unwritten.pop(name, None)
+            self._written_bytes += nbytes
 
 
 def _crc(name: str, contents: bytes) -> bytes:

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from spec_plugins.kernels.kv_views import window_start
 from spec_plugins.kernels.sizes import BLOCK_SIZE
@@ -11,6 +11,7 @@ from spec_plugins.kv_cache.block_pool import Block, BlockPool, Tokens
 
 _TEMPLATE_TAIL = 8  # a prompt's last tokens, such as an opening `<think>`, which the next turn may not repeat
 
+Found = TypeVar("Found")
 BlockTable = list[Block | None]  # by index in the sequence; None where a sliding window has passed
 
 
@@ -84,7 +85,7 @@ def longest_match(
     return Match(length, tables, num_known_blocks * BLOCK_SIZE)
 
 
-def drop_passed_blocks(tables: Sequence[BlockTable], windows: Sequence[int | None], length: int) -> None:
+def drop_passed_blocks(tables: Sequence[list[Found | None]], windows: Sequence[int | None], length: int) -> None:
     """Leave only the blocks that the token after the first `length` attends to."""
     for table, window in zip(tables, windows, strict=True):
         num_passed = min(len(table), window_start(length, window) // BLOCK_SIZE)
@@ -103,13 +104,13 @@ def num_common(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def whole_blocks(
-    find: Callable[[int, int], Block | None], windows: Sequence[int | None], max_blocks: int
-) -> tuple[list[BlockTable], int, int]:
+    find: Callable[[int, int], Found | None], windows: Sequence[int | None], max_blocks: int
+) -> tuple[list[list[Found | None]], int, int]:
     """Return the tables of the longest match, its number of blocks, and how many the groups without a window have.
 
     `find` gives the sequence's block by its group and its index.
     """
-    tables: list[BlockTable] = [[] for _ in windows]
+    tables: list[list[Found | None]] = [[] for _ in windows]
     run_starts = [0] * len(windows)  # by group: the index from which no block is missing
     num_blocks = num_known_blocks = 0
     for index in range(max_blocks):

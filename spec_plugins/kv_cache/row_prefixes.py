@@ -21,7 +21,7 @@ from spec_plugins.kv_cache.block_pool import Block, BlockPool
 from spec_plugins.kv_cache.disk import DiskCache, Tensors
 from spec_plugins.kv_cache.layer import GrowingLayer
 from spec_plugins.kv_cache.prefix import HashedTokens, Match, Owner, longest_match
-from spec_plugins.kv_cache.stored_prefixes import StoredPrefixes
+from spec_plugins.kv_cache.stored_prefix import StoredPrefix
 
 Plane = tuple[int, str]  # a layer, and "keys", "values" or "features"
 # Saved states match as a group with a sliding window. This one covers just the token before, and so one block.
@@ -50,7 +50,7 @@ class RowPrefixCache:
         disk: DiskCache | None = None,
     ) -> None:
         """`windows` has the sliding window of each layer that has one. A `disk` takes no recurrent states."""
-        self._stored = None if disk is None else StoredPrefixes(pool, disk, self)
+        self._disk = disk
         self._is_sharded = is_sharded
         self._pool = pool
         self._model_key = model_key, "rows"
@@ -58,11 +58,12 @@ class RowPrefixCache:
         self.windows: list[int | None] = [None, *sorted(set(filter(None, windows.values())))]
         self.is_recurrent = is_recurrent
 
-    def load(self, tokens: HashedTokens, scope: Hashable, limit: int) -> None:
+    def load_from_disk(self, tokens: HashedTokens, scope: Hashable, limit: int) -> None:
         """Bring what the disk has of the first `limit` tokens into the prefix cache."""
-        if self._stored:
-            with self._publishing():
-                self._stored.restore(Owner(self._model_key, scope), tokens, limit)
+        if self._disk is not None:
+            stored = StoredPrefix(self._pool, self._disk, self, Owner(self._model_key, scope), tokens)
+            with self._publishing(), stored.loaded(limit):
+                pass  # the blocks stay as idle ones, and the row copies them in this same step
 
     def tensors_of(self, block: Block) -> Tensors:
         return {json.dumps([str(stack.device), names]): stack for names, stack in block.data.items()}
@@ -123,8 +124,8 @@ class RowPrefixCache:
                         block = self._new_block(planes, index * BLOCK_SIZE - first, len(block_tokens))
                     blocks.append(block)
                     self._pool.publish(block, key, block_tokens)
-                    if self._stored:
-                        self._stored.save(owner, tokens, group, index, block)
+                    if self._disk is not None:
+                        StoredPrefix(self._pool, self._disk, self, owner, tokens).save(group, index, block)
                     nbytes += block.nbytes
 
     def save_states(self, tokens: HashedTokens, scope: Hashable, length: int, layers: list[Any]) -> None:

@@ -101,7 +101,7 @@ def prefill(
         chunks = [compat.decoder_hidden_states(model, outputs)]
     if on_logits:
         on_logits(outputs.logits[0])
-        model_kwargs = inputs.model_kwargs | model_kwargs
+        model_kwargs = inputs.model_kwargs | model_kwargs  # with `logits_to_keep` again
 
     for name in traits.hidden_state_kwargs:  # each later pass says whether it needs them
         model_kwargs.pop(name, None)

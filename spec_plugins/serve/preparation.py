@@ -144,6 +144,8 @@ class Preparer:
             self._check_prompt(ids, job.task)
             self.encoder.check_ids(ids, "prompt")
         num_top = job.task.num_logprobs if texts.echo else None
+        if num_top is not None and max(map(len, rows)) > (limit := self._make_request.max_scored_length):
+            raise ApiError(f"This model reads a prompt in one pass, so it scores at most {limit} tokens.", "echo")
         return replace(job, prompts=[Prompt(ids, len(ids), num_top_logprobs=num_top) for ids in rows])
 
     def _choice(self, job: Job, row: int, copy: int, echo: Echo | None) -> Choice:

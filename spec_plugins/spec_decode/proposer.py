@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 from torch import Tensor
@@ -134,7 +134,12 @@ class Proposer:
         """Start the tree with the request's scaffold, which is verified whatever it costs. Return its path."""
         path = [tree.root]
         estimator = self._scaffold_estimator
-        for token in request.scaffold()[:max_depth] if request.scaffold else ():
+        try:
+            tokens = request.scaffold()[:max_depth] if request.scaffold else ()
+        except Exception:  # it only spares passes, and must fail no request
+            request.scaffold = None
+            tokens = ()
+        for token in takewhile(self._vocabulary.allows, tokens):
             self._stats.by_drafter.setdefault(_SCAFFOLD, Tally())
             node = path[-1].add_candidate(token, estimator, estimator.default_evidence)
             path[-1].must_verify = node
@@ -142,7 +147,11 @@ class Proposer:
         return path
 
     def _grow(self, context: DraftContext, scaffolds: Paths, depths: Mapping[Request, int]) -> float:
-        """Run the free drafters, then one costly one, which those before it may help. Return the cost."""
+        """Run the free drafters, then one costly one, which those before it may help. Return the cost.
+
+        A free drafter that looks ahead starts where a request's scaffold ends. The others start at the root, and
+        their tokens merge with the scaffold's.
+        """
         roots = {request: path[:1] for request, path in scaffolds.items()}
         tips = {request: path for request, path in scaffolds.items() if path[-1].depth < depths[request]}
         cost = 0.0

@@ -34,6 +34,11 @@ class Prompt:
         return cls(list(token_ids), len(token_ids))
 
     @property
+    def is_shareable(self) -> bool:
+        """Whether its tokens alone say what another prompt's keys can spare it."""
+        return not (self.images or self.media) and self.num_top_logprobs is None
+
+    @property
     def position_offset(self) -> int:
         """A new token's position id, less its index in the KV cache."""
         return np.max(self.position_ids[-1]).item() + 1 - self.length if self.position_ids else 0
@@ -109,6 +114,9 @@ class Target(Protocol):
 
     def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:
         """Give a free slot a prompt. It takes no memory yet."""
+
+    def load_from_disk(self, slot: int, required_length: int) -> None:
+        """Count what the disk has of the slot's prompt as computed, once there is room for `required_length`."""
 
     def num_computed(self, slot: int) -> int:
         """Return how much of the slot's prompt is read or in the prefix cache. Its next chunk starts there."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -32,6 +32,7 @@ class _Slot:
     sequence: HashedTokens  # the prompt, and then the tokens that are cached
     hidden_states: list[dict[int, Tensor]] = field(default_factory=list)  # of the prompt so far, in parts
     logprobs: list[Logprob] = field(default_factory=list)  # of the prompt so far
+    has_tried_disk: bool = False
 
     @property
     def max_cached(self) -> int:
@@ -62,10 +63,18 @@ class PagedTarget:
 
     def add(self, slot: int, prompt: Prompt, scope: Hashable, start: int = 0) -> None:
         """The caller's cache has the first `start` positions."""
-        self._slots[slot] = row = _Slot(prompt, HashedTokens(_cache_keys(prompt)))
+        self._slots[slot] = _Slot(prompt, HashedTokens(_cache_keys(prompt)))
         self._cache.add(slot, scope, start)
-        self._cache.restore(slot, row.sequence, row.max_cached)
         self.runner.placements[slot] = Placement(prompt.attended, prompt.position_offset)
+
+    def load_from_disk(self, slot: int, required_length: int) -> None:
+        cache = self._cache
+        row = self._slots[slot]
+        if cache.disk is None or row.has_tried_disk or not self._has_room(slot, required_length, step=1):
+            return
+        row.has_tried_disk = True
+        with cache.loaded_from_disk(slot, row.sequence, row.max_cached):
+            self._skip_cached(slot, row.prompt.length)
 
     def num_computed(self, slot: int) -> int:
         row = self._slots[slot]
@@ -76,8 +85,7 @@ class PagedTarget:
         cache = self._cache
         if cache.lengths[slot] < self._slots[slot].prompt.length:
             self._skip_cached(slot, length)
-            peak = cache.peak_bytes(required_length, step=length - cache.lengths[slot])
-            if not cache.pool.has_room(peak - cache.held_bytes(slot)):
+            if not self._has_room(slot, required_length, step=length - cache.lengths[slot]):
                 return False
         return cache.reserve(slot, length)
 
@@ -140,6 +148,10 @@ class PagedTarget:
     def _running(self) -> list[int]:
         return [slot for slot, row in self._slots.items() if self._cache.lengths[slot] >= row.prompt.length]
 
+    def _has_room(self, slot: int, length: int, step: int) -> bool:
+        cache = self._cache
+        return cache.pool.has_room(cache.peak_bytes(length, step) - cache.held_bytes(slot))
+
     def _skip_cached(self, slot: int, stop: int) -> None:
         """Take what the prefix cache has of a chunk that ends at `stop`, but for its last token."""
         row = self._slots[slot]
@@ -161,9 +173,7 @@ class PagedTarget:
         segment = Segment(slot, start, stop, prompt.attended, num_settled=stop - start, horizons=horizons)
         ids = [max(0, key) for key in row.sequence.tokens[start:stop]]
         num_outputs = int(stop == prompt.length) if prompt.num_top_logprobs is None else len(ids)
-        for first, rows in prompt.images.items():
-            if first < stop and start < first + len(rows):
-                flat.images[len(flat.ids) + max(0, first - start)] = rows[max(0, start - first) : stop - first]
+        flat.images |= {len(flat.ids) + index: rows for index, rows in _images_within(prompt, start, stop)}
         flat.add(slot, segment, ids, position_ids, num_outputs)
         return None if prompt.embeddings is None else prompt.embeddings[from_end]
 
@@ -206,6 +216,14 @@ class PagedTarget:
         return DecoderState.from_hf_cache(model_kwargs, positions, list(lengths), longest, is_returned=False)
 
 
+def _images_within(prompt: Prompt, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
+    """Yield the part of each image that a chunk holds, with its index in the chunk."""
+    for image_start, rows in prompt.images.items():
+        first = max(start, image_start)
+        if first < min(stop, image_start + len(rows)):
+            yield first - start, rows[first - image_start : stop - image_start]
+
+
 def _cache_keys(prompt: Prompt) -> list[int]:
     """Return what the prefix cache knows each position by: its token, or a negative digest of its whole image."""
     known = prompt.token_ids[-prompt.length :]  # a prompt's lists align with its end, and may be shorter than it
@@ -214,5 +232,6 @@ def _cache_keys(prompt: Prompt) -> list[int]:
         image = slice(start, start + len(rows))
         digest = hashlib.sha256(rows.view(torch.uint8).numpy().data)
         digest.update(repr(prompt.position_ids and prompt.position_ids[image]).encode())
-        keys[image] = [-1 - int.from_bytes(digest.digest()[:7], "little")] * len(rows)
+        number = int.from_bytes(digest.digest(), "little") % 2**63  # a key has 64 bits, with its sign
+        keys[image] = [-1 - number] * len(rows)
     return keys

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import platform
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from importlib.metadata import distributions
@@ -20,7 +21,9 @@ from spec_plugins.runner.prefill import ModelInputs
 from spec_plugins.utils import files
 
 _PLAIN_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", compat.CACHE_KEY}
-_LIBRARIES = {"accelerate", "bitsandbytes", "llvmlite", "peft", "torch", "transformers"}  # that decide a key's bits
+_LIBRARIES = re.compile(  # whose versions may decide a key's bits
+    "accelerate|bitsandbytes|causal.conv1d|fla.*|kernels|llvmlite|nvidia.*|peft|torch.*|transformers|triton"
+)
 
 
 def model_key(traits: ModelTraits, engine: EngineConfig, layers: Sequence[int]) -> Hashable:
@@ -37,11 +40,19 @@ def lasting_model_key(traits: ModelTraits, engine: EngineConfig, layers: Sequenc
         raise ConfigError("The prefix cache cannot be kept on disk: the target is offloaded.")
     model = traits.model
     devices = {weight.device for weight in model.parameters() if weight.is_cuda}
-    hardware = platform.platform(), native.cpu(), sorted(map(torch.cuda.get_device_name, devices))
-    versions = sorted((package.name, package.version) for package in distributions() if package.name in _LIBRARIES)
+    hardware = (
+        platform.machine(),
+        native.cpu(),
+        torch.backends.cpu.get_cpu_capability(),
+        sorted(map(torch.cuda.get_device_name, devices)),
+    )
+    versions = sorted(
+        (package.name, package.version) for package in distributions() if _LIBRARIES.fullmatch(str(package.name))
+    )
     config = model.config.to_json_string(use_diff=False).replace(json.dumps(model.name_or_path), "")
     settings = config, repr(model), compat.attention_backend(model), replace(engine, prefix_cache=True), tuple(layers)
-    facts = fingerprints.lasting(model), settings, files.source_digest(""), versions, hardware
+    precision = torch.get_float32_matmul_precision(), compat.is_autocast(traits.input_device)
+    facts = fingerprints.lasting(model), settings, precision, files.source_digest(""), versions, hardware
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

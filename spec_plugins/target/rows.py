@@ -66,16 +66,11 @@ class _Row:
 
     @property
     def on_logits(self) -> Callable[[Tensor], None] | None:
-        return None if self.prompt.num_top_logprobs is None else partial(_score, self.prompt, self.logprobs)
+        return None if self.prompt.num_top_logprobs is None else self._score
 
-    @property
-    def takes_prefix(self) -> bool:
-        """The tokens of an image say nothing of it, and a prompt that is scored needs all of its logits."""
-        return not self.prompt.media and self.prompt.num_top_logprobs is None
-
-
-def _score(prompt: Prompt, logprobs: list[Logprob], logits: Tensor) -> None:
-    logprobs += logprobs_of(prompt.token_ids[len(logprobs) + 1 :], logits, prompt.num_top_logprobs or 0)
+    def _score(self, logits: Tensor) -> None:
+        unscored = self.prompt.token_ids[len(self.logprobs) + 1 :]
+        self.logprobs += logprobs_of(unscored, logits, self.prompt.num_top_logprobs or 0)
 
 
 class RowTarget:
@@ -113,9 +108,14 @@ class RowTarget:
         return self._running().batch_size
 
     def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:
-        self._rows[slot] = row = _Row(prompt, scope, HashedTokens(prompt.unpadded_ids))
-        if self._prefixes is not None and row.takes_prefix:
-            self._prefixes.load(row.sequence, scope, prompt.length - 1)
+        self._rows[slot] = _Row(prompt, scope, HashedTokens(prompt.unpadded_ids))
+
+    def load_from_disk(self, slot: int, required_length: int) -> None:
+        row = self._rows[slot]
+        if self._prefixes is None or self._source is None or row.reader or not row.prompt.is_shareable:
+            return
+        if self._source.pool.has_room(self._growth(self._reserved | {slot: required_length})):
+            self._prefixes.load_from_disk(row.sequence, row.scope, row.prompt.length - 1)
 
     def join(self, slots: Sequence[int], prefill_result: Prefill, returns_cache: bool = False) -> PromptOutputs:
         """Let the rows of `prefill_result` run in these slots."""
@@ -139,7 +139,7 @@ class RowTarget:
     def num_computed(self, slot: int) -> int:
         row = self._rows[slot]
         num_read = row.reader.num_read if row.reader else 0
-        if self._prefixes is None or not row.takes_prefix:
+        if self._prefixes is None or not row.prompt.is_shareable:
             return num_read
         return max(num_read, self._prefixes.match(row.sequence, row.scope, row.prompt.length - 1).length)
 
@@ -176,9 +176,10 @@ class RowTarget:
             for slot in running:
                 self._save(slot)
         for slot in slots:
-            reader = self._rows.pop(slot).reader
-            if is_intact and reader:
-                reader.save_progress()
+            row = self._rows.pop(slot)
+            if is_intact and row.reader:
+                row.reader.save_progress()
+            row.reader = None  # it may refer back to the row, and a cycle would keep its cache
         self._set_reserved({slot: length for slot, length in self._reserved.items() if slot not in slots})
         self._leave_batch(running)
 
@@ -222,13 +223,17 @@ class RowTarget:
     def _set_reserved(self, lengths: dict[int, int]) -> bool:
         if self._source is not None:
             pool = self._source.pool
-            size = self._source.size
-            growth = size.batch_bytes(lengths.values()) - size.batch_bytes(self._reserved.values())
+            growth = self._growth(lengths)
             if growth > 0 and not pool.has_room(growth):
                 return False
             pool.charge(growth)
             self._reserved = lengths
         return True
+
+    def _growth(self, lengths: Mapping[int, int]) -> int:
+        """Return the bytes that rows of these `lengths` take beyond the reserved ones."""
+        assert self._source is not None
+        return self._source.size.batch_bytes(lengths.values()) - self._source.size.batch_bytes(self._reserved.values())
 
     def _reader(self, slot: int) -> RowPrompt:
         assert self._source is not None

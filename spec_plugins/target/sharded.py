@@ -61,6 +61,9 @@ class ShardedTarget:
     def add(self, slot: int, prompt: Prompt, scope: Hashable) -> None:
         self._call("add", slot, prompt, scope)
 
+    def load_from_disk(self, slot: int, required_length: int) -> None:
+        """A sharded target keeps nothing there."""
+
     def num_computed(self, slot: int) -> int:
         return self._shard.num_computed(slot)
 

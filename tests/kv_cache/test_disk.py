@@ -109,8 +109,10 @@ def test_a_full_disk_fails_no_request(tmp_path, monkeypatch, caplog):
 @pytest.mark.parametrize(("name", "fused"), [("Llama", True), ("Gemma 3", True), ("Qwen3.5", True), ("Qwen3.5", False)])
 def test_a_retry_goes_on_where_an_aborted_prefill_stopped(name, fused):
     assistant = {"draft_tokens": 0, "engine": {"prefix_cache": True, "fused": fused}}
-    with standalone_engine(build(name), assistant, 1, 256, prefill_chunk=8) as (engine, make_request):
+    with standalone_engine(build(name), assistant, 2, 256, prefill_chunk=8) as (engine, make_request):
         aborted, retry = (make_request(PROMPT, max_new_tokens=1) for _ in range(2))
+        aborted.scope = retry.scope = "someone"
+        engine.add(make_request([1, 2, 3], max_new_tokens=1))
         engine.add(aborted)
         engine.step()
         engine.step()
@@ -118,4 +120,32 @@ def test_a_retry_goes_on_where_an_aborted_prefill_stopped(name, fused):
         engine.add(retry)
         while engine.has_unfinished_requests:
             engine.step()
-    assert retry.usage.num_cached == 64
+    assert retry.usage.num_cached == 48
+
+
+def test_a_hit_is_not_cut_to_the_size_of_the_prefix_cache_in_memory(tmp_path):
+    assert [session(tiny(), tmp_path, prefix_cache=2 * 8192)[0] for _ in range(2)] == [0, 80]
+
+
+def test_a_hybrids_latest_prompt_stays_though_its_start_was_stored_long_ago(tmp_path):
+    session(build("Qwen3.5"), tmp_path, [PROMPT, OTHER])
+    limit = sum(path.stat().st_size for path in blocks(tmp_path)) * 3 // 2
+    latest = PROMPT[:48] + OTHER[:42]
+    assert [session(build("Qwen3.5"), tmp_path, [latest], limit)[0] for _ in range(2)] == [0, 80]
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_prompt_that_waits_for_memory_is_read_from_the_disk_once(fused, tmp_path, monkeypatch):
+    session(tiny(), tmp_path, scope=None, fused=fused)
+    load, loaded = DiskCache.load, []
+    monkeypatch.setattr(DiskCache, "load", lambda disk, name: loaded.append(name) or load(disk, name))
+    assistant = {"draft_tokens": 0, "engine": {"prefix_cache": True, "fused": fused}}
+    with closing(DiskCache(tmp_path, 1 << 30)) as disk:
+        options = {"resources": Resources(disk=disk), "kv_cache_bytes": 11 * 8192}
+        with standalone_engine(tiny(), assistant, 2, 256, **options) as (engine, make_request):
+            engine.add(make_request(OTHER, max_new_tokens=30))
+            engine.step()
+            engine.add(waiting := make_request(PROMPT, max_new_tokens=1))
+            while engine.has_unfinished_requests:
+                engine.step()
+    assert (waiting.usage.num_cached, len(loaded)) == (80, 5)

@@ -4,7 +4,9 @@ import json
 
 import pytest
 from chat_templates import pipeline, tool
-from helpers import Scripted, fixed
+from helpers import Scripted, fixed, tiny
+
+from spec_plugins.engine.standalone import standalone_engine
 
 EDIT = tool("edit_file", path="string", line="integer", replacement="string")
 TOOLS = [EDIT, tool("read_file", path="string")]
@@ -53,3 +55,15 @@ def test_an_edit_that_quotes_a_numbered_file_in_json_is_drafted_across_its_lines
         text = written(server, "edit_file", path="a", line=7, replacement="\n".join(lines))
         server.ask(text, messages=[{"role": "tool", "tool_call_id": "a", "content": listing}], tools=TOOLS)
     assert server.usage["speculation"]["target_passes"] <= 18
+
+
+@pytest.mark.parametrize("scaffold", [lambda: 1 / 0, lambda: [3, 10**6]], ids=["raises", "no token"])
+def test_a_faulty_scaffold_fails_no_request(scaffold):
+    with standalone_engine(tiny(), SILENT, 2) as (engine, make_request):
+        requests = [make_request([1, 2], max_new_tokens=6) for _ in range(2)]
+        requests[0].scaffold = scaffold
+        for request in requests:
+            engine.add(request)
+        while engine.has_unfinished_requests:
+            engine.step()
+    assert requests[0].output_ids == requests[1].output_ids and len(requests[0].output_ids) == 6

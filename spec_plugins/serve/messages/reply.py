@@ -22,6 +22,10 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+_OPTIONAL_USAGE = (
+    *("cache_creation", "cache_creation_input_tokens", "cache_read_input_tokens"),
+    *("inference_geo", "server_tool_use", "service_tier"),
+)
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
@@ -41,7 +45,7 @@ class MessageReply(Reply[MessageRequest]):
         self._is_open = False  # whether the last block may still grow
         self._calls = Parts()
         self._omitted = ""  # the open block's thinking, if the client does not want to see it
-        self._stop: Json = {"stop_reason": None, "stop_sequence": None}
+        self._stop: Json = {"stop_reason": None, "stop_sequence": None, "stop_details": None, "container": None}
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
@@ -70,7 +74,7 @@ class MessageReply(Reply[MessageRequest]):
 
     def _usage(self, usage: Usage) -> Json:
         """As at Anthropic, only a request with `cache_control` has the cache's part taken out of its input tokens."""
-        counts = {"input_tokens": usage.prompt, "output_tokens": usage.output}
+        counts: Json = dict.fromkeys(_OPTIONAL_USAGE) | {"input_tokens": usage.prompt, "output_tokens": usage.output}
         if self._body.asks_for_caching:
             stored = self._job.num_stored(usage)
             counts["input_tokens"] -= usage.cached + stored
@@ -82,7 +86,7 @@ class MessageReply(Reply[MessageRequest]):
         if parts.reasoning:
             yield from self._add_thinking(parts.reasoning)
         if parts.content:
-            yield from self._open({"type": "text", "text": ""})
+            yield from self._open({"type": "text", "text": "", "citations": []})
             yield self._grow("text", parts.content)
         self._calls.extend(Parts(calls=parts.calls))
         for call in self._calls.calls:
@@ -92,7 +96,7 @@ class MessageReply(Reply[MessageRequest]):
             yield from self._close()
             stop = delta.stop if delta.finish_reason == "stop" else None
             reason = "stop_sequence" if stop else _STOP_REASONS[delta.finish_reason]
-            self._stop = {"stop_reason": reason, "stop_sequence": stop}
+            self._stop |= {"stop_reason": reason, "stop_sequence": stop}
 
     def _add_thinking(self, text: str) -> Iterator[Json]:
         yield from self._open({"type": "thinking", "thinking": "", "signature": ""})
@@ -102,7 +106,8 @@ class MessageReply(Reply[MessageRequest]):
             yield self._grow("thinking", text)
 
     def _add_call(self, call: CallPart) -> Iterator[Json]:
-        yield from self._open({"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": {}})
+        block = {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "caller": {"type": "direct"}}
+        yield from self._open(block | {"input": {}})
         self._blocks[-1]["input"] = json.loads(call.arguments)
         yield self._block_event("delta", delta={"type": "input_json_delta", "partial_json": call.arguments})
         yield from self._close()
