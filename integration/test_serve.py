@@ -1,5 +1,7 @@
 """The real `openai` client against a real server process, on a tiny model. `generate` is the reference."""
 
+import base64
+import io
 import json
 import os
 import random
@@ -11,12 +13,14 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import openai
+import PIL.Image
 import pydantic
 import pytest
 import torch
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
-from serving import byte_tokenizer, save_chat_model, server
+from serving import byte_tokenizer, local_server, save_chat_model, server
+from transformers import AutoProcessor
 
 from spec_plugins import enable, load_model
 
@@ -368,5 +372,47 @@ def test_a_small_kv_cache_preempts_and_refuses_only_what_could_never_fit(name):
             together = list(pool.map(answer, range(6)))
         assert metric(live, "preemptions_total")
         assert together == list(map(answer, range(6)))
-        with pytest.raises(openai.BadRequestError, match="holds 255"):
+        with pytest.raises(openai.BadRequestError, match="length is 255"):
             answer(0, "x" * 255)
+
+
+def test_an_image_reaches_a_real_model_in_each_protocol_as_it_does_through_generate():
+    model_name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model, processor = load_model(model_name, dtype="float32"), AutoProcessor.from_pretrained(model_name)
+    processor.image_processor.do_image_splitting = False
+    picture, file = PIL.Image.new("RGB", (64, 48), "green"), io.BytesIO()
+    picture.save(file, "PNG")
+    data = base64.b64encode(file.getvalue()).decode()
+    url, text = f"data:image/png;base64,{data}", {"type": "text", "text": "Which colour is it?"}
+    messages = [{"role": "user", "content": [{"type": "image", "image": picture}, text]}]
+    inputs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    output = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    expected = processor.decode(output, skip_special_tokens=True)
+    assert "green" in expected.lower()
+
+    def chat(*parts):
+        messages = [{"role": "user", "content": parts}]
+        return live.openai.chat.completions.create(model="m", messages=messages, max_tokens=6, temperature=0)
+
+    processor.tokenizer.chat_template = processor.chat_template
+    with local_server(model, processor.tokenizer, processor=processor) as live:
+        image = {"type": "image_url", "image_url": {"url": url}}
+        assert chat(image, text).choices[0].message.content == expected
+        parts = [{"type": "input_image", "image_url": url}, text | {"type": "input_text"}]
+        fields = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 6, "temperature": 0}
+        assert live.openai.responses.create(model="m", **fields).output_text == expected
+        parts = [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}, text]
+        fields = {"messages": [{"role": "user", "content": parts}], "max_tokens": 6, "extra_body": {"temperature": 0}}
+        assert live.anthropic.messages.create(model="m", **fields).content[0].text == expected
+
+        chat(image, text | {"text": "What is <image>?"})
+        assert live.puppet.prompts[-1].count("<image>") == 64 + 1 and "What is <image>?" in live.puppet.prompts[-1]
+        for wrong, cause in (
+            (url[:60], "damaged"),
+            ("data:image/png;base64,YQ==", "none of PNG"),
+            (live.url, "no URL"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=cause):
+                chat({"type": "image_url", "image_url": {"url": wrong}})

@@ -44,6 +44,7 @@ def parser() -> argparse.ArgumentParser:
         help=f"{_ASSISTANT_HELP}, or 'none' for plain decoding (default: the model's saved setting, else "
         f"auto, with {DEFAULT_DRAFT} for the default model)",
     )
+    generate.set_defaults(prefix_cache_gb=None)
     _add_conversation(generate)
     _add_shared(generate, max_new_tokens=256)
 

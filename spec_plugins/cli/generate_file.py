@@ -6,9 +6,9 @@ import random
 import sys
 import time
 from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import torch
@@ -25,12 +25,12 @@ from spec_plugins.prompts import Conversation, Message, Prompt
 from spec_plugins.request import Request
 from spec_plugins.stats import describe_paths
 from spec_plugins.utils.detokenizer import Detokenizer
-from spec_plugins.utils.terminal import say
+from spec_plugins.utils.terminal import printable, say
 from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import processes
 
 Calls = Mapping[int, dict[str, Any]]  # the keywords of `generate` for one prompt, by its index
-Outputs = Iterator[tuple[int, list[int]]]  # each prompt's index and new tokens, as they come
+Outputs = Iterator[tuple[int, list[int] | Exception]]  # each prompt's index and its new tokens, as they come
 
 
 def run(args: Namespace) -> None:
@@ -62,6 +62,9 @@ def run(args: Namespace) -> None:
     num_tokens = 0
     with tqdm(total=len(rows), initial=len(file.answers), unit="prompt") as bar:
         for index, output in generate(model, assistant, calls, args):
+            if isinstance(output, Exception):
+                tqdm.write(printable(f"Line {rows[index].line} failed ({describe(output)})."), sys.stderr)
+                continue
             prompt_ids = calls[index]["input_ids"][0].tolist()
             detokenizer = Detokenizer(tokenizer, prompt_ids=prompt_ids if continues else ())
             answer = {
@@ -74,6 +77,8 @@ def run(args: Namespace) -> None:
             num_tokens += len(output)
             bar.update()
     file.tidy()
+    if num_failed := len(rows) - len(file.answers):
+        raise ConfigError(f"{num_failed} of the prompts failed. The others' answers are in {args.out}.")
     seconds = time.perf_counter() - start
     say(f"{num_tokens} tokens in {seconds:.1f} s ({num_tokens / seconds:.1f} tokens/s). The answers are in {args.out}.")
 
@@ -82,22 +87,23 @@ def _batched(model: Any, assistant: AssistantConfig, calls: Calls, args: Namespa
     """A prompt joins the batch as soon as another has left it."""
     slots = min(len(calls), args.batch_size or default_num_seqs(ModelTraits(model)))
     max_length = max(call["input_ids"].shape[1] + call["max_new_tokens"] for call in calls.values())
-    waiting = iter(calls.items())
+    waiting = deque(calls.items())
     indices: dict[Request, int] = {}
     with standalone_engine(model, assistant, slots, max_length) as (engine, make_request):
         tqdm.write(describe_paths(engine.stats), sys.stderr)
-        while True:
-            for index, call in islice(waiting, slots - len(indices)):
+        while waiting or indices:
+            while waiting and len(indices) < slots:
+                index, call = waiting.popleft()
                 keywords = {name: value for name, value in call.items() if not isinstance(value, torch.Tensor)}
-                request = make_request(call["input_ids"][0].tolist(), _seed(args, index), **keywords | ONE_SEQUENCE)
+                try:
+                    request = make_request(call["input_ids"][0].tolist(), _seed(args, index), **keywords | ONE_SEQUENCE)
+                except ConfigError as error:  # it does not fit in the KV cache
+                    yield index, error
+                    continue
                 indices[request] = index
                 engine.add(request)
-            if not indices:
-                return
             for request in engine.step():
-                if request.error:
-                    raise ConfigError(f"Prompt {indices[request] + 1} failed ({describe(request.error)}).")
-                yield indices.pop(request), request.output_ids
+                yield indices.pop(request), request.error or request.output_ids
 
 
 def _one_at_a_time(model: Any, assistant: AssistantConfig, calls: Calls, args: Namespace) -> Outputs:
@@ -128,5 +134,5 @@ def _digest(workload: Workload, args: Namespace) -> str:
 
 def _assistant(args: Namespace, saved: Any) -> AssistantConfig:
     """Prompts often start alike, so they share a prefix cache. Only `coupled` frees a sample from its batch."""
-    config = settings.lasting_assistant(Namespace(**vars(args), prefix_cache_gb=None), saved)
+    config = settings.lasting_assistant(args, saved)
     return replace(config, verifier=config.verifier or "coupled")

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spec_plugins.cli import settings
 from spec_plugins.cli.arguments import API_KEY_VARIABLE, DEFAULT_MODEL
@@ -31,6 +31,11 @@ from spec_plugins.utils.terminal import say
 from spec_plugins.workload import Workload
 from spec_plugins.workload.placement import is_first_process, processes
 
+if TYPE_CHECKING:  # these need the extra `serve`
+    from spec_plugins.serve.access import Access
+    from spec_plugins.serve.backend import Backend
+    from spec_plugins.serve.connections import HttpServer
+
 MAX_DEFAULT_LENGTH = 32768
 _NUM_CACHED_REQUESTS = 2  # of the longest, so that an agent's history outlasts a request on the side
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -38,9 +43,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 def run(args: Namespace) -> None:
     require("serve", "fastapi", "uvicorn", "openai", "prometheus_client", "llguidance")
-    if args.target and args.model not in (DEFAULT_MODEL, args.target):
-        raise ConfigError("Name the model once: as MODEL, or with --model.")
-    args.model = args.target or args.model
+    args.model = _model_name(args)
     with ExitStack() as stack:
         # A wrong flag fails before the model loads, and so does a port or a folder that is taken.
         _assistant(args, saved=None)
@@ -67,8 +70,19 @@ def run(args: Namespace) -> None:
             num_cached_requests=_NUM_CACHED_REQUESTS,
         )
         if listener is not None:
-            parts = {"tokenizer": tokenizer, "processor": processor, "open_engine": open_engine, "max_num_seqs": slots}
-            _serve(args, listener, api_keys, length, **parts)
+            from spec_plugins.serve.server import Service
+
+            service = Service(
+                names=args.served_model_name or [args.model],
+                tokenizer=tokenizer,
+                processor=processor,
+                open_engine=open_engine,
+                max_num_seqs=slots,
+                max_queue=args.max_queue,
+                access=_access(args, listener, api_keys),
+            )
+            say("Starting the engine. A model's first start compiles its kernels and times them.")
+            service.run(listener, partial(_announce, listener, length))
         elif ranks := Ranks.of(model):
             for number in _SIGNALS:  # rank 0 ends its requests first, and then dismisses this one
                 signal.signal(number, signal.SIG_IGN)
@@ -76,33 +90,39 @@ def run(args: Namespace) -> None:
                 follow(engine.target, ranks)
 
 
-def _serve(args: Namespace, listener: socket.socket, api_keys: list[str], length: int, **parts: Any) -> None:
+def _model_name(args: Namespace) -> str:
+    has_flag = args.model is not DEFAULT_MODEL  # argparse leaves that very object where the flag is missing
+    if args.target and has_flag and args.target != args.model:
+        raise ConfigError("Name the model once: as MODEL, or with --model.")
+    # A flag that takes several values would swallow a MODEL after it, which would then even be an API key.
+    odd_origin = any("://" not in origin and origin not in ("*", "null") for origin in args.allow_origin[1:])
+    may_hold_model = len(args.api_key) > 1 or len(args.allow_host) > 1 or odd_origin
+    if may_hold_model and not (args.target or has_flag):
+        raise ConfigError("Name the model first, before any flag that takes several values: serve MODEL --api-key KEY.")
+    return args.target or args.model
+
+
+def _access(args: Namespace, listener: socket.socket, api_keys: list[str]) -> "Access":
     from spec_plugins.serve.access import Access
-    from spec_plugins.serve.backend import Backend
-    from spec_plugins.serve.connections import HttpServer
-    from spec_plugins.serve.server import Service
 
-    host, port = listener.getsockname()[:2]
-    names = args.served_model_name or [args.model]
-
-    def on_ready(server: HttpServer, backend: Backend) -> None:
-        for number in _SIGNALS:
-            signal.signal(number, server.handle_exit)
-        if (max_length := backend.preparer.encoder.max_length) < length:
-            say(f"No request gets over {max_length} tokens, all that the KV cache holds (--kv-cache-gb).")
-        say(describe_paths(backend.worker.metrics.stats))
-        say(f"Serving {names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-
-    access = Access(
+    return Access(
         host=args.host,
-        is_loopback=ipaddress.ip_address(host).is_loopback,
+        is_loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback,
         api_keys=api_keys,
         origins=[origin.lower().rstrip("/") for origin in args.allow_origin],
         hosts=args.allow_host,
         shares_cache=args.cache_scope == "key",
     )
-    say("Starting the engine. A model's first start compiles its kernels and times them.")
-    Service(names=names, max_queue=args.max_queue, access=access, **parts).run(listener, on_ready)
+
+
+def _announce(listener: socket.socket, wanted_length: int, server: "HttpServer", backend: "Backend") -> None:
+    for number in _SIGNALS:
+        signal.signal(number, server.handle_exit)
+    if (max_length := backend.preparer.encoder.max_length) < wanted_length:
+        say(f"No request gets over {max_length} tokens, all that the KV cache holds (--kv-cache-gb).")
+    host, port = listener.getsockname()[:2]
+    say(describe_paths(backend.worker.metrics.stats))
+    say(f"Serving {backend.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
 
 
 def _load(args: Namespace) -> tuple[Any, Any, Any]:

@@ -2,9 +2,9 @@
 
 import warnings
 from bisect import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,9 +57,8 @@ class RequestFactory:
     uses_prefixes: bool
     max_scored_length: int  # of a prompt that gets logprobs
 
-    def prompt_with_images(self, prompt_ids: Sequence[int], media: Mapping[str, Tensor]) -> Prompt:
-        """`media` are the other inputs that the model's processor gave. A native target's encoder runs here."""
-        prompt = replace(Prompt.of(prompt_ids), media=media)
+    def with_images_encoded(self, prompt: Prompt) -> Prompt:
+        """Turn a prompt's `media` into the `images` that a native target takes. Any other reads the `media` itself."""
         if self.decoder is None:
             return prompt
         return native_prompt(self.decoder, self.config.engine.kernels, _prompt_inputs(self.traits, prompt))

@@ -12,6 +12,7 @@ from itertools import product
 from urllib.parse import urlsplit
 
 from spec_plugins.serve.errors import ApiError
+from spec_plugins.serve.task import Client
 
 # No one can register a name under these, so no page can have its origin there.
 _OWN_SUFFIXES = (".localhost", ".internal")
@@ -50,7 +51,7 @@ class Access:
             raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
         return matches[0] if matches else None
 
-    def scope_of(self, api_key: str | None, cache_salt: str | None, client: tuple[object, ...]) -> bytes:
+    def scope_of(self, api_key: str | None, cache_salt: str | None, client: Client) -> bytes:
         """Requests share cached prompts and drafters' memory only within a scope. It is the same after a restart."""
         return hashlib.sha256(ascii((api_key, cache_salt, None if self.shares_cache else client)).encode()).digest()
 

@@ -94,13 +94,13 @@ class _Routes:
     async def count_tokens(self, request: Request) -> Response:
         task = await self._backend.in_thread((await self._read(request, CountRequest)).task)
         assert isinstance(task.source, Chat)
-        encoded = await self._backend.in_thread(self._encoder.chat, task.source, is_slow=task.has_images)
+        encoded = await self._backend.in_thread(self._encoder.chat, task.source, has_images=task.has_images)
         return self._logged(request, {"input_tokens": len(encoded.token_ids)})
 
     async def tokenize(self, request: Request) -> Response:
         body = await self._read(request, tokens.TokenizeRequest)
-        is_slow = bool(self._encoder.images and body.messages)
-        return self._logged(request, await self._backend.in_thread(body.answer, self._encoder, is_slow=is_slow))
+        has_images = bool(self._encoder.images and body.messages)
+        return self._logged(request, await self._backend.in_thread(body.answer, self._encoder, has_images=has_images))
 
     async def detokenize(self, request: Request) -> Response:
         body = await self._read(request, tokens.DetokenizeRequest)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from spec_plugins.serve.errors import ApiError
@@ -50,12 +51,13 @@ class Backend:
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_THREADS, "preparation"))
     slow_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "slow preparation"))
 
-    async def in_thread(self, function: Callable[..., T], *arguments: Any, is_slow: bool = False) -> T:
-        """Slow schemas and images have a queue of their own, so that they hold up no other request."""
-        loop = asyncio.get_running_loop()
-        if is_slow:
-            return await loop.run_in_executor(self.slow_thread, _in_passing_thread, function, *arguments)
-        return await loop.run_in_executor(self.threads, function, *arguments)
+    async def in_thread(
+        self, function: Callable[..., T], *arguments: Any, is_slow: bool = False, has_images: bool = False
+    ) -> T:
+        """What `is_slow` has a queue of its own, so that it holds up no other request."""
+        threads = self.slow_thread if is_slow else self.threads
+        work = partial(_in_passing_thread, function) if has_images else function
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
 
 def _in_passing_thread(function: Callable[..., T], *arguments: Any) -> T:

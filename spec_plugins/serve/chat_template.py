@@ -146,10 +146,10 @@ class ChatTemplate:
         """A template may take only an object, and a client may send back a call that was cut or malformed."""
         arguments = None
         with suppress(RecursionError, ValueError):
-            arguments = json.loads(function.arguments.strip() or "{}")
+            arguments = self._escaped(json.loads(function.arguments.strip() or "{}"))
         if not isinstance(arguments, dict):
-            arguments = {"arguments": function.arguments}
-        return self._escaped(function.name), self._escaped(arguments)
+            arguments = {"arguments": self._escaped(function.arguments)}
+        return self._escaped(function.name), arguments
 
     def _as_text(self, calls: Sequence[Call]) -> str:
         syntax = self.dialect.calls if isinstance(self.dialect.calls, JsonCalls) else HERMES

@@ -26,7 +26,6 @@ class Echo(NamedTuple):
 
     text: str
     offsets: Sequence[int]  # of its tokens in the text
-    is_alone: bool  # the client wants no output, so the request's one token is dropped
 
 
 @dataclass
@@ -52,12 +51,13 @@ class Choice:
     min_tokens: int = 0  # in which no stop string counts
     num_logprobs: int | None = None  # of the alternatives to each token; None for no logprobs
     echo: Echo | None = None
+    has_output: bool = True  # if not, the prompt is only read, and the request's one token is dropped
     owns_prompt: bool = True  # of a prompt's choices, only the first counts it
     send: Callable[[Any], None] = field(init=False)  # takes each `Delta`, and at the end its `Usage` or an error
 
     def __post_init__(self) -> None:
         self._filters = StopFilter(()), StopFilter(())
-        self._text_length = 0
+        self._text_length = len(self.echo.text) if self.echo else 0
         self._num_reasoning = 0  # tokens
         self.arrived_at = time.monotonic()
         self.first_token_at = 0.0
@@ -69,7 +69,7 @@ class Choice:
         return Usage(
             prompt=request.prompt.length if self.owns_prompt else 0,
             cached=request.usage.num_cached if self.owns_prompt else 0,
-            output=0 if self.echo and self.echo.is_alone else len(request.output_ids),
+            output=len(request.output_ids) if self.has_output else 0,
             reasoning=self._num_reasoning,
             passes=request.usage.num_passes,
             drafted=request.usage.num_drafted,
@@ -79,21 +79,18 @@ class Choice:
         )
 
     def _on_token(self) -> None:
-        if self.first_token_at:
-            return self.send(self._new_delta())
-        self.first_token_at = time.monotonic()
-        self.send(self._echoed(self.echo) if self.echo else self._new_delta())
+        delta = self._new_delta() if self.has_output else Delta(self.index, Parts(), 0, finish_reason="length")
+        if self.echo and not self.first_token_at:
+            self._put_first(self.echo, delta)
+        self.first_token_at = self.first_token_at or time.monotonic()
+        self.send(delta)
 
-    def _echoed(self, echo: Echo) -> Delta:
-        """Return the first delta, with the prompt at its start."""
+    def _put_first(self, echo: Echo, delta: Delta) -> None:
         request = self.request
-        self._text_length = len(echo.text)
-        delta = Delta(self.index, Parts(), 0, finish_reason="length") if echo.is_alone else self._new_delta()
         delta.parts.content = echo.text + delta.parts.content
         if self.num_logprobs is not None:
             first = PlacedLogprob(Logprob(request.prompt_ids[0], 0.0, []), 0, is_scored=False)
             delta.logprobs[:0] = [first, *map(PlacedLogprob, request.prompt_logprobs, echo.offsets[1:])]
-        return delta
 
     def _new_delta(self) -> Delta:
         request = self.request

@@ -61,8 +61,8 @@ class Encoder:
 
     def checked(self, text: str, param: str, encode: Callable[[str], list[int]]) -> list[int]:
         if len(text) > _MAX_CHARACTERS_A_TOKEN * self.max_length:
-            needs = f"{param} has {len(text)} characters, and the context holds {self.max_length} tokens."
-            raise ApiError(needs, param, code=CONTEXT_EXCEEDED)
+            limit = f"This model's maximum context length is {self.max_length} tokens"
+            raise ApiError(f"{limit}, and {param} has {len(text)} characters.", param, code=CONTEXT_EXCEEDED)
         if any("\ud800" <= character <= "\udfff" for character in set(text)):  # from an escape in a call's arguments
             raise ApiError(f"{param} holds half of a surrogate pair.", param)
         try:

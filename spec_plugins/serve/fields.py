@@ -39,7 +39,7 @@ class Strict(BaseModel):
     def _without_nulls(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        return {
+        return {  # a client that means to choose the drafter is told that it cannot, whatever it gives
             key: value for key, value in body.items() if key == "assistant" or not (value is None or key in cls.ignored)
         }
 
@@ -71,7 +71,7 @@ def parse(kind: type[Parsed], body: bytes | bytearray | str) -> Parsed:
         in_first_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
         error = max(in_first_field, key=lambda error: len(error["loc"]))
         # A member of a union is named in the location too, and is no part of the body.
-        path = [str(part) for part in error["loc"] if isinstance(part, int) or (part.islower() and "[" not in part)]
+        path = [str(part) for part in error["loc"] if isinstance(part, int) or (part.islower() and part.isidentifier())]
         param = ".".join(path) or "".join(map(str, error["loc"][:1])) or None
         cause = "this server does not take that field" if error["type"] == "extra_forbidden" else error["msg"]
         raise ApiError(f"{param or 'The body'}: {cause}.", param) from invalid

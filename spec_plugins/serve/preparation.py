@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import regex
+
 from spec_plugins.config import MIN_TEMPERATURE
 from spec_plugins.engine.standalone import ONE_SEQUENCE, RequestFactory
-from spec_plugins.errors import SpecPluginsError
+from spec_plugins.errors import SpecPluginsError, describe
 from spec_plugins.kernels.sizes import BLOCK_SIZE
 from spec_plugins.serve.choice import Choice, Echo
-from spec_plugins.serve.encoding import EncodedChat, Encoder
+from spec_plugins.serve.encoding import Encoder
 from spec_plugins.serve.errors import CONTEXT_EXCEEDED, ApiError
 from spec_plugins.serve.fields import Sampling
 from spec_plugins.serve.grammar import GrammarConstraint, Grammars, Schemas, call_schema
@@ -33,7 +35,7 @@ class Job:
 
     task: Task
     scope: Hashable
-    prompts: Sequence[Prompt]
+    prompts: list[Prompt]
     settings: Mapping[str, Any]  # keywords of `generate`
     uses_prefixes: bool
     prediction: Sequence[int] = ()
@@ -49,7 +51,7 @@ class Job:
 
     def num_stored(self, usage: Usage) -> int:
         """Return how many tokens a chat has added to those of its prompt that the prefix cache can give."""
-        is_stored = usage.output and self.uses_prefixes and not self.prompts[0].media
+        is_stored = usage.passes and self.uses_prefixes and not self.prompts[0].media
         return (usage.prompt - 1) // BLOCK_SIZE * BLOCK_SIZE - usage.cached if is_stored else 0
 
 
@@ -85,7 +87,7 @@ class Preparer:
         job = Job(
             task=task,
             scope=scope,
-            prompts=(),
+            prompts=[],
             settings=self._settings(task),
             uses_prefixes=self._make_request.uses_prefixes,
             prediction=self._prediction(task),
@@ -106,6 +108,16 @@ class Preparer:
         echo = self._echo(job, row)
         return [self._choice(job, row, copy, echo) for copy in range(job.task.n)]
 
+    def encode_images(self, job: Job, choices: Sequence[Choice]) -> None:
+        """Run a chat's images through the model's encoder, unless the target does that in its prefill."""
+        try:
+            prompt = self._make_request.with_images_encoded(job.prompts[0])
+        except Exception as error:  # the model's own code runs here
+            raise ApiError(f"The model cannot read the images ({describe(error)}).", "messages") from error
+        for choice in choices:
+            choice.request.prompt = prompt
+        job.prompts[0] = prompt
+
     def _with_chat(self, job: Job, chat: Chat, schemas: Schemas | None) -> Job:
         template = self.encoder.template
         encoded = self.encoder.chat(chat)
@@ -121,22 +133,18 @@ class Preparer:
             raise ApiError("This model's tool calls cannot be parsed. Give tool_choice 'required'.", "tool_choice")
         opening = encoded.rendered
         if chat.ending == "same turn":
-            dialect, opening = dialect.within(chat.messages[-1].text)
-        job = replace(job, prompts=[self._chat_prompt(encoded)], dialect=dialect, opening=opening)
+            begun = chat.messages[-1].text
+            if dialect.calls and dialect.calls.opener and regex.search(dialect.calls.opener, begun):
+                raise ApiError("A message that has begun a tool call cannot be continued.", "messages")
+            dialect, opening = dialect.within(begun)
+        prompt = replace(Prompt.of(encoded.token_ids), media=encoded.media)
+        job = replace(job, prompts=[prompt], dialect=dialect, opening=opening)
         if not (chat.tools and dialect.can_call):
             return job
         write = partial(template.written_call, dialect)
         is_json = "a\\nb" in write(("probe", {"text": "a\nb"}))
         quotable = self.encoder.as_output("\n".join(quotable_texts(chat.messages, is_json)))
         return replace(job, fragments=fragments_by_tool(chat.functions, write), quotable=quotable)
-
-    def _chat_prompt(self, encoded: EncodedChat) -> Prompt:
-        if not encoded.media:
-            return Prompt.of(encoded.token_ids)
-        try:
-            return self._make_request.prompt_with_images(encoded.token_ids, encoded.media)
-        except (SpecPluginsError, ValueError) as error:
-            raise ApiError(str(error), "messages") from error
 
     def _with_texts(self, job: Job, texts: Texts) -> Job:
         rows = self.encoder.texts(texts)
@@ -187,6 +195,7 @@ class Preparer:
             min_tokens=sampling.min_tokens,
             num_logprobs=task.num_logprobs,
             echo=echo,
+            has_output=task.max_tokens != 0,
             owns_prompt=not copy,
         )
 
@@ -197,15 +206,15 @@ class Preparer:
         given = texts.prompts[row]
         text = given if isinstance(given, str) else self.encoder.decoded(given)
         offsets = [] if job.task.num_logprobs is None else self.encoder.offsets(job.prompts[row].token_ids, text)
-        return Echo(text, offsets, is_alone=job.task.max_tokens == 0)
+        return Echo(text, offsets)
 
     def _check_prompt(self, ids: Sequence[int], task: Task) -> None:
         max_length = self.encoder.max_length
         if not ids:
             raise ApiError("The prompt has no tokens.")
         if len(ids) + max(1, task.sampling.min_tokens) > max_length:
-            message = f"The prompt has {len(ids)} tokens. With its answer, the context holds {max_length}."
-            raise ApiError(message, code=CONTEXT_EXCEEDED)
+            message = f"This model's maximum context length is {max_length} tokens, and the prompt has {len(ids)}."
+            raise ApiError(message, code=CONTEXT_EXCEEDED)  # LiteLLM knows the error by those first words
 
     def _check_sampling(self, task: Task, schemas: Schemas | None) -> None:
         sampling = task.sampling

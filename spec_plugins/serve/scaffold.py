@@ -19,8 +19,8 @@ from spec_plugins.serve.parsing.reader import TAG
 
 _MAX_TOOLS = 128  # whose markup is looked for
 _MAX_KEYS = 16  # of each
-_STRING = "probevalue"
-_OTHER = 73519
+_STRING = "probevalue"  # the made-up value of a string
+_OTHER = 73519  # and of any other type
 
 
 class Fragment(NamedTuple):
@@ -45,7 +45,10 @@ class Fragment(NamedTuple):
 
 
 def fragments_by_tool(functions: Sequence[Json], write: Callable[[Call], str]) -> dict[str, list[Fragment]]:
-    """Return the markup of a call of each function with its required arguments. `write` gives the text of a call."""
+    """Return the markup of a call of each function with its required arguments. `write` gives the text of a call.
+
+    The call gets made-up values and is split at them: `{"name": "f", "arguments": {"x": "`, `", "y": `, `}}`.
+    """
     by_tool = {}
     for function in functions[:_MAX_TOOLS]:
         written = write((function["name"], _example_arguments(function.get("parameters") or {}))).strip()

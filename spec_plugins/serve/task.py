@@ -77,17 +77,25 @@ class Texts:
     add_special_tokens: bool = True
 
 
+class Client(NamedTuple):
+    """Who a request says that it is from."""
+
+    prompt_cache_key: str | None = None
+    user: str | int | None = None
+    safety_identifier: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     source: Chat | Texts
     sampling: Sampling
-    max_tokens: int | None = None  # a ceiling; by default the rest of the context
+    max_tokens: int | None = None  # a ceiling, by default the rest of the context; with 0, the prompt is only read
     n: int = 1  # choices for each prompt
     stops: Sequence[str] = ()
     num_logprobs: int | None = None  # of the alternatives to each token; None for no logprobs
     answer_schema: Json | None = None
     prediction: str | None = None
-    client: tuple[object, ...] = (None, None, None)  # its `prompt_cache_key`, `user` and `safety_identifier`
+    client: Client = field(default_factory=Client)
     warnings: Sequence[str] = ()  # for the server's log, with no text of the client's
 
     @property

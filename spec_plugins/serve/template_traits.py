@@ -12,7 +12,7 @@ from typing import Any
 
 from spec_plugins.serve.fields import Json
 from spec_plugins.serve.parsing import derivation
-from spec_plugins.serve.parsing.calls import CallSyntax, JsonCalls
+from spec_plugins.serve.parsing.calls import CallSyntax, GraniteCalls, JsonCalls
 from spec_plugins.serve.parsing.declared import DeclaredCalls
 from spec_plugins.serve.parsing.derivation import CALLS, CONTENT, REASONING, Call
 from spec_plugins.serve.parsing.dialect import HARMONY, Dialect, Reasoning
@@ -22,7 +22,6 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # For templates that ask the model for this markup, and have no place for it in an earlier turn.
 _KNOWN_REASONING = (Reasoning("<think>", "</think>"), Reasoning("[THINK]", "[/THINK]"))
 HERMES = JsonCalls(call_open="<tool_call>\n", call_close="\n</tool_call>", separator="\n")
-_GRANITE = JsonCalls(section_open="<|tool_call|>[", separator=", ", section_close="]")
 # transformers drops a content of None from a message. Put before a template, this gives it back.
 _NULL_CONTENT = (
     "{%- set restored = namespace(messages=[]) -%}{%- for message in messages -%}"
@@ -148,7 +147,7 @@ class TemplateTraits:
         if declared.opener:
             return declared
         if "<|tool_call|>" in self._source:
-            return _GRANITE
+            return GraniteCalls()
         return HERMES if "<tool_call>" in self._source else None
 
     def _calls_text(self, call_format: Any, calls: Sequence[Call]) -> str:

@@ -2,27 +2,30 @@
 
 from pydantic import Field
 
-from spec_plugins.serve.completions.request import ChatMessage, ChatRequest
+from spec_plugins.serve.completions.request import ChatMessage, ChatRequest, Tool
 from spec_plugins.serve.encoding import Encoder
 from spec_plugins.serve.errors import ApiError
 from spec_plugins.serve.fields import MAX_MESSAGES, Items, Json, Strict, TokenId
 from spec_plugins.serve.task import Chat, Texts
 
 
-class TokenizeRequest(ChatRequest):
-    """It has a `prompt`, or else is a chat's body."""
-
-    model: str | None = None  # type: ignore[assignment]
-    messages: Items[ChatMessage] = Field([], max_length=MAX_MESSAGES)
+class TokenizeRequest(Strict):
+    model: str | None = None
+    return_token_strs: bool = False
     prompt: str | None = None
     add_special_tokens: bool = True  # to a prompt; a chat template has its own
-    return_token_strs: bool = False
+    # In the place of a prompt, as in a chat completion.
+    messages: Items[ChatMessage] = Field([], max_length=MAX_MESSAGES)
+    tools: Items[Tool] = Field([])
+    chat_template_kwargs: Json = Field({})
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
     def answer(self, encoder: Encoder) -> Json:
-        if (self.prompt is None) != bool(self.messages):
+        if [self.prompt is not None, bool(self.messages)].count(True) != 1:
             raise ApiError("Give either prompt or messages.", "prompt")
         if self.prompt is None:
-            chat = self.task().source
+            chat = ChatRequest.model_construct(**dict(self)).task().source
             assert isinstance(chat, Chat)
             ids = encoder.chat(chat).token_ids
         else:

@@ -57,3 +57,10 @@ def test_a_file_with_anything_else_is_left_as_it_is(run, tmp_path, capsys):
     for out, contents in before.items():
         assert run("--system", "Other.", out=out) == 2 and "line 1 is no answer" in capsys.readouterr().err
         assert (tmp_path / out).read_bytes() == contents
+
+
+def test_a_prompt_that_does_not_fit_is_named_and_the_others_are_answered(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("spec_plugins.engine.standalone._free_memory", lambda traits: 2 * 2 * 8192)
+    (tmp_path / "prompts.txt").write_text("a" * 40 + "\nb")
+    assert run("--assistant", "none") == 2 and "Line 1 failed" in capsys.readouterr().err
+    assert json.loads((tmp_path / "out.jsonl").read_text())["prompt"] == "b"

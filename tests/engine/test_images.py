@@ -1,6 +1,7 @@
 """Requests with images, beside others, against plain `generate`."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -43,8 +44,10 @@ def test_an_image_is_read_in_a_batch_and_after_preemption_and_only_the_same_one_
 
         def run(cases, preempts_first):
             requests = [make_request(ids, **SETTINGS) for ids, _ in cases]
-            for request, (ids, media) in zip(requests, cases, strict=True):
-                request.prompt = make_request.prompt_with_images(ids, media) if media else request.prompt
+            for request, (_, media) in zip(requests, cases, strict=True):
+                request.prompt = (
+                    make_request.with_images_encoded(replace(request.prompt, media=media)) if media else request.prompt
+                )
                 engine.add(request)
             while engine.has_unfinished_requests:
                 assert not [request.error for request in engine.step() if request.error]

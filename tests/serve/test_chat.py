@@ -258,7 +258,7 @@ def test_max_tokens_is_a_ceiling():
     with pipeline("hermes", max_length=32) as server:
         for fields in ({"max_tokens": 32000}, {"max_completion_tokens": 32000}, {"prompt": "a", "max_tokens": 32}):
             assert (server.ask("a" * 40, **fields)["finish_reason"], server.usage["total_tokens"]) == ("length", 32)
-        with pytest.raises(ApiError, match="context holds 32"):
+        with pytest.raises(ApiError, match="context length is 32"):
             server.ask(prompt="a" * 32)
 
 
@@ -271,3 +271,18 @@ def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced()
                 assert answer["message"]["content"] == '{"tags": ["a"]}'
         with pytest.raises(ApiError, match="uniqueItems"):
             server.ask(response_format=json_format(unique, strict=True))
+
+
+@pytest.mark.parametrize("opener", ["<|tool_call|>", "<tool_call>"])
+def test_granite_may_open_its_calls_with_its_token_or_in_letters(opener):
+    with pipeline(tokenizer_with("{{ tools }} <|tool_call|>{{ messages[0].content }}")) as server:
+        answer = server.ask(opener + '[{"name": "write", "arguments": {"text": "a"}}]', tools=[WRITE])
+    assert functions(answer) == [("write", {"text": "a"})]
+
+
+def test_an_earlier_call_that_is_nested_too_deeply_reaches_the_model_as_text():
+    nested = '{"a":' * 600 + "1" + "}" * 600
+    earlier = {"id": "a", "type": "function", "function": {"name": "write", "arguments": nested}}
+    with pipeline("hermes", max_length=8192) as server:
+        server.ask(messages=[*USER, {"role": "assistant", "tool_calls": [earlier]}], max_tokens=1)
+    assert json.dumps(nested) in server.prompt

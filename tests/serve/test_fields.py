@@ -176,7 +176,7 @@ def test_a_stream_is_kept_alive_while_its_prompt_is_read(server, route, keep_ali
     """The prefill waits until the client has had three keep-alives."""
     heard = threading.Event()
     prefill = Engine._prefill
-    monkeypatch.setattr("spec_plugins.serve.exchange.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("spec_plugins.serve.running.TICK_SECONDS", 0.01)
     monkeypatch.setattr(Engine, "_prefill", lambda *arguments: heard.wait(60) and prefill(*arguments))
     server.puppet.reply = "Z"
     body = {"input": "a"} if route == "responses" else {"messages": USER, "max_tokens": 5}

@@ -6,6 +6,7 @@ import os
 import psutil
 import pytest
 
+from spec_plugins import cli
 from spec_plugins.serve import schema_trial
 from spec_plugins.serve.access import Access
 from spec_plugins.serve.errors import ApiError
@@ -89,3 +90,9 @@ def test_an_ordinary_schema_passes_a_slow_one_whose_process_ends_with_its_reques
         assert not running[0].is_running()
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("flag", ["--api-key", "--allow-host", "--allow-origin"])
+def test_a_model_after_a_flag_with_several_values_is_not_taken_for_one_of_them(flag, capsys):
+    assert cli.main(["serve", flag, "value", "gpt2"]) == 2
+    assert "Name the model first" in capsys.readouterr().err

@@ -98,7 +98,7 @@ def test_the_counts_add_up_and_a_billing_header_spoils_no_cached_prompt(server):
 
     count = server.anthropic.messages.count_tokens(model="m", messages=USER, system=system(1)).input_tokens
     cold, warm = (
-        server.anthropic.messages.create(model="m", messages=USER, system=system(version), max_tokens=1).usage
+        server.anthropic.messages.create(model="m", messages=USER, system=system(version), max_tokens=0).usage
         for version in (1, 2)
     )
     assert (cold.input_tokens, cold.cache_creation_input_tokens, cold.cache_read_input_tokens) == (count - 128, 128, 0)
@@ -114,6 +114,19 @@ def test_the_counts_add_up_and_a_billing_header_spoils_no_cached_prompt(server):
         ({"system": "a" * 3000}, 400, "invalid_request_error", "^prompt is too long"),
         ({"container": "a"}, 400, "invalid_request_error", "container"),
         ({"tools": [{"name": "a"}]}, 400, "invalid_request_error", "input_schema"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "only Anthropic's"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]},
+            400,
+            "invalid_request_error",
+            "use_id",
+        ),
+        (
+            {"tools": [WEATHER], "messages": [*USER, {"role": "assistant", "content": "<tool_call>"}]},
+            400,
+            "invalid_request_error",
+            "begun a tool call",
+        ),
     ],
 )
 def test_a_refusal_has_anthropics_shape(server, fields, status, kind, cause):

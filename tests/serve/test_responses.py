@@ -24,14 +24,14 @@ def respond(server, reply, **fields):
     events = [EVENT.validate_python(event.to_dict()) for event in server.openai.responses.create(**fields, stream=True)]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert (events[0].type, events[-1].type) == ("response.created", f"response.{whole.status}")
-    streamed = events[-1].response.output
-    assert [event.item for event in events if event.type == "response.output_item.done"] == streamed
+    streamed = [event.item for event in events if event.type == "response.output_item.done"]
     for index, item in enumerate(streamed):
         own = [event for event in events if getattr(event, "output_index", None) == index]
         assert (own[0].type, own[-1].type) == ("response.output_item.added", "response.output_item.done")
         text = item.content[0].text if hasattr(item, "content") else getattr(item, "arguments", None) or item.input
         assert "".join(getattr(event, "delta", "") for event in own) == text
     kept = [item for item in streamed if item.status == "completed" or whole.status == "incomplete"]
+    assert kept == events[-1].response.output
     ids = {"id", "call_id"}
     assert [item.model_dump(exclude=ids) for item in kept] == [item.model_dump(exclude=ids) for item in whole.output]
     return whole
@@ -92,6 +92,8 @@ def test_a_cut_call_is_incomplete_and_a_malformed_one_is_text(server):
     assert (cut.output[0].status, cut.output[0].arguments) == ("incomplete", '{"city": "Osl')
     broken = '<tool_call>\n{"name": "weather", "arguments": {"city": }}\n</tool_call>'
     assert [item.type for item in respond(server, broken, tools=[WEATHER]).output] == ["message"]
+    late = respond(server, f"<think>{broken}{call('weather')}", tools=[WEATHER])
+    assert [item.arguments for item in late.output if item.type == "function_call"] == ["{}"]
 
 
 def test_logprobs_are_a_chats(server):
@@ -125,6 +127,7 @@ def test_what_codex_sends_besides_changes_nothing(server):
             "input",
             "no URL",
         ),
+        ({"tools": [{"type": "apply_patch"}]}, "tools.0", "describe it as a function"),
         ({"tools": [WEATHER, WEATHER]}, "tools", "same name"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "not among"),
         ({"text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": 3}}}}, "text.format", "enforced"),

@@ -8,7 +8,7 @@ from openai.types.chat import (
     ChatCompletionNamedToolChoiceParam,
 )
 from openai.types.chat.completion_create_params import ResponseFormat
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field
 
 from spec_plugins.serve.errors import ApiError
 from spec_plugins.serve.fields import (
@@ -24,7 +24,7 @@ from spec_plugins.serve.fields import (
     TokenId,
 )
 from spec_plugins.serve.grammar import styled
-from spec_plugins.serve.task import Body, Chat, Image, Message, Task, Texts, ToolCall, effort_options
+from spec_plugins.serve.task import Body, Chat, Client, Image, Message, Task, Texts, ToolCall, effort_options
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 OPENAI_IGNORED = frozenset({"metadata", "store", "service_tier", "prompt_cache_retention", "prompt_cache_options"})
@@ -110,7 +110,7 @@ class ReasoningOptions(Strict):
 class CompletionBody(Body):
     """What both routes take."""
 
-    ignored = OPENAI_IGNORED
+    ignored = OPENAI_IGNORED | {"request_id", "priority", "cache_prompt", "usage"}  # with those of other servers
 
     max_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_N)
@@ -118,9 +118,11 @@ class CompletionBody(Body):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
-    prompt_cache_key: str | None = None
+    prompt_cache_key: str | None = Field(None, validation_alias=AliasChoices("prompt_cache_key", "promptCacheKey"))
     user: str | int | None = None
     safety_identifier: str | None = None
+    skip_special_tokens: Literal[True] = True
+    include_stop_str_in_output: Literal[False] = False
 
     def _task(self, source: Chat | Texts, max_tokens: int | None, num_logprobs: int | None) -> Task:
         wanted: Any = self.response_format or {"type": "text"}
@@ -135,7 +137,7 @@ class CompletionBody(Body):
             num_logprobs=num_logprobs,
             answer_schema=None if wanted["type"] == "text" else schema,
             prediction=self.prediction.text if self.prediction else None,
-            client=(self.prompt_cache_key, self.user, self.safety_identifier),
+            client=Client(self.prompt_cache_key, self.user, self.safety_identifier),
         )
 
 
@@ -155,6 +157,8 @@ class ChatRequest(CompletionBody):
     modalities: Items[Literal["text"]] = []
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    add_special_tokens: Literal[False] = False
+    echo: Literal[False] = False
 
     def task(self) -> Task:
         if self.top_logprobs and not self.logprobs:

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -13,6 +13,7 @@ from spec_plugins.serve.grammar import styled
 from spec_plugins.serve.task import (
     Body,
     Chat,
+    Client,
     Content,
     Image,
     Message,
@@ -25,6 +26,7 @@ from spec_plugins.serve.task import (
 
 # Claude Code starts its system prompt with this header. It is no instruction, and its changes would void the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_")
 _SIGNATURE_PREFIX = "text:"
 
 
@@ -71,7 +73,7 @@ ResultBlock = TextBlock | ImageBlock | DocumentBlock | ToolReference
 class ToolResultBlock(Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[ResultBlock] = ""
+    content: str | Items[Annotated[ResultBlock, Field(discriminator="type")]] = ""
     is_error: bool | None = None
 
 
@@ -102,9 +104,12 @@ def signature_of(thinking: str) -> str:
     return _SIGNATURE_PREFIX + base64.b64encode(thinking.encode()).decode()
 
 
+AnyBlock = ResultBlock | ToolResultBlock | ToolUseBlock | ThinkingBlock
+
+
 class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[ResultBlock | ToolResultBlock | ToolUseBlock | ThinkingBlock]
+    content: str | Items[Annotated[AnyBlock, Field(discriminator="type")]]
 
     @property
     def blocks(self) -> list[Any]:
@@ -129,7 +134,7 @@ class Turn(BaseModel):
 
 
 class Tool(Block):
-    """One of the client's own, or else one that only Anthropic's servers or models know."""
+    """One of the client's own, or else one that Anthropic's servers run."""
 
     type: str | None = None
     name: str = ""
@@ -143,7 +148,9 @@ class Tool(Block):
         return self.type in (None, "custom")
 
     @model_validator(mode="after")
-    def _is_whole(self) -> "Tool":
+    def _can_be_served(self) -> "Tool":
+        if (self.type or "").startswith(_BUILT_IN_CLIENT_TOOLS):
+            raise ValueError("only Anthropic's models know this type of tool; give it an input_schema instead")
         if self.is_own and not (self.name and self.input_schema is not None):
             raise ValueError("the tool needs a name and an input_schema")
         return self
@@ -156,9 +163,9 @@ class ToolChoice(Strict):
 
 
 class Thinking(Strict):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: int | None = Field(default=None, ge=1)
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: str = "summarized"  # any but "omitted" shows it whole
 
 
 class Format(Strict):
@@ -175,7 +182,7 @@ class ContextEdit(Strict):
     """The only edit that changes nothing."""
 
     type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"]
+    keep: Literal["all"] | dict[Literal["type"], Literal["all"]]
 
 
 class ContextManagement(Strict):
@@ -195,7 +202,7 @@ class CountRequest(Body):
     model: str
     messages: Items[Turn]
     system: str | Items[TextBlock] = ""
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
     stop_sequences: Stops = []
     tools: Items[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
@@ -203,6 +210,7 @@ class CountRequest(Body):
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the earlier place of `output_config.format`
     context_management: ContextManagement = ContextManagement()
+    mcp_servers: list[Json] = Field([], max_length=0)
     cache_control: Json | None = None
     chat_template_kwargs: Json = {}
     metadata: Metadata = Metadata()
@@ -236,8 +244,8 @@ class CountRequest(Body):
             max_tokens=self.max_tokens,
             stops=self.stop_sequences,
             answer_schema=styled(wanted.json_schema, is_strict=False) if wanted else None,
-            client=(None, self.metadata.user_id, None),
-            warnings=["The model is offered none of Anthropic's own tools."] if has_hosted_tool else [],
+            client=Client(user=self.metadata.user_id),
+            warnings=["The model is offered no hosted tool, such as web_search."] if has_hosted_tool else [],
         )
 
     def _messages(self) -> list[Message]:
@@ -256,7 +264,7 @@ class CountRequest(Body):
 
 
 class MessageRequest(CountRequest):
-    max_tokens: int = Field(ge=1)
+    max_tokens: int = Field(ge=0)
 
 
 def _blocks(content: str | list[Any]) -> list[Any]:

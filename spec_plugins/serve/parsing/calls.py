@@ -94,6 +94,19 @@ class JsonCalls(CallSyntax):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GraniteCalls(JsonCalls):
+    """Granite 3.1 often spells its opening token without the bars."""
+
+    section_open: str = "<|tool_call|>["
+    separator: str = ", "
+    section_close: str = "]"
+
+    @cached_property
+    def opener(self) -> str:
+        return f"(?:{pattern_of(self.section_open)}|{pattern_of(self.section_open.replace('|', ''))})"
+
+
+@dataclass(frozen=True, kw_only=True)
 class NamedCalls(CallSyntax):
     """The name, and then the arguments as one object, as in DeepSeek V3, Gemma 4 and later Mistrals."""
 

@@ -44,7 +44,7 @@ class Dialect:
         reasoning = self.reasoning
         if reasoning and reasoning.open in begun and reasoning.close not in begun:
             return self, reasoning.open
-        return replace(self, reasoning=None), ""
+        return replace(self, reasoning=None) if begun.strip() else self, ""
 
     def under_grammar(self, with_calls: bool) -> "Dialect":
         """A JSON schema can shape only a call that is JSON, so models that write others are held to bare JSON."""

@@ -8,6 +8,7 @@ from typing import Any
 from spec_plugins.serve.choice import Delta
 from spec_plugins.serve.errors import ApiError
 from spec_plugins.serve.fields import Json
+from spec_plugins.serve.parsing.turn import CallPart, Parts
 from spec_plugins.serve.preparation import Job
 from spec_plugins.serve.reply import DONE, Events, Reply, event, new_id
 from spec_plugins.serve.responses.items import CustomCallItem, FunctionCallItem, Item, MessageItem, ReasoningItem
@@ -22,7 +23,8 @@ class ResponseReply(Reply[ResponseRequest]):
         super().__init__(body, job, model, tokenizer)
         self._items: list[Item] = []
         self._open: Item | None = None
-        self._malformed: list[Item] = []
+        self._calls: dict[int, FunctionCallItem] = {}  # by their index
+        self._malformed: list[Item] = []  # a stream has begun them, and no final response has them
         self._logprobs: list[Json] = []  # of the tokens whose text the parser still holds
         self._was_cut = False
         self._numbers = count()
@@ -31,7 +33,6 @@ class ResponseReply(Reply[ResponseRequest]):
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         for delta in deltas:
             list(self._read(delta))
-        self._items = [item for item in self._items if item not in self._malformed]
         return self._ended(usage)
 
     def start(self) -> Events:
@@ -60,34 +61,31 @@ class ResponseReply(Reply[ResponseRequest]):
         self._logprobs += [self._logprob_entry(placed.logprob) for placed in delta.logprobs]
         if parts.reasoning:
             yield from self._grow(self._open_or_new(ReasoningItem), parts.reasoning)
-        is_in_call = isinstance(self._open, FunctionCallItem)  # then any content comes after that call
-        if not is_in_call:
-            yield from self._add_content(parts.content)
-        for call in parts.calls:
-            item = self._open if call.name is None else self._new_call(call.name)
-            assert isinstance(item, FunctionCallItem)
-            yield from self._grow(item, call.arguments)
-            if call.index in parts.whole:
-                item.is_whole = True
-                yield from self._close("completed")
-        if parts.malformed and isinstance(self._open, FunctionCallItem):
-            self._malformed.append(self._open)
-        if is_in_call:
-            yield from self._add_content(parts.content)
+        # A call that was open has ended before any content, and a new one begins after it.
+        yield from self._add_calls([call for call in parts.calls if call.index in self._calls], parts)
+        if parts.content:
+            yield from self._grow(self._open_or_new(MessageItem), parts.content)
+        yield from self._add_calls([call for call in parts.calls if call.index not in self._calls], parts)
+        self._malformed += [self._calls[index] for index in parts.malformed]
         if delta.finish_reason:
             self._was_cut = delta.finish_reason == "length"
             if not self._items:
                 yield from self._grow(MessageItem(), "")
             yield from self._close("incomplete" if self._was_cut else "completed")
 
-    def _add_content(self, text: str) -> Iterator[Json]:
-        if text:
-            yield from self._grow(self._open_or_new(MessageItem), text)
+    def _add_calls(self, calls: Sequence[CallPart], parts: Parts) -> Iterator[Json]:
+        for call in calls:
+            if call.name is not None:
+                self._calls[call.index] = self._new_call(call.name)
+            yield from self._grow(self._calls[call.index], call.arguments)
+            if call.index in parts.whole:
+                self._calls[call.index].is_whole = True
+                yield from self._close("completed")
 
     def _open_or_new(self, kind: type[Item]) -> Item:
         return self._open if isinstance(self._open, kind) else kind()
 
-    def _new_call(self, name: str) -> Item:
+    def _new_call(self, name: str) -> FunctionCallItem:
         offered = self._body.offered_tools.get(name)
         return (CustomCallItem if offered and offered.is_custom else FunctionCallItem)(name, offered)
 
@@ -117,6 +115,7 @@ class ResponseReply(Reply[ResponseRequest]):
         return data | {"item_id": self._items[-1].id, "output_index": len(self._items) - 1}
 
     def _ended(self, usage: Usage) -> Json:
+        self._items = [item for item in self._items if item not in self._malformed]
         counts = {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": self._job.num_stored(usage)},

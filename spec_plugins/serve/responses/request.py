@@ -14,6 +14,7 @@ from spec_plugins.serve.grammar import styled
 from spec_plugins.serve.task import (
     Body,
     Chat,
+    Client,
     Content,
     Image,
     Message,
@@ -26,6 +27,7 @@ from spec_plugins.serve.task import (
 
 CUSTOM_KEY = "input"  # a custom tool is a function with this one argument
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {CUSTOM_KEY: {"type": "string"}}, "required": [CUSTOM_KEY]}
+_BUILT_IN_CLIENT_TOOLS = ("apply_patch", "shell", "local_shell", "computer")
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _NO_STATE = "This server keeps no state. Send the whole conversation as input."
 
@@ -111,7 +113,9 @@ class Tool(BaseModel):
     tools: Items["Tool"] = []
 
     @model_validator(mode="after")
-    def _is_named(self) -> "Tool":
+    def _can_be_served(self) -> "Tool":
+        if self.type.startswith(_BUILT_IN_CLIENT_TOOLS):
+            raise ValueError("only OpenAI's models know this type of tool; describe it as a function")
         if self.type in ("function", "custom", "namespace") and not self.name:
             raise ValueError("the tool needs a name")
         return self
@@ -165,7 +169,8 @@ class Reasoning(ReasoningOptions):
     ignored = frozenset({"generate_summary"})
 
     summary: Literal["auto", "concise", "detailed"] | None = None
-    context: Literal["auto", "all_turns"] = "auto"
+    context: Literal["auto", "all_turns", "current_turn"] = "auto"
+    mode: Literal["standard"] = "standard"
 
 
 class ResponseRequest(Body):
@@ -238,7 +243,7 @@ class ResponseRequest(Body):
             max_tokens=self.max_output_tokens,
             num_logprobs=self.top_logprobs if has_logprobs else None,
             answer_schema=None if wanted.type == "text" else styled(wanted.json_schema, wanted.strict),
-            client=(self.prompt_cache_key, self.user, self.safety_identifier),
+            client=Client(self.prompt_cache_key, self.user, self.safety_identifier),
             warnings=["The model is offered no hosted tool, such as web_search."] if has_hosted_tool else [],
         )
 
@@ -253,6 +258,9 @@ class ResponseRequest(Body):
                 messages[-1] = replace(last, content=[*last.content, *message.content], tool_calls=calls)
             else:
                 messages.append(message)
+        if self.reasoning.context == "current_turn":
+            start = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+            messages[:start] = [replace(message, reasoning="") for message in messages[:start]]
         return messages
 
 
