@@ -26,6 +26,7 @@ OFFLINE = {
     **{"AIDER_CHECK_UPDATE": "false", "AIDER_ANALYTICS": "false", "AIDER_SHOW_RELEASE_NOTES": "false"},
     **{"AIDER_YES_ALWAYS": "true", "LITELLM_LOCAL_MODEL_COST_MAP": "True"},
 }
+AIDER_OFFLINE = '{"openai/local": {"max_input_tokens": 32768, "litellm_provider": "openai"}}'
 CODEX_OFFLINE = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\n"
 
 
@@ -39,13 +40,14 @@ def run_client(client, url, folder, edit=str, timeout=300):
     *settings, command = blocks_of(client, url)
     program = next(word for word in command.split() if "=" not in word)
     if not shutil.which(program):
-        assert not os.environ.get("CI"), f"{program} is missing"
+        assert not os.environ.get("CI") or client in ("aider", "lm-eval"), f"{program} is missing"
         pytest.skip(f"{program} is not installed")
     home, project = folder / "home", folder / "project"
     (home / ".codex").mkdir(parents=True, exist_ok=True)
     project.mkdir(exist_ok=True)
     (project / "hello.py").write_text(BEFORE)
     subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    (home / ".aider.model.metadata.json").write_text(AIDER_OFFLINE)
     if client == "Codex":
         (home / ".codex" / "config.toml").write_text(CODEX_OFFLINE + settings[0])
     elif settings:
@@ -109,12 +111,14 @@ def test_an_agent_reads_a_file_and_edits_it(client, scripted, tmp_path):
     assert BEFORE.strip() in second
 
 
+@pytest.mark.long
 def test_aider_edits_a_file(scripted, tmp_path):
     scripted.puppet.reply = f"hello.py\n```\n{AFTER}```\n"
     printed = run_client("aider", scripted.url, tmp_path)
     assert (tmp_path / "project" / "hello.py").read_text() == AFTER, printed
 
 
+@pytest.mark.long
 def test_lm_eval_gives_the_scores_of_its_own_back_end(tmp_path):
     name = save_chat_model(tmp_path / "model")
     tasks = tmp_path / "project" / "tasks"

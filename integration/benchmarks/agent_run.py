@@ -73,6 +73,7 @@ def record(client: openai.OpenAI, out: Path) -> None:
     with HTTPServer(("127.0.0.1", 0), Recorder) as proxy, tempfile.TemporaryDirectory() as folder:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         Path(folder, "stock.py").write_text(SOURCE)
+        Path(folder, ".aider.model.metadata.json").write_text('{"openai/local": {"litellm_provider": "openai"}}')
         flags = (
             f"--openai-api-base http://127.0.0.1:{proxy.server_port}/v1 --openai-api-key none --model openai/{MODEL}"
         )

@@ -15,7 +15,7 @@ from typing import Any
 from servers import all_running, in_turn
 
 FUNCTIONS = ["shlex.quote", "glob.escape", "colorsys.rgb_to_hsv", "string.capwords"]
-FUNCTIONS += ["fnmatch.filter", "posixpath.join", "linecache.getlines", "copy.copy", "calendar.monthrange"]
+FUNCTIONS += ["fnmatch.filter", "textwrap.indent", "linecache.getlines", "copy.copy", "calendar.monthrange"]
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}, "content": {"type": "string"}}}
 PARAMETERS |= {"required": ["path", "content"], "additionalProperties": False}
 WRITE = {"type": "function", "function": {"name": "write", "description": "Write a file.", "parameters": PARAMETERS}}
