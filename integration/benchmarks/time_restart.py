@@ -8,6 +8,7 @@ import inspect
 import os
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 from servers import running
@@ -25,6 +26,7 @@ def main() -> None:
     parser.add_argument("command")
     parser.add_argument("--tokens", type=int, default=6000)
     args = parser.parse_args()
+    warnings.simplefilter("ignore", DeprecationWarning)  # the openai client says so of /v1/completions
     runs = []
     with tempfile.TemporaryDirectory() as folder:
         for name in ("cold", "restarted", "restarted, and read from the disk"):

@@ -13,8 +13,9 @@ from torch import Tensor
 from spec_plugins.kernels.kv_views import block_range, window_start
 from spec_plugins.kernels.operands import Operand
 from spec_plugins.kernels.sizes import BLOCK_SIZE
+from spec_plugins.kv_cache.block_file import Tensors
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
-from spec_plugins.kv_cache.disk import DiskCache, Tensors
+from spec_plugins.kv_cache.disk import DiskCache
 from spec_plugins.kv_cache.prefix import BlockTable, HashedTokens, Match, Owner, longest_match
 from spec_plugins.kv_cache.stored_prefix import StoredPrefix
 
@@ -230,9 +231,9 @@ class BlockManager:
         return {"planes": block.data}
 
     def block_of(self, group: int, index: int, tensors: Tensors) -> Block:
-        block = self._new_block(self.specs[group])
-        block.data.copy_(tensors["planes"])
-        return block
+        data = tensors["planes"]
+        self.pool.charge(data.nbytes)
+        return Block(data, data.nbytes, Operand(data))
 
     def _publish_block(
         self, block: Block, owner: Owner, tokens: HashedTokens, group: int, index: int, length: int

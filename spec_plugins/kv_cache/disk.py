@@ -1,7 +1,7 @@
 """The prefix cache's tier on disk: a file for each block, which outlives the process.
 
-A file is named by a hash of its owner, its group and all tokens up to its end. It holds a CRC of that name and of its
-contents, and then the contents as safetensors. Its modification time is that of its last use.
+A file is named by a hash of its owner, its group and all tokens up to its end. Its modification time is that of its
+last use.
 """
 
 import hashlib
@@ -9,26 +9,23 @@ import heapq
 import logging
 import os
 import time
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
-import safetensors.torch
-from torch import Tensor
 
 from spec_plugins.errors import ConfigError
+from spec_plugins.kv_cache import block_file
+from spec_plugins.kv_cache.block_file import Tensors
 from spec_plugins.utils import files
 
-Tensors = Mapping[str, Tensor]
-
 _PATTERN = "[0-9a-f]" * 64 + ".kv"
-_CRC_BYTES = 4
 _MAX_HEADER_BYTES = 8192
 _MAX_BACKLOG_BYTES = 1 << 30  # that wait to be written. Past that, a block is stored only at its next use.
+_NUM_READERS = 4
 _TICK = 1000  # nanoseconds by which a block is older than the one before it, so that it is evicted first
 _logger = logging.getLogger("spec_plugins.serve")
 
@@ -83,19 +80,16 @@ class DiskCache:
             self._queued_bytes += nbytes
             self._writer.submit(self._write, name, tensors, used_at, nbytes)
 
-    def load(self, name: str) -> Tensors | None:
-        """Return None for a file that is damaged or gone, and forget it."""
-        if name not in self._files:
-            return None
-        if tensors := self._unwritten.get(name):
-            return tensors
-        with suppress(OSError), (self._folder / name).open("rb") as file:
-            crc = file.read(_CRC_BYTES)
-            contents = file.read()
-            if crc == _crc(name, contents):
-                return safetensors.torch.load(contents)
-        self._remove(name)
-        return None
+    def load(self, names: Sequence[str]) -> Generator[Tensors, None, None]:
+        """Yield the blocks in order, up to the first that is damaged or gone. That one is forgotten."""
+        readers = ThreadPoolExecutor(_NUM_READERS, "prefix cache reader")
+        try:
+            for name, tensors in zip(names, readers.map(self._read, names), strict=True):
+                if tensors is None:
+                    return self._remove(name)
+                yield tensors
+        finally:
+            readers.shutdown(cancel_futures=True)
 
     def touch(self, names: Sequence[str]) -> None:
         """Note a use of these blocks, which are in the order of their tokens."""
@@ -138,14 +132,18 @@ class DiskCache:
                 self._remove(name)
 
     def _remove(self, name: str) -> None:
-        self._nbytes -= self._files.pop(name).nbytes
+        self._nbytes -= self._files.pop(name, _File(0, 0)).nbytes
         self._writer.submit((self._folder / name).unlink, missing_ok=True)
+
+    def _read(self, name: str) -> Tensors | None:
+        with suppress(OSError, RuntimeError):  # the latter for a lack of memory
+            return self._unwritten.get(name) or block_file.read(self._folder / name)
+        return None
 
     def _write(self, name: str, tensors: Tensors, used_at: int, nbytes: int) -> None:
         path = self._folder / name
         try:
-            contents = safetensors.torch.save({key: tensor.cpu() for key, tensor in tensors.items()})
-            files.replace(path, lambda scratch: scratch.write_bytes(_crc(name, contents) + contents))
+            files.replace(path, lambda scratch: block_file.write(scratch, name, tensors))
             os.utime(path, ns=(used_at, used_at))
         except (OSError, RuntimeError) as error:  # a full disk fails no request
             if not self._has_warned:
@@ -154,7 +152,3 @@ class DiskCache:
         finally:
             self._unwritten.pop(name, None)
             self._written_bytes += nbytes
-
-
-def _crc(name: str, contents: bytes) -> bytes:
-    return zlib.crc32(contents, zlib.crc32(name.encode())).to_bytes(_CRC_BYTES, "little")

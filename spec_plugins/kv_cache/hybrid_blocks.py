@@ -8,9 +8,10 @@ from torch import Tensor
 
 from spec_plugins.kernels.recurrent_state import History, RecurrentSpec
 from spec_plugins.kernels.sizes import BLOCK_SIZE
+from spec_plugins.kv_cache.block_file import Tensors
 from spec_plugins.kv_cache.block_manager import BlockManager, BlockSpec
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
-from spec_plugins.kv_cache.disk import DiskCache, Tensors
+from spec_plugins.kv_cache.disk import DiskCache
 from spec_plugins.kv_cache.prefix import HashedTokens, Match, longest_match, state_positions
 
 # What a sequence is charged for: its state, the next one and one to save, and the records of a block and of a draft.
@@ -140,8 +141,8 @@ class HybridBlockManager(BlockManager):
     def block_of(self, group: int, index: int, tensors: Tensors) -> Block:
         if group < len(self.specs):
             return super().block_of(group, index, tensors)
-        records = {int(name): record.clone() for name, record in tensors.items() if name != "state"}
-        states: dict[int, Tensor | None] = {(index + 1) * BLOCK_SIZE: tensors["state"].clone()}
+        records = {int(name): record for name, record in tensors.items() if name != "state"}
+        states: dict[int, Tensor | None] = {(index + 1) * BLOCK_SIZE: tensors["state"]}
         return self._state_block(History(self._recurrent, states, records))
 
     def _state_block(self, history: History) -> Block:

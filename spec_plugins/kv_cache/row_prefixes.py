@@ -17,8 +17,9 @@ from torch import Tensor
 from spec_plugins.hf import caches, compat
 from spec_plugins.kernels.kv_views import block_range
 from spec_plugins.kernels.sizes import BLOCK_SIZE
+from spec_plugins.kv_cache.block_file import Tensors
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
-from spec_plugins.kv_cache.disk import DiskCache, Tensors
+from spec_plugins.kv_cache.disk import DiskCache
 from spec_plugins.kv_cache.layer import GrowingLayer
 from spec_plugins.kv_cache.prefix import HashedTokens, Match, Owner, longest_match
 from spec_plugins.kv_cache.stored_prefix import StoredPrefix

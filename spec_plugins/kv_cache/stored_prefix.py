@@ -1,15 +1,18 @@
 """Move a model's published blocks between the pool and the disk."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import product, takewhile
 from typing import Protocol
 
 from spec_plugins.kernels.sizes import BLOCK_SIZE
+from spec_plugins.kv_cache.block_file import Tensors
 from spec_plugins.kv_cache.block_pool import Block, BlockPool
-from spec_plugins.kv_cache.disk import DiskCache, Tensors
+from spec_plugins.kv_cache.disk import DiskCache
 from spec_plugins.kv_cache.prefix import HashedTokens, Owner, drop_passed_blocks, whole_blocks
+
+Place = tuple[int, int]  # a block's group, and its index in the sequence
 
 
 class BlockLayout(Protocol):
@@ -25,7 +28,7 @@ class BlockLayout(Protocol):
 
 @dataclass(frozen=True)
 class StoredPrefix:
-    """One sequence's blocks, each of which is known by its group and its index."""
+    """One sequence's blocks."""
 
     pool: BlockPool
     disk: DiskCache
@@ -43,12 +46,19 @@ class StoredPrefix:
     def loaded(self, limit: int) -> Iterator[None]:
         """Hold in the pool what a match of the first `limit` tokens needs, as far as it is whole and has room."""
         self._touch()
-        with ExitStack() as held:
-            for group, index in self._needed(limit):
-                if (block := self._acquired(group, index)) is None:
-                    break
-                held.callback(self.pool.release, block)  # the last ones first, so that they are evicted first
+        needed = self._needed(limit)
+        blocks = {place: block for place in needed if (block := self._in_pool(*place))}
+        for block in blocks.values():  # first, so that no block from the disk evicts them
+            self.pool.acquire(block)
+        try:
+            for (group, index), block in blocks.items():
+                self.save(group, index, block)
+            self._read([place for place in needed if place not in blocks], blocks)
             yield
+        finally:
+            for place in reversed(needed):  # so that the last ones are evicted first
+                if place in blocks:
+                    self.pool.release(blocks[place])
 
     @property
     def _longest_group(self) -> int:
@@ -62,7 +72,7 @@ class StoredPrefix:
         stored = takewhile(lambda index: self._name(self._longest_group, index) in self.disk, indices)
         self.disk.touch([self._name(group, index) for index, group in product(stored, range(len(self.layout.windows)))])
 
-    def _needed(self, limit: int) -> list[tuple[int, int]]:
+    def _needed(self, limit: int) -> list[Place]:
         """Return the blocks of the longest match in the pool and on the disk together, in the order of their tokens."""
 
         def find(group: int, index: int) -> Block | str | None:
@@ -73,20 +83,14 @@ class StoredPrefix:
         drop_passed_blocks(tables, self.layout.windows, num_blocks * BLOCK_SIZE)
         return [(group, index) for index in range(num_blocks) for group, table in enumerate(tables) if table[index]]
 
-    def _acquired(self, group: int, index: int) -> Block | None:
-        if block := self._in_pool(group, index):
-            self.pool.acquire(block)
-            self.save(group, index, block)
-            return block
-        tensors = self.disk.load(self._name(group, index))
-        if tensors is None or not self.pool.has_room(sum(tensor.nbytes for tensor in tensors.values())):
-            return None
-        try:
-            block = self.layout.block_of(group, index, tensors)
-        except MemoryError:
-            return None
-        self.pool.publish(block, self.tokens.prefix_key(self.owner, group, index), self._tokens_of(index))
-        return block
+    def _read(self, places: list[Place], blocks: dict[Place, Block]) -> None:
+        """Publish the stored blocks at these `places`, and add each to `blocks`."""
+        with closing(self.disk.load([self._name(*place) for place in places])) as contents:
+            for (group, index), tensors in zip(places, contents, strict=False):
+                if not self.pool.has_room(sum(tensor.nbytes for tensor in tensors.values())):
+                    return
+                blocks[group, index] = block = self.layout.block_of(group, index, tensors)
+                self.pool.publish(block, self.tokens.prefix_key(self.owner, group, index), self._tokens_of(index))
 
     def _in_pool(self, group: int, index: int) -> Block | None:
         return self.pool.children(self.tokens.prefix_key(self.owner, group, index)).get(self._tokens_of(index))

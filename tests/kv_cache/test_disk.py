@@ -138,7 +138,7 @@ def test_a_hybrids_latest_prompt_stays_though_its_start_was_stored_long_ago(tmp_
 def test_a_prompt_that_waits_for_memory_is_read_from_the_disk_once(fused, tmp_path, monkeypatch):
     session(tiny(), tmp_path, scope=None, fused=fused)
     load, loaded = DiskCache.load, []
-    monkeypatch.setattr(DiskCache, "load", lambda disk, name: loaded.append(name) or load(disk, name))
+    monkeypatch.setattr(DiskCache, "load", lambda disk, names: loaded.extend(names) or load(disk, names))
     assistant = {"draft_tokens": 0, "engine": {"prefix_cache": True, "fused": fused}}
     with closing(DiskCache(tmp_path, 1 << 30)) as disk:
         options = {"resources": Resources(disk=disk), "kv_cache_bytes": 11 * 8192}
