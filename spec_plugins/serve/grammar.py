@@ -22,11 +22,12 @@ _GAP = r"/\s{1,4}/?"
 
 
 class Schemas(NamedTuple):
-    """The output is one call that fits `call`, or an answer that fits `answer`. At least one is given."""
+    """The output is calls that fit `call`, or an answer that fits `answer`. At least one is given."""
 
     param: str  # the field of the request to name in an error
     answer: Json | None
     call: Json | None
+    max_calls: int = 1
 
     def grammars(self) -> list[Json]:
         """Return each schema as a grammar of llguidance, under its field's name."""
@@ -98,7 +99,10 @@ class Grammars:
                 self._indexed = llguidance.hf.from_tokenizer(*self._arguments)
                 is_tag = self._indexed.is_special_token
                 self._tags = {added.content: token for token, added in self._added.items() if is_tag(token)}
-        turn = {"name": "turn", "lark_grammar": self._turn(schemas, dialect, prompt)}
+        # llguidance would turn a forced text that spells a tag into that tag's token, and then refuse the token.
+        spells_tag = not self._tags.keys().isdisjoint(regex.findall(TAG, json.dumps(schemas, ensure_ascii=False)))
+        options = '%llguidance {"no_forcing": true}\n' if spells_tag else ""
+        turn = {"name": "turn", "lark_grammar": options + self._turn(schemas, dialect, prompt)}
         grammar = json.dumps({"grammars": [turn, *schemas.grammars()]})
         matcher = llguidance.LLMatcher(self._indexed, grammar, log_level=0)
         if matcher.is_error():
@@ -110,7 +114,9 @@ class Grammars:
         bodies = [] if schemas.answer is None else ["@answer"]
         if syntax := dialect.calls:
             opener = self._markup(syntax.section_open + syntax.call_open)
-            bodies.append(f"{opener} @call {self._markup(syntax.call_close + syntax.section_close)}")
+            between = self._markup(syntax.call_close + syntax.separator + syntax.call_open)
+            others = f"({between} @call){{0,{schemas.max_calls - 1}}}" if schemas.max_calls > 1 else ""
+            bodies.append(f"{opener} @call {others} {self._markup(syntax.call_close + syntax.section_close)}")
         body = f"({' | '.join(bodies)})"
         reasoning = dialect.reasoning
         if reasoning is None or reasoning.is_over_after(prompt):

@@ -28,6 +28,8 @@ from spec_plugins.serve.usage import Usage
 from spec_plugins.target import Prompt
 from spec_plugins.utils.detokenizer import Detokenizer
 
+_MAX_FORCED_CALLS = 16  # a weak model may go on calling for as long as its grammar allows
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -79,7 +81,8 @@ class Preparer:
             raise ApiError("tool_choice asks for a tool that is not among the tools.", "tool_choice")
         syntax = self.encoder.template.dialect.under_grammar(with_calls=True).calls
         assert isinstance(syntax, JsonCalls)
-        return Schemas("tools", answer if required is None else None, call_schema(functions, syntax))
+        max_calls = _MAX_FORCED_CALLS if chat.may_call_several and not chat.single_call else 1
+        return Schemas("tools", answer if required is None else None, call_schema(functions, syntax), max_calls)
 
     def job(self, task: Task, schemas: Schemas | None, scope: Hashable) -> Job:
         """The `schemas` must have passed their trial."""

@@ -47,7 +47,8 @@ class Message:
 class Chat:
     messages: Sequence[Message]
     tools: Sequence[Json] = ()  # those that the model sees, in the form of /v1/chat/completions
-    required_tools: Collection[str] | None = None  # if given, the answer is one call of one of these
+    required_tools: Collection[str] | None = None  # if given, the answer is a call of one of these
+    may_call_several: bool = False  # of those
     single_call: bool = False
     template_options: Json = field(default_factory=dict)  # variables for the chat template
     ending: Literal["new turn", "same turn", "none"] = "new turn"  # what the model writes after the messages

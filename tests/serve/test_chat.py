@@ -286,3 +286,22 @@ def test_an_earlier_call_that_is_nested_too_deeply_reaches_the_model_as_text():
     with pipeline("hermes", max_length=8192) as server:
         server.ask(messages=[*USER, {"role": "assistant", "tool_calls": [earlier]}], max_tokens=1)
     assert json.dumps(nested) in server.prompt
+
+
+@pytest.mark.parametrize("text", ["<think>a</think>", "a <|user|>", "<tool_call>"])
+def test_a_schema_may_force_a_text_that_spells_a_tag(text):
+    note = tool("note", text={"enum": [text]})
+    with pipeline("hermes", {"drafter": "ngram"}) as server:
+        assert json.loads(server.ask("{", response_format=json_format(note))["message"]["content"]) == {"text": text}
+        assert functions(server.ask("<tool_call>", tools=[note], tool_choice="required")) == [("note", {"text": text})]
+
+
+@pytest.mark.parametrize("name", ["hermes", "mistral", "xml"])
+def test_required_calls_may_be_several_if_the_client_says_so(name):
+    with pipeline(name, {"drafter": "ngram"}) as server:
+        syntax = server.preparer.encoder.template.dialect.under_grammar(with_calls=True).calls
+        calls = [("weather", {"city": "Oslo"}), ("write", {"text": "a"})]
+        fields = {"tools": [CITY, WRITE], "tool_choice": "required"}
+        assert functions(server.ask(syntax.written(calls), **fields, parallel_tool_calls=True)) == calls
+        assert functions(server.ask(syntax.written(calls[:1]), **fields, parallel_tool_calls=True)) == calls[:1]
+        assert functions(server.ask(syntax.written(calls), **fields)) == calls[:1]

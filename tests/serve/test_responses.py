@@ -29,7 +29,7 @@ def respond(server, reply, **fields):
         own = [event for event in events if getattr(event, "output_index", None) == index]
         assert (own[0].type, own[-1].type) == ("response.output_item.added", "response.output_item.done")
         text = item.content[0].text if hasattr(item, "content") else getattr(item, "arguments", None) or item.input
-        assert "".join(getattr(event, "delta", "") for event in own) == text
+        assert "".join(getattr(event, "delta", "") for event in own) == (text if getattr(item, "summary", True) else "")
     kept = [item for item in streamed if item.status == "completed" or whole.status == "incomplete"]
     assert kept == events[-1].response.output
     ids = {"id", "call_id"}
@@ -39,7 +39,7 @@ def respond(server, reply, **fields):
 
 def test_a_turn_with_reasoning_text_and_calls_goes_back_as_the_same_prompt_as_a_chats(server):
     turn = f"<think>\nHm.\n</think>\n\nSo.\n{call('weather', city='Oslo')}\n{call('weather', city='Bern')}"
-    response = respond(server, turn, instructions="Be brief.", tools=[WEATHER])
+    response = respond(server, turn, instructions="Be brief.", tools=[WEATHER], reasoning={"summary": "auto"})
     reasoning, message, *calls = response.output
     assert (reasoning.summary[0].text, reasoning.content[0].text, message.content[0].text) == ("Hm.", "Hm.", "So.")
     assert [json.loads(item.arguments)["city"] for item in calls] == ["Oslo", "Bern"]
@@ -53,6 +53,11 @@ def test_a_turn_with_reasoning_text_and_calls_goes_back_as_the_same_prompt_as_a_
     assert server.puppet.prompts[-1].startswith(
         f"{server.puppet.prompts[-3]}{turn}<|eos|><|tool|>{calls[0].call_id}Wet."
     )
+
+
+def test_reasoning_has_no_summary_unless_one_is_asked_for(server):
+    reasoning, _ = respond(server, "<think>Hm.</think>So.").output
+    assert (reasoning.summary, reasoning.content[0].text) == ([], "Hm.")
 
 
 def test_the_sdks_stream_helper_parses_a_structured_answer(server):

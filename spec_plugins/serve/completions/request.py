@@ -171,6 +171,7 @@ class ChatRequest(CompletionBody):
             messages=[message.message() for message in self.messages],
             tools=[] if self.tool_choice == "none" else self.tools,
             required_tools=self._required_tools(),
+            may_call_several=self.tool_choice == "required" and "parallel_tool_calls" in self.model_fields_set,
             single_call=not self.parallel_tool_calls,
             template_options=options | self.chat_template_kwargs,
             ending=self._ending(),

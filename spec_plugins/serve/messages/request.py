@@ -231,6 +231,7 @@ class CountRequest(Body):
             messages=messages,
             tools=[function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],
             required_tools={"any": {tool.name for tool in tools}, "tool": {choice.name}}.get(choice.type),
+            may_call_several=choice.type == "any",
             single_call=choice.disable_parallel_tool_use,
             template_options=options | self.chat_template_kwargs,
             ending="same turn" if is_prefill else "new turn",

@@ -35,9 +35,23 @@ class Item(ABC):
 
 
 class ReasoningItem(Item):
-    """The whole reasoning is also its summary: OpenAI and Open Responses agree only on a summary's events."""
+    """It comes whole at its end, since OpenAI and Open Responses give the events of its content different names."""
 
     id_prefix = "rs_"
+
+    def growth(self, piece: str) -> list[Json]:
+        return []
+
+    def closing(self) -> list[Json]:
+        return []
+
+    def _fields(self) -> Json:
+        content = [{"type": "reasoning_text", "text": self.text}] if self.text else []
+        return {"type": "reasoning", "summary": [], "content": content}
+
+
+class SummarizedReasoningItem(ReasoningItem):
+    """For a client that asks for a summary. That is the whole reasoning, and it streams."""
 
     def opening(self) -> list[Json]:
         return [{"type": "reasoning_summary_part.added", "summary_index": 0, "part": self._summary()}]
@@ -52,10 +66,7 @@ class ReasoningItem(Item):
         ]
 
     def _fields(self) -> Json:
-        if not self.text:
-            return {"type": "reasoning", "summary": [], "content": []}
-        content = {"type": "reasoning_text", "text": self.text}
-        return {"type": "reasoning", "summary": [self._summary()], "content": [content]}
+        return super()._fields() | {"summary": [self._summary()] if self.text else []}
 
     def _summary(self) -> Json:
         return {"type": "summary_text", "text": self.text}

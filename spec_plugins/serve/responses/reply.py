@@ -11,7 +11,14 @@ from spec_plugins.serve.fields import Json
 from spec_plugins.serve.parsing.turn import CallPart, Parts
 from spec_plugins.serve.preparation import Job
 from spec_plugins.serve.reply import DONE, Events, Reply, event, new_id
-from spec_plugins.serve.responses.items import CustomCallItem, FunctionCallItem, Item, MessageItem, ReasoningItem
+from spec_plugins.serve.responses.items import (
+    CustomCallItem,
+    FunctionCallItem,
+    Item,
+    MessageItem,
+    ReasoningItem,
+    SummarizedReasoningItem,
+)
 from spec_plugins.serve.responses.request import ResponseRequest
 from spec_plugins.serve.usage import Usage
 
@@ -60,7 +67,8 @@ class ResponseReply(Reply[ResponseRequest]):
         parts = delta.parts
         self._logprobs += [self._logprob_entry(placed.logprob) for placed in delta.logprobs]
         if parts.reasoning:
-            yield from self._grow(self._open_or_new(ReasoningItem), parts.reasoning)
+            kind = SummarizedReasoningItem if self._body.reasoning.summary else ReasoningItem
+            yield from self._grow(self._open_or_new(kind), parts.reasoning)
         # A call that was open has ended before any content, and a new one begins after it.
         yield from self._add_calls([call for call in parts.calls if call.index in self._calls], parts)
         if parts.content:

@@ -231,6 +231,7 @@ class ResponseRequest(Body):
             messages=self._messages(),
             tools=[self.offered_tools[name].function() for name in names],
             required_tools=required,
+            may_call_several=not isinstance(choice, NamedChoice),
             single_call=not self.parallel_tool_calls,
             template_options=options | self.chat_template_kwargs,
         )
