@@ -24,6 +24,7 @@ class Limits:
     lookahead: int  # the most tokens of one request in a round: its draft, and one
     shares_prefixes: bool  # whether the target uses the prefix cache
     has_disk: bool  # whether that has a tier on disk
+    aligns_chunks: bool  # to blocks: only there can contiguous rows save the recurrent states of an aborted prompt
     can_resume: bool  # if not, a request takes the memory for its longest answer at the start, and is never preempted
 
 
@@ -111,8 +112,8 @@ class ContinuousScheduler(Scheduler):
         stop = start + (budget if prompt.num_top_logprobs is None else min(budget, _MAX_SCORED_CHUNK))
         if stop >= prompt.length or not self._target.splits_prompts:
             return prompt.length
-        if not self._target.is_paged and stop - stop % BLOCK_SIZE > start:
-            stop -= stop % BLOCK_SIZE  # contiguous rows can save their recurrent states only there
+        if self._limits.aligns_chunks and stop - stop % BLOCK_SIZE > start:
+            stop -= stop % BLOCK_SIZE
         return prompt.chunk_end(stop)
 
     def _should_wait_for(self, request: Request, start: int, earlier: Request) -> bool:

@@ -155,10 +155,16 @@ def standalone_engine(
         )
         if ranks and ranks.is_driver:
             target = stack.enter_context(ShardedTarget(target, ranks))
-        # LLM.int8 would pick other outliers for an answer that it reads again as a prompt.
-        can_resume = not traits.has_llm_int8
-        has_disk = resources.disk is not None
-        limits = Limits(max_num_seqs, prefill_chunk, lookahead, setup.uses_prefixes, has_disk, can_resume)
+        limits = Limits(
+            max_num_seqs,
+            prefill_chunk,
+            lookahead,
+            shares_prefixes=setup.uses_prefixes,
+            has_disk=resources.disk is not None,
+            aligns_chunks=setup.uses_prefixes and traits.is_recurrent and not target.is_paged,
+            # LLM.int8 would pick other outliers for an answer that it reads again as a prompt.
+            can_resume=not traits.has_llm_int8,
+        )
         scheduler = ContinuousScheduler(target, builder.drafts, limits)
         engine = builder.build(plan, scheduler, setup.vocab_size, max_length, target, builder.layers)
         yield stack.enter_context(closing(engine)), make_request

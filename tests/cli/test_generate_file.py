@@ -9,6 +9,8 @@ from spec_plugins.cli import main
 from spec_plugins.cli.answer_file import AnswerFile
 from spec_plugins.utils.terminal import printable
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["one", "two, and longer", "thrée", "four", "five"]
 
 

@@ -204,6 +204,7 @@ def test_splitting_a_long_context_among_threads_moves_no_bit(isa, size, threads)
     ],
     ids=["gemma2", "qwen3 in float16", "integers", "experts", "integer experts", "gpt-oss", "delta nets", "LoRA"],
 )
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_whole_pass(isa, build, tolerance):
     model, ids = build(), torch.arange(1, 20)

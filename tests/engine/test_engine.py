@@ -21,8 +21,7 @@ FUSED = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
     "family",
     [
         "llama",
-        "gemma3",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ["mistral", "gpt2", "bloom", "mixtral"]),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ["gemma3", "mistral", "gpt2", "bloom", "mixtral"]),
     ],
 )
 def test_requests_join_and_leave(family, assistant, large, monkeypatch):
@@ -128,6 +127,7 @@ def test_a_fused_draft_follows_the_batch(drafter):
     assert engine.stats.acceptance_rate > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "reason"), [("falcon_h1", "recurrent"), ("longrope", "RoPE frequencies")])
 def test_where_no_request_can_join_they_take_turns(family, reason):
     engine, running = run_at_random(served(family), fixed("model", model=served(family)), 3, 5, max_model_len=96)

@@ -9,8 +9,8 @@ from native_families import build, with_images
 
 from spec_plugins.engine.standalone import standalone_engine
 
-QUICK = ["Qwen3.5 with vision", "Gemma 3 with vision"]
-OTHERS = ["LLaVA", "Mistral 3", "Qwen2-VL", "Qwen3-VL", "Gemma 4 E2B with vision", "Gemma 4 31B with vision"]
+NAMES = ["Qwen3.5 with vision", "Gemma 3 with vision", "LLaVA", "Mistral 3"]
+NAMES += ["Qwen2-VL", "Qwen3-VL", "Gemma 4 E2B with vision", "Gemma 4 31B with vision"]
 SETTINGS = {"max_new_tokens": 24, "do_sample": False, "pad_token_id": 0}
 
 
@@ -30,7 +30,8 @@ def plain(model, ids, media):
 
 
 @pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize("name", QUICK + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS])
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_an_image_is_read_in_a_batch_and_after_preemption_and_only_the_same_one_is_shared(name, fused):
     model = build(name)
     for path, weight in model.named_parameters():  # or an image would hardly matter

@@ -95,7 +95,7 @@ def crowded(model, assistant, positions, position_bytes=POSITION_BYTES):
     [
         ("llama", True, "model"),
         ("gemma3", True, "self"),
-        ("llama", False, "model"),
+        pytest.param("llama", False, "model", marks=pytest.mark.slow),
         pytest.param("mistral", True, "model", marks=pytest.mark.slow),
         pytest.param("llama", True, "recycle", marks=pytest.mark.slow),
         pytest.param("gemma3", False, "self", marks=pytest.mark.slow),

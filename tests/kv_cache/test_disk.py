@@ -14,6 +14,8 @@ from spec_plugins.engine.standalone import standalone_engine
 from spec_plugins.errors import ConfigError
 from spec_plugins.kv_cache.disk import DiskCache
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [1 + index * index % 37 for index in range(90)]
 OTHER = [1 + index * 7 % 31 for index in range(90)]
 

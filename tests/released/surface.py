@@ -213,6 +213,8 @@ def _fact_breaks(old, new, name):
 
 
 def _is_kept(fact, before, after):
+    if (fact, before, after) == ("nargs", None, "?"):  # an argument has become optional
+        return True
     if after is None:
         return before is None or fact == "choices"
     if fact in ("bases", "choices"):

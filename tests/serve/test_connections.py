@@ -12,6 +12,8 @@ from serving import byte_tokenizer, local_server
 
 from spec_plugins.serve import connections
 
+pytestmark = pytest.mark.slow
+
 LARGE = {
     "model": "m",
     "messages": [{"role": "user", "content": "a"}],

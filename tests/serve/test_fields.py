@@ -17,6 +17,8 @@ from serving import byte_tokenizer, local_server
 from spec_plugins.engine.core import Engine
 from spec_plugins.serve.errors import ApiError
 
+pytestmark = pytest.mark.slow
+
 USER = [{"role": "user", "content": "Go on."}]
 
 

@@ -8,6 +8,8 @@ from helpers import Scripted, fixed, tiny
 
 from spec_plugins.engine.standalone import standalone_engine
 
+pytestmark = pytest.mark.slow
+
 EDIT = tool("edit_file", path="string", line="integer", replacement="string")
 TOOLS = [EDIT, tool("read_file", path="string")]
 SILENT = fixed(Scripted(lambda request: []), 31)
