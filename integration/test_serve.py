@@ -17,10 +17,18 @@ import PIL.Image
 import pydantic
 import pytest
 import torch
+from helpers import tiny
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 from serving import byte_tokenizer, local_server, save_chat_model, server
-from transformers import AutoProcessor
+from transformers import (
+    AutoProcessor,
+    CLIPImageProcessor,
+    CLIPVisionConfig,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    LlavaProcessor,
+)
 
 from spec_plugins import enable, load_model
 
@@ -416,3 +424,47 @@ def test_an_image_reaches_a_real_model_in_each_protocol_as_it_does_through_gener
         ):
             with pytest.raises(openai.BadRequestError, match=cause):
                 chat({"type": "image_url", "image_url": {"url": wrong}})
+
+
+def test_the_command_serves_images_on_the_native_runner_and_keeps_their_blocks_over_a_restart(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    text_config = tiny(vocab_size=258, eos_token_id=0).config
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision_config = CLIPVisionConfig(**sizes, image_size=32, patch_size=4)
+    model = LlavaForConditionalGeneration(
+        LlavaConfig(vision_config=vision_config, text_config=text_config, image_token_index=257)
+    ).eval()
+    template = "{% for part in messages[0].content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    resizer = CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    processor = LlavaProcessor(
+        resizer,
+        tokenizer,
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        chat_template=template,
+        num_additional_image_tokens=1,
+    )
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+
+    def ask(colour):
+        picture, file = PIL.Image.new("RGB", (40, 32), colour), io.BytesIO()
+        picture.save(file, "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        image = {"type": "image_url", "image_url": {"url": url}}
+        messages = [{"role": "user", "content": [image, {"type": "text", "text": "Well?"}]}]
+        reply = live.client.chat.completions.create(
+            model="tiny", messages=messages, temperature=0, max_tokens=1, logprobs=True
+        )
+        logits = model(**processor(picture, "<image>Well?", return_tensors="pt")).logits[0, -1]
+        logprob = reply.choices[0].logprobs.content[0].logprob
+        assert logprob == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-5)
+        return reply.usage.prompt_tokens_details.cached_tokens, logprob
+
+    flags = tmp_path / "model", "--served-model-name", "tiny", "--prefix-cache-dir", tmp_path / "prefixes"
+    with server(*flags) as live:
+        assert any("native runner" in line for line in live.log)
+        _, logprob = ask("red")
+    with server(*flags) as live:
+        assert (ask("blue")[0], ask("red")) == (0, (64, logprob))
