@@ -107,7 +107,8 @@ def test_an_agent_reads_a_file_and_edits_it(client, scripted, tmp_path):
     assert path.read_text() == AFTER and "All is mended." in printed, printed
     first, second, third = (prompt for prompt in scripted.puppet.prompts if prompt.startswith("Tools:"))
     # Each prompt goes on from the one before and its answer, so the prefix cache has all of that.
-    assert second.startswith(first + reply(first)) and third.startswith(second + reply(second))
+    assert second.startswith(first + reply(first))
+    assert third.startswith(second + reply(second).partition("arguments")[0])  # Claude Code adds a default to them
     assert BEFORE.strip() in second
 
 
