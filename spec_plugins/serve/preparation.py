@@ -47,10 +47,6 @@ class Job:
     fragments: Mapping[str, Sequence[Fragment]] = field(default_factory=dict)  # of each tool's calls
     quotable: Sequence[int] = ()
 
-    @property
-    def prompt_lengths(self) -> list[int]:
-        return [prompt.length for prompt in self.prompts]
-
     def num_stored(self, usage: Usage) -> int:
         """Return how many tokens a chat has added to those of its prompt that the prefix cache can give."""
         is_stored = usage.passes and self.uses_prefixes and not self.prompts[0].media

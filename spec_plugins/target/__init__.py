@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spec_plugins.hf.traits import ModelTraits
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
-from spec_plugins.target.logprobs import Logprob
+from spec_plugins.target.logprobs import Logprob, logprobs_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,10 @@ class Prompt:
     def position_offset(self) -> int:
         """A new token's position id, less its index in the KV cache."""
         return np.max(self.position_ids[-1]).item() + 1 - self.length if self.position_ids else 0
+
+    def logprobs(self, logits: Tensor, start: int) -> list[Logprob]:
+        """Score the tokens that `logits` predict, given those of its positions from `start` on."""
+        return logprobs_of(self.token_ids[start + 1 :], logits, self.num_top_logprobs or 0)
 
     def extended(self, token_ids: Sequence[int]) -> "Prompt":
         """Return a server's prompt with its output so far, to be read again after preemption."""

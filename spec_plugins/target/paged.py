@@ -20,7 +20,7 @@ from spec_plugins.runner.positions import Positions
 from spec_plugins.runner.state import DecoderState
 from spec_plugins.target import Chunk, Chunks, Prompt, PromptOutput, PromptOutputs
 from spec_plugins.target.cache_adapter import CallerCache
-from spec_plugins.target.logprobs import Logprob, logprobs_of
+from spec_plugins.target.logprobs import Logprob
 
 _UNKNOWN_TOKEN = -1  # at a position that a caller's cache or an embedding stands for
 _FEATURE_GROUP = -1  # its blocks are [layers, 1 head, positions, width]
@@ -182,9 +182,8 @@ class PagedTarget:
         length = self._cache.lengths[slot]
         self._cache.publish(slot, row.sequence)
         self._cache.slide(slot, length)
-        if (num_top := row.prompt.num_top_logprobs) is not None:
-            unscored = row.prompt.token_ids[len(row.logprobs) + 1 :]
-            row.logprobs += logprobs_of(unscored, output.logits_of(slot), num_top)
+        if row.prompt.num_top_logprobs is not None:
+            row.logprobs += row.prompt.logprobs(output.logits_of(slot), start=len(row.logprobs))
         if length < row.prompt.length:
             return {}
         parts = row.hidden_states

@@ -21,7 +21,7 @@ from spec_plugins.runner.factory import RunnerFactory
 from spec_plugins.runner.interface import ForwardBatch, ForwardOutput, ModelRunner
 from spec_plugins.runner.prefill import ModelInputs, Prefill, prefill
 from spec_plugins.target import Chunk, Chunks, Prompt, PromptOutput, PromptOutputs
-from spec_plugins.target.logprobs import Logprob, logprobs_of
+from spec_plugins.target.logprobs import Logprob
 from spec_plugins.target.row_batch import RowBatch
 from spec_plugins.target.row_prompt import RowPrompt
 from spec_plugins.utils.transfers import upload
@@ -69,8 +69,7 @@ class _Row:
         return None if self.prompt.num_top_logprobs is None else self._score
 
     def _score(self, logits: Tensor) -> None:
-        unscored = self.prompt.token_ids[len(self.logprobs) + 1 :]
-        self.logprobs += logprobs_of(unscored, logits, self.prompt.num_top_logprobs or 0)
+        self.logprobs += self.prompt.logprobs(logits, start=len(self.logprobs))
 
 
 class RowTarget:

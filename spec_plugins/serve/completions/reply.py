@@ -33,7 +33,7 @@ class _Choices(Reply[CompletionBody]):
     def add(self, delta: Delta) -> Events:
         chunk = self._head | {"object": self.objects[1], "choices": [self._choice(delta, is_chunk=True)]}
         if self._body.stream_options.continuous_usage_stats:
-            chunk["usage"] = _counts(self._job.prompt_lengths[delta.index // self._body.n], delta.num_tokens)
+            chunk["usage"] = _counts(self._job.prompts[delta.index // self._body.n].length, delta.num_tokens)
         return [event(chunk)]
 
     def keep_alive(self) -> Events:

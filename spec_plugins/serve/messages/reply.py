@@ -54,7 +54,7 @@ class MessageReply(Reply[MessageRequest]):
         return self._message(usage)
 
     def start(self) -> Events:
-        return [event({"type": "message_start", "message": self._message(Usage(prompt=self._job.prompt_lengths[0]))})]
+        return [event({"type": "message_start", "message": self._message(Usage(prompt=self._job.prompts[0].length))})]
 
     def add(self, delta: Delta) -> Events:
         return map(event, self._read(delta))
